@@ -1,0 +1,1 @@
+"""Measurement behind the command line tool and perf/. Not public API."""
