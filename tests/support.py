@@ -1,0 +1,144 @@
+"""Seeded inputs, and comparisons between optimizers."""
+
+import pytest
+import torch
+
+SHAPES = [(5, 3), (7,), (2, 3, 2, 2), (3, 2, 4), (), (4, 1), (20, 17)]
+# Changes of the loss on both sides of -1, where DeltaAdaGrad's quotient changes sign.
+LOSSES = [0.9, 0.7, 1.4, 0.1, 0.3, 0.25]
+LR_FACTORS = [1.0, 0.5, 2.0, 1.0, 0.25, 1.5]
+# Errors are measured against the largest element of a tensor: sums cancel in the others.
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+both_modes = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+
+
+def make_params(shapes=SHAPES, dtype=torch.float64, device="cpu", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    values = [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes]
+    return [torch.nn.Parameter(value.to(device, dtype)) for value in values]
+
+
+def make_grads(params, seed, missing=()):
+    """Gradients laid out like their parameters, of varied size, with some rows all zero.
+
+    Those whose index is in `missing` are None.
+    """
+    generator = torch.Generator().manual_seed(1000 + seed)
+    grads = []
+    for index, p in enumerate(params):
+        g = torch.randn(p.shape, dtype=torch.float64, generator=generator)
+        g *= (1.0, 0.1, 0.4)[(index + seed) % 3]
+        if p.dim() > 1:
+            g *= torch.rand((*p.shape[:-1], 1), generator=generator) > 0.3
+        grads.append(None if index in missing else torch.empty_like(p.detach()).copy_(g))
+    return grads
+
+
+def clone_params(params):
+    return [torch.nn.Parameter(p.detach().clone()) for p in params]
+
+
+def oracle_copy(params):
+    return [torch.nn.Parameter(p.detach().to("cpu", torch.float64, copy=True)) for p in params]
+
+
+def params_of(opt):
+    return [p for group in opt.param_groups for p in group["params"]]
+
+
+def scale_lr(opt, factor):
+    """Set every group's lr to `factor` times the one that it had at the first call."""
+    for group in opt.param_groups:
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+
+
+def step_inputs(params, step):
+    """Gradients and loss of one step of a fixed run; even steps lack a third of the gradients."""
+    missing = range(step % 3, len(params), 3) if step % 2 == 0 and len(params) > 1 else ()
+    return make_grads(params, step, missing), LOSSES[step % len(LOSSES)]
+
+
+def run_steps(config, opt, params, steps):
+    """Take the numbered steps of the fixed run, under a changing lr."""
+    for step in steps:
+        scale_lr(opt, LR_FACTORS[step % len(LR_FACTORS)])
+        config.step(opt, params, *step_inputs(params, step))
+
+
+def assert_near(actual, expected, tolerance, label):
+    actual, expected = _as_double(actual), _as_double(expected)
+    scale = float(expected.abs().max()) if expected.numel() else 0.0
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=0,
+        atol=tolerance * max(scale, 1e-3),
+        msg=lambda text: f"{label}: {text}",
+    )
+
+
+def _as_double(value):
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.float64)
+    value = value.detach().to_dense()
+    return (torch.view_as_real(value) if value.is_complex() else value).to("cpu", torch.float64)
+
+
+def assert_matches(opt, reference, tolerance=None):
+    """Weights, and every state entry that `reference` (the oracle, torch's or ours) has, agree."""
+    for index, (p, q) in enumerate(zip(params_of(opt), params_of(reference), strict=True)):
+        limit = TOLERANCE[p.dtype.to_real()] if tolerance is None else tolerance
+        label = f"parameter {index} of shape {tuple(p.shape)}"
+        assert_near(p, q, limit, label)
+        for key, expected in reference.state.get(q, {}).items():
+            assert key in opt.state[p], f"{label} has no state {key!r}"
+            assert_near(opt.state[p][key], expected, limit, f"state {key!r} of {label}")
+
+
+def snapshot(opt):
+    """Copies of all weights and state, for `assert_identical`."""
+    return [
+        {
+            key: torch.as_tensor(value).detach().clone()
+            for key, value in {"weight": p, **opt.state.get(p, {})}.items()
+            if value is not None
+        }
+        for p in params_of(opt)
+    ]
+
+
+def assert_identical(actual, expected):
+    """Two snapshots, or any nested tensors, are equal to the last bit."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Pair:
+    """Our optimizer and the oracle over equal weights, stepped together and compared."""
+
+    def __init__(self, config, params, compile=False, groups=list, **extras):
+        """`groups` turns a list of parameters into what the constructors are given."""
+        self.config, self.compile = config, compile
+        self.params, self.oracle_params = list(params), oracle_copy(params)
+        self.ours = config.build(groups(self.params), compile, **extras)
+        self.oracle = config.build_oracle(groups(self.oracle_params), **extras)
+
+    def set(self, **options):
+        for group in (*self.ours.param_groups, *self.oracle.param_groups):
+            group.update(options)
+
+    def step(self, grads, loss=1.0, **arguments):
+        self.config.step(self.ours, self.params, grads, loss, **arguments)
+        self.config.step(self.oracle, self.oracle_params, grads, loss, **arguments)
+        self.check()
+
+    def run(self, steps):
+        """The steps of `run_steps`, compared after each."""
+        for step in steps:
+            for opt in (self.ours, self.oracle):
+                scale_lr(opt, LR_FACTORS[step % len(LR_FACTORS)])
+            self.step(*step_inputs(self.params, step))
+
+    def check(self):
+        assert self.ours.compiled == self.compile
+        assert_matches(self.ours, self.oracle)

@@ -1,0 +1,221 @@
+"""The one table of optimizers and configurations that the tests run over.
+
+    @over(TABLE)
+    def test_something(config, device):
+        params = make_params(device=device)
+        opt = config.build(params, compile=False)
+        config.step(opt, params, make_grads(params, seed=0))
+
+Numbers are free to vary, but each new combination of rule, flags, wrappers and dtype compiles
+kernels of its own. The flags here repeat those of the recorded trajectories where they can.
+"""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+import compiled_optim as co
+from tests import oracle
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    name: str
+    optimizer: str
+    options: dict
+    wrappers: tuple = ()  # (class name, options), innermost first
+    second_group: dict = field(default_factory=dict)  # what `groups` overrides, besides lr
+    main: bool = False  # the one configuration that stands for its optimizer
+    foreign: bool = False  # the wrappers go around torch.optim's class
+    unclipped: int = 0  # how many of the last parameters AGC is not given
+
+    @property
+    def in_backward(self):
+        return self.optimizer in ("OverlapSGD", "Adalite")
+
+    @property
+    def needs_loss(self):
+        return self.optimizer == "DeltaAdaGrad"
+
+    @property
+    def takes_extras(self):
+        """Whether `build` accepts max_grad_norm, skip_nonfinite and fused_unscale."""
+        return not (self.in_backward or self.foreign)
+
+    @property
+    def in_torch(self):
+        """Whether torch.optim has the same optimizer."""
+        return not self.wrappers and self.optimizer in ("SGD", "Adam", "AdamW", "Adagrad")
+
+    def groups(self, params):
+        """Deal the parameters alternately into two groups with different hyper-parameters."""
+        second = {"params": params[1::2], "lr": self.options["lr"] / 2, **self.second_group}
+        return [{"params": params[::2]}, second] if params[1::2] else [{"params": params[::2]}]
+
+    def build(self, params, compile=False, **extras):
+        """Our optimizer over parameters or groups; `extras` add to or replace the options."""
+        params, options = _copy_groups(params), self.options | extras
+        if self.in_backward:
+            return self._build_in_backward(params, compile, options)
+        if self.foreign:
+            opt = getattr(torch.optim, self.optimizer)(params, **options)
+        else:
+            opt = getattr(co, self.optimizer)(params, compile=compile, **options)
+        return self._wrap(co, opt, compile=compile)
+
+    def build_oracle(self, params, **extras):
+        """The float64 loop, over float64 CPU parameters (see `support.oracle_copy`) or groups."""
+        opt = getattr(oracle, self.optimizer)(_copy_groups(params), **self.options | extras)
+        return self._wrap(oracle, opt)
+
+    def build_torch(self, params, **extras):
+        assert self.in_torch
+        return getattr(torch.optim, self.optimizer)(_copy_groups(params), **self.options | extras)
+
+    def step(self, opt, params, grads, loss=1.0, **arguments):
+        """One step of ours, torch's or the oracle, on copies of `grads` (None: no gradient).
+
+        Only DeltaAdaGrad sees `loss`.
+        """
+        if self.in_backward and not isinstance(opt, oracle.base.Loop):
+            return opt.step(linear_loss(params, grads), **arguments)
+        set_grads(params, grads)
+        return opt.step(loss=loss, **arguments) if self.needs_loss else opt.step(**arguments)
+
+    def _wrap(self, library, opt, **keywords):
+        params = [p for group in opt.param_groups for p in group["params"]]
+        for name, options in self.wrappers:
+            clipped = [params[: max(1, len(params) - self.unclipped)]] if name == "AGC" else []
+            opt = getattr(library, name)(*clipped, opt, **options, **keywords)
+        return opt
+
+    def _build_in_backward(self, params, compile, options):
+        first, *others = params if isinstance(params[0], dict) else [{"params": params}]
+        model = torch.nn.ParameterList(first.pop("params"))
+        opt = getattr(co, self.optimizer)(model, compile=compile, **options)
+        opt.param_groups[0].update(first)
+        for group in others:
+            opt.add_param_group(group)
+        opt.init()
+        return opt
+
+
+def _copy_groups(params):
+    # Optimizers adopt the dicts that they are given.
+    return [dict(item) if isinstance(item, dict) else item for item in params]
+
+
+def set_grads(params, grads):
+    for p, g in zip(params, grads, strict=True):
+        p.grad = None if g is None else g.to(p.device, p.dtype, copy=True)
+
+
+def linear_loss(params, grads):
+    """The sum of ⟨p, g⟩, whose gradients are exactly `grads`."""
+    loss = torch.zeros((), device=params[0].device, requires_grad=True)
+    for p, g in zip(params, grads, strict=True):
+        if g is not None:
+            loss = loss + (p * g.to(p.device, p.dtype)).sum()
+    return loss
+
+
+_MOMENTUM = dict(lr=0.1, momentum=0.9, weight_decay=0.01)
+_ADAMW = dict(lr=0.01, weight_decay=0.1)
+_SPARSE = dict(lr=0.01, weight_decay=0.1, sparse=True)
+_OTHER_MOMENTUM = dict(momentum=0.5, weight_decay=0.1)
+_OTHER_MOMENTS = dict(betas=(0.7, 0.9), eps=1e-4, weight_decay=0.03)
+# With the gradients of `make_grads`, these limits bind for some tensors or units and not others.
+_LARC = ("LARS", dict(trust_coef=0.03))
+_AGC = ("AGC", dict(clipping=0.3, eps=0.05))
+_AGC_OUTPUT = ("AGC", dict(clipping=0.3, units="output"))
+
+TABLE = [
+    Config("sgd", "SGD", _MOMENTUM | dict(dampening=0.2), second_group=_OTHER_MOMENTUM, main=True),
+    Config("sgd-plain", "SGD", dict(lr=0.1)),
+    Config("sgd-nesterov-maximize", "SGD", _MOMENTUM | dict(nesterov=True, maximize=True)),
+    Config("adam", "Adam", _ADAMW, second_group=_OTHER_MOMENTS, main=True),
+    Config(
+        "adam-amsgrad-maximize",
+        "Adam",
+        _ADAMW | dict(betas=(0.8, 0.6), amsgrad=True, maximize=True),
+    ),
+    Config("adam-decoupled", "Adam", _ADAMW | dict(decoupled_weight_decay=True)),
+    Config("adamw", "AdamW", _ADAMW, second_group=_OTHER_MOMENTS, main=True),
+    Config("adagrad", "Adagrad", dict(lr=0.05), second_group=dict(lr_decay=0.3), main=True),
+    Config(
+        "adagrad-decay-maximize",
+        "Adagrad",
+        dict(lr=0.05, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.5, maximize=True),
+    ),
+    Config("lamb", "Lamb", _ADAMW, second_group=_OTHER_MOMENTS | dict(clamp_value=1), main=True),
+    Config("lamb-as-adam-debias", "Lamb", _ADAMW | dict(adam=True, debias=True)),
+    Config("sparse-lamb", "SparseLamb", _SPARSE, second_group=dict(sparse=False), main=True),
+    Config(
+        "sparse-lamb-freeze",
+        "SparseLamb",
+        _SPARSE | dict(idle_rows="freeze", debias=True),
+        second_group=_OTHER_MOMENTS,
+    ),
+    Config("sgdlars", "SGDLARS", _MOMENTUM | _LARC[1], second_group=dict(lars=False), main=True),
+    Config(
+        "lars-nesterov",
+        "SGD",
+        _MOMENTUM | dict(nesterov=True),
+        (("LARS", dict(clip=False, trust_coef=0.1, eps=1e-3)),),
+        second_group=_OTHER_MOMENTUM,
+    ),
+    Config("lars-adamw", "AdamW", _ADAMW | dict(lr=0.05), (_LARC,), main=True),
+    Config("lars-torch-sgd", "SGD", _MOMENTUM, (_LARC,), dict(lars=False), foreign=True),
+    Config("agc-sgd", "SGD", _MOMENTUM, (_AGC,), _OTHER_MOMENTUM, main=True, unclipped=1),
+    Config("agc-output-adamw", "AdamW", _ADAMW, (_AGC_OUTPUT,)),
+    Config("agc-torch-adamw", "AdamW", _ADAMW, (_AGC,), foreign=True, unclipped=1),
+    Config("lars-agc-sgd", "SGD", _MOMENTUM, (_AGC_OUTPUT, _LARC)),
+    Config("agc-lars-torch-sgd", "SGD", _MOMENTUM, (_LARC, _AGC), foreign=True),
+    Config("agc-sparse-lamb", "SparseLamb", _SPARSE, (_AGC,)),
+    Config(
+        "delta-adagrad",
+        "DeltaAdaGrad",
+        dict(lr=0.5, initial_accumulator_value=2.0),
+        second_group=dict(lr_decay=0.3),
+        main=True,
+    ),
+    Config(
+        "delta-adagrad-decay-maximize",
+        "DeltaAdaGrad",
+        dict(lr=0.5, lr_decay=0.1, weight_decay=0.1, maximize=True),
+    ),
+    Config(
+        "rescale-adam", "RescaleAdam", dict(lr=0.05), second_group=dict(min_scale=0.95), main=True
+    ),
+    Config(
+        "rescale-adam-limits-amsgrad",
+        "RescaleAdam",
+        dict(lr=0.3, betas=(0.5, 0.6), min_scale=0.6, grad_clip=0.2, amsgrad=True),
+    ),
+    Config("overlap-sgd", "OverlapSGD", dict(lr=0.1, decay=0.1), main=True),
+    Config("overlap-sign-sgd", "OverlapSGD", dict(lr=0.01, sign=True)),
+    Config("adalite", "Adalite", dict(lr=0.01, decay=0.1), second_group=dict(eps=1e-3), main=True),
+    Config(
+        "adalite-momentum",
+        "Adalite",
+        dict(lr=0.01, momentum=True, momentum_beta=0.7, Lambda=0.1, beta_decay=0.5),
+    ),
+    Config("adalite-plain", "Adalite", dict(lr=0.01, centralize=False, use_rms=False)),
+]
+BY_NAME = {config.name: config for config in TABLE}
+MAIN = [config for config in TABLE if config.main]
+
+
+def worker_group(config):
+    """Keeps tests that can share kernels in one pytest-xdist worker."""
+    outermost = config.wrappers[-1][0] if config.wrappers else config.optimizer
+    relatives = {"AdamW": "Adam", "SparseLamb": "Lamb", "SGDLARS": "LARS"}
+    return pytest.mark.xdist_group(relatives.get(outermost, outermost))
+
+
+def over(configs):
+    """Parametrize a test's `config` argument over configurations or their names."""
+    configs = [BY_NAME[config] if isinstance(config, str) else config for config in configs]
+    cases = [pytest.param(config, id=config.name, marks=worker_group(config)) for config in configs]
+    return pytest.mark.parametrize("config", cases)
