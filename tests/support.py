@@ -35,6 +35,16 @@ def make_grads(params, seed, missing=()):
     return grads
 
 
+def sparse_grad(p, seed, coalesce=False):
+    """A COO gradient like an embedding's: some slices of the first dimension, one of them twice."""
+    generator = torch.Generator().manual_seed(2000 + seed)
+    rows = torch.randint(len(p), (len(p) // 3 + 1,), generator=generator)
+    rows = torch.cat([rows, rows[:1]])
+    values = torch.randn((len(rows), *p.shape[1:]), dtype=torch.float64, generator=generator)
+    g = torch.sparse_coo_tensor(rows[None], values, p.shape, check_invariants=True)
+    return (g.coalesce() if coalesce else g).to(p.device, p.dtype)
+
+
 def clone_params(params):
     return [torch.nn.Parameter(p.detach().clone()) for p in params]
 
@@ -116,9 +126,9 @@ def assert_identical(actual, expected):
 class Pair:
     """Our optimizer and the oracle over equal weights, stepped together and compared."""
 
-    def __init__(self, config, params, compile=False, groups=list, **extras):
+    def __init__(self, config, params, compile=False, groups=list, tolerance=None, **extras):
         """`groups` turns a list of parameters into what the constructors are given."""
-        self.config, self.compile = config, compile
+        self.config, self.compile, self.tolerance = config, compile, tolerance
         self.params, self.oracle_params = list(params), oracle_copy(params)
         self.ours = config.build(groups(self.params), compile, **extras)
         self.oracle = config.build_oracle(groups(self.oracle_params), **extras)
@@ -126,6 +136,13 @@ class Pair:
     def set(self, **options):
         for group in (*self.ours.param_groups, *self.oracle.param_groups):
             group.update(options)
+
+    def add_group(self, params, **options):
+        copies = oracle_copy(params)
+        self.ours.add_param_group({"params": params, **options})
+        self.oracle.add_param_group({"params": copies, **options})
+        self.params += params
+        self.oracle_params += copies
 
     def step(self, grads, loss=1.0, **arguments):
         self.config.step(self.ours, self.params, grads, loss, **arguments)
@@ -141,4 +158,4 @@ class Pair:
 
     def check(self):
         assert self.ours.compiled == self.compile
-        assert_matches(self.ours, self.oracle)
+        assert_matches(self.ours, self.oracle, self.tolerance)

@@ -55,19 +55,21 @@ class Config:
 
     def build(self, params, compile=False, **extras):
         """Our optimizer over parameters or groups; `extras` add to or replace the options."""
+        return self.wrap(co, self.build_inner(params, compile, **extras), compile=compile)
+
+    def build_inner(self, params, compile=False, **extras):
+        """The same without its wrappers."""
         params, options = _copy_groups(params), self.options | extras
         if self.in_backward:
             return self._build_in_backward(params, compile, options)
         if self.foreign:
-            opt = getattr(torch.optim, self.optimizer)(params, **options)
-        else:
-            opt = getattr(co, self.optimizer)(params, compile=compile, **options)
-        return self._wrap(co, opt, compile=compile)
+            return getattr(torch.optim, self.optimizer)(params, **options)
+        return getattr(co, self.optimizer)(params, compile=compile, **options)
 
     def build_oracle(self, params, **extras):
         """The float64 loop, over float64 CPU parameters (see `support.oracle_copy`) or groups."""
         opt = getattr(oracle, self.optimizer)(_copy_groups(params), **self.options | extras)
-        return self._wrap(oracle, opt)
+        return self.wrap(oracle, opt)
 
     def build_torch(self, params, **extras):
         assert self.in_torch
@@ -83,7 +85,7 @@ class Config:
         set_grads(params, grads)
         return opt.step(loss=loss, **arguments) if self.needs_loss else opt.step(**arguments)
 
-    def _wrap(self, library, opt, **keywords):
+    def wrap(self, library, opt, **keywords):
         params = [p for group in opt.param_groups for p in group["params"]]
         for name, options in self.wrappers:
             clipped = [params[: max(1, len(params) - self.unclipped)]] if name == "AGC" else []
