@@ -105,6 +105,7 @@ class Workload:
             gradient.clone() if device.type == "cpu" and gradient.numel() >= 1 << 16 else None
             for gradient in self._gradients
         ]
+        self.recycled_bytes = byte_count(kept for kept in self._recycled if kept is not None)
 
     def parameters(self) -> list[nn.Parameter]:
         return [nn.Parameter(weight.clone()) for weight in self._weights]

@@ -1,0 +1,117 @@
+"""`python -m perf [suite ...]`: measure, print each row, and merge it into the results."""
+
+import argparse
+import gc
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from compiled_optim.bench.errors import BenchError, require_known
+from compiled_optim.bench.machine import describe_machine, installed_versions
+from compiled_optim.bench.rules import find_rule
+from perf import peers, results
+from perf.case import Case
+from perf.suites import SUITES
+
+RESULTS = Path(__file__).parent / "results"
+PEERS = {"cpu": ("timm", "pytorch_optimizer", "heavyball"), "cuda": ("timm",)}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m perf",
+        description="Measure the project's speed and memory targets.",
+        epilog="suites:\n" + "\n".join(f"  {k:16}{suite.title}" for k, suite in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", help="default: all on a CPU, `captured` on CUDA")
+    add("--device", choices=PEERS, default="cpu")
+    add("--rules", nargs="+", help="only these rules")
+    add("--sets", nargs="+", help="only these shape sets")
+    add("--seconds", type=float, default=1.0, help="to time a case for, in 5 rounds at least")
+    add("--out", type=Path, help="the folder to merge results into (default: perf/results)")
+    add("--no-save", action="store_true", help="only print")
+    add("--render", action="store_true", help="only rewrite the tables and chart from the JSON")
+    return parser
+
+
+def _plan(args: argparse.Namespace, device: torch.device) -> list[tuple[str, Case]]:
+    valid = {name: suite for name, suite in SUITES.items() if device.type in suite.devices}
+    names = args.suites or (["captured"] if device.type == "cuda" else list(valid))
+    for name in names:
+        require_known(f"{device.type} suite", name, valid)
+    known_sets = dict.fromkeys(s for suite in valid.values() for s in suite.sets)
+    for name in args.sets or ():
+        require_known("set", name, known_sets)
+    rules = [find_rule(name).name for name in args.rules or ()]
+    plan = [
+        (name, Case(rule, set_name, str(device), args.seconds))
+        for name in names
+        for rule in valid[name].rules
+        if not rules or rule in rules
+        for set_name in valid[name].sets + valid[name].sets_on_request
+        if set_name in (args.sets or valid[name].sets)
+    ]
+    if not plan:
+        raise BenchError("none of these suites has a case with those rules and sets")
+    peers.require({p for name, _ in plan for p in valid[name].packages if p in PEERS[device.type]})
+    return plan
+
+
+def _run(args: argparse.Namespace) -> int:
+    folder = args.out or RESULTS
+    if args.render:
+        if not any(folder.glob("*.json")):
+            raise BenchError(f"there are no results in {folder}")
+        results.render(folder)
+        return 0
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise BenchError("torch sees no CUDA device")
+    device = torch.device(args.device)
+    plan = _plan(args, device)
+    machine = describe_machine(device) | installed_versions(PEERS[device.type])
+    # With 1, a failure to compile raises instead of being measured as if it were compiled.
+    if os.environ.setdefault("COMPILED_OPTIM_COMPILE", "1") == "0":
+        machine["compilation"] = "off"
+        args.no_save |= args.out is None
+    failed, missed, start = [], 0, time.perf_counter()
+    while plan:
+        suite, case = plan.pop(0)  # a finished case must not keep its memory
+        label = f"{suite}: {case.rule_name} on {case.set}"
+        print(f"[{time.perf_counter() - start:3.0f} s, {len(plan)} more] {label}", flush=True)
+        gc.collect()
+        try:
+            rows = list(SUITES[suite].run(case))
+        except Exception:  # one broken case should not cost the rest of a long run
+            traceback.print_exc()
+            failed.append(label)
+            continue
+        for row in rows:
+            verdict = f" (target {row.target}: {row.verdict})" if row.targets else ""
+            print(f"    {row.measure}: {row.show(row.value)}{verdict}\n        {row.detail}")
+            missed += row.verdict.startswith("missed")
+        if not args.no_save:
+            results.save(folder, machine, suite, case, rows)
+            results.render(folder)
+    print(f"{missed} targets missed in {time.perf_counter() - start:.0f} s")
+    for label in failed:
+        print(f"failed: {label}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(_parser().parse_args(argv))
+    except BenchError as error:
+        print(f"perf: error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

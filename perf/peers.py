@@ -1,0 +1,78 @@
+"""Third-party optimizers, set to do the same arithmetic as ours and nothing more."""
+
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from compiled_optim.bench.errors import BenchError
+from compiled_optim.bench.rules import Rule
+
+Factory = Callable[..., torch.optim.Optimizer]
+
+
+def require(packages: Iterable[str]) -> None:
+    missing = sorted(name for name in packages if importlib.util.find_spec(name) is None)
+    if missing:
+        command = "pip install --no-deps -r perf/requirements.txt"
+        raise BenchError(f"{', '.join(missing)} not installed; run: {command}")
+
+
+def _timm_class(name: str) -> type[torch.optim.Optimizer]:
+    """Load it from timm's folder of optimizers alone, as `import timm` needs torchvision."""
+    if "timm_optim" not in sys.modules:
+        require(["timm"])
+        package = types.ModuleType("timm_optim")
+        package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
+        sys.modules["timm_optim"] = package
+    return getattr(importlib.import_module(f"timm_optim.{name.lower()}"), name)
+
+
+def _both_forms(name: str, factory: Factory) -> dict[str, Factory]:
+    return {
+        name: partial(factory, foreach=False),
+        f"{name} foreach": partial(factory, foreach=True),
+    }
+
+
+def _lars_options(rule: Rule) -> dict[str, float]:
+    return {key: rule.options[key] for key in ("lr", "momentum", "weight_decay")}
+
+
+def timm_peers(rule: Rule) -> dict[str, Factory]:
+    if rule.name == "Lamb":
+        options = rule.options | {"bias_correction": False, "max_grad_norm": None}
+        return _both_forms("timm", partial(_timm_class("Lamb"), **options))
+    return _both_forms(
+        "timm", partial(_timm_class("Lars"), **_lars_options(rule), trust_coeff=0.02)
+    )
+
+
+def pytorch_optimizer_peers(rule: Rule) -> dict[str, Factory]:
+    import pytorch_optimizer
+
+    if rule.name == "Lamb":
+        factory = partial(pytorch_optimizer.Lamb, **rule.options, weight_decouple=False)
+    else:  # it leaves vectors unscaled, which saves it some work
+        factory = partial(pytorch_optimizer.LARS, **_lars_options(rule), trust_coefficient=0.02)
+    return _both_forms("pytorch_optimizer", factory)
+
+
+def torch_fused(rule: Rule, **keywords: bool) -> Factory:
+    return partial(getattr(torch.optim, rule.name), **rule.options, fused=True, **keywords)
+
+
+def heavyball_adamw(rule: Rule) -> Factory:
+    import heavyball
+
+    return partial(heavyball.AdamW, **rule.options, betas=(0.9, 0.999))
+
+
+def torch_compiled_step(rule: Rule, params: list[torch.Tensor]) -> Callable[[], object]:
+    optimizer = getattr(torch.optim, rule.name)(params, **rule.options)
+    return torch.compile(optimizer.step)

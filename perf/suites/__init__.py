@@ -1,0 +1,19 @@
+"""Every suite by name, the quick ones first."""
+
+from perf.suites import backward, captured, extras, iterations, memory, sharded, startup, steps
+
+SUITES = {
+    "steps": steps.STEPS,
+    "captured": captured.CAPTURED,
+    "backward": backward.BACKWARD,
+    "clipping": extras.CLIPPING,
+    "precision": extras.PRECISION,
+    "sparse": extras.SPARSE,
+    "scaling": extras.SCALING,
+    "iterations": iterations.ITERATIONS,
+    "memory": memory.MEMORY,
+    "gradients": memory.GRADIENTS,
+    "sharded": sharded.SHARDED,
+    "startup": startup.STARTUP,
+    "compiled-peers": startup.COMPILED_PEERS,
+}

@@ -1,0 +1,102 @@
+"""Clipping, bf16 precisions, sparse rows and many tensors."""
+
+from collections.abc import Iterator
+
+import torch
+
+from compiled_optim.bench.shapes import Workload, drop_gradients
+from compiled_optim.bench.timing import Contender, stepping
+from perf import peers
+from perf.case import Case, Row, Suite, speedup, timed_row
+
+
+def clipping(case: Case) -> Iterator[Row]:
+    params = case.workload.parameters()
+    fused = peers.torch_fused(case.rule)(params)
+
+    def clip_and_step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        fused.step()
+
+    ours = case.contender(case.rule.contender, max_grad_norm=1.0)
+    timings = case.measure({"ours": ours, "torch": stepping(clip_and_step, params, case.workload)})
+    targets = () if case.set == "small" else case.on_cpu(1.3)
+    yield speedup("clip_grad_norm_ and torch's fused step", timings, ["torch"], targets=targets)
+
+
+def precision(case: Case) -> Iterator[Row]:
+    workload = Workload([spec.bfloat16() for spec in case.specs], case.device)
+    ours = {
+        name: case.rule.contender(workload.parameters(), workload, precision=name)
+        for name in ("native", "stochastic", "master")
+    }
+    params = workload.parameters()
+    fused = stepping(peers.torch_fused(case.rule)(params).step, params, workload)
+    timings = case.measure(ours | {"torch fused": fused})
+    for name in ours:
+        yield speedup(f"torch's fused bf16 step, as {name}", timings, ["torch fused"], name)
+
+
+def sparse(case: Case) -> Iterator[Row]:
+    ((rows, columns),) = (spec.shape for spec in case.specs)
+    generator = torch.Generator().manual_seed(0)
+
+    def sparse_gradient(active: int) -> torch.Tensor:
+        """Unsorted and not marked as coalesced, as an embedding's backward gives it."""
+        indices = torch.randperm(rows, generator=generator)[None, :active]
+        values = torch.randn(active, columns, generator=generator)
+        gradient = torch.sparse_coo_tensor(indices, values, (rows, columns), check_invariants=True)
+        return gradient.to(case.device)
+
+    def contender(make_gradient) -> Contender:
+        params = case.workload.parameters()
+        return Contender(
+            case.rule.step(params, idle_rows="freeze"),
+            lambda: setattr(params[0], "grad", make_gradient()),
+            lambda: drop_gradients(params),
+        )
+
+    # Other rows each time, or they would stay in cache.
+    timings = case.measure(
+        {
+            "1% active": contender(lambda: sparse_gradient(rows // 100)),
+            "10% active": contender(lambda: sparse_gradient(rows // 10)),
+            "dense": contender(lambda: sparse_gradient(rows // 100).to_dense()),
+        }
+    )
+    yield speedup(
+        "the dense step, 1% active", timings, ["dense"], "1% active", targets=case.on_cpu(10)
+    )
+    yield speedup("the dense step, 10% active", timings, ["dense"], "10% active")
+
+
+def scaling(case: Case) -> Iterator[Row]:
+    def construction(workload: Workload) -> Contender:
+        params, built = [], []
+
+        def before() -> None:
+            params[:] = workload.parameters()
+            workload.give_gradients(params)
+
+        def build() -> None:  # buffers are made in the first step
+            built.append(case.rule.step(params))
+            built[0]()
+
+        return Contender(build, before, built.clear)
+
+    def step(workload: Workload) -> Contender:
+        return case.rule.contender(workload.parameters(), workload)
+
+    workloads = [Workload(case.specs * copies, case.device) for copies in (1, 10)]
+    for what, make in (("construction and first step", construction), ("step", step)):
+        timings = case.measure({f"{len(w.specs):,} tensors": make(w) for w in workloads})
+        few, many = (timing.median for timing in timings.values())
+        # Linear growth, with a tenth to spare for noise.
+        measure = f"{what}, cost of ten times the tensors"
+        yield timed_row(measure, many / few, "x", timings, targets=(11,), at_most=True)
+
+
+CLIPPING = Suite("Clipping inside the step", clipping, rules=("AdamW",))
+PRECISION = Suite("bf16 weights", precision, ("AdamW",), ("resnet50",), ("small", "gpt2"))
+SPARSE = Suite("Sparse rows, frozen when idle", sparse, ("SparseLamb",), ("1000000x64",))
+SCALING = Suite("1,000 and 10,000 tensors", scaling, ("AdamW", "Lamb"), ("small",))
