@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from compiled_optim.bench.errors import BenchError, require_known
-from compiled_optim.bench.machine import describe_machine, installed_versions
+from compiled_optim.bench.machine import describe_machine, find_device, installed_versions
 from compiled_optim.bench.rules import find_rule
 from perf import peers, results
 from perf.case import Case
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("suites", nargs="*", help="default: all on a CPU, `captured` on CUDA")
-    add("--device", choices=PEERS, default="cpu")
+    add("--device", default="cpu", help="cpu (the default) or cuda[:N]")
     add("--rules", nargs="+", help="only these rules")
     add("--sets", nargs="+", help="only these shape sets")
     add("--seconds", type=float, default=1.0, help="to time a case for, in 5 rounds at least")
@@ -71,9 +71,7 @@ def _run(args: argparse.Namespace) -> int:
             raise BenchError(f"there are no results in {folder}")
         results.render(folder)
         return 0
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise BenchError("torch sees no CUDA device")
-    device = torch.device(args.device)
+    device = find_device(args.device)
     plan = _plan(args, device)
     machine = describe_machine(device) | installed_versions(PEERS[device.type])
     # With 1, a failure to compile raises instead of being measured as if it were compiled.

@@ -1,4 +1,4 @@
-"""The hardware and versions that a measurement was made with."""
+"""The device to measure on, and what a reader needs to know about it."""
 
 import platform
 import re
@@ -7,6 +7,20 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
+
+from compiled_optim.bench.errors import BenchError
+
+
+def find_device(name: str) -> torch.device:
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
+    if match is None:
+        raise BenchError(f"unknown device {name!r}; choose from cpu, cuda, cuda:N")
+    if name == "cpu":
+        return torch.device("cpu")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise BenchError(f"there is no device {name!r}: torch sees {count} CUDA devices")
+    return torch.device("cuda", index)
 
 
 def _processor() -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -13,11 +12,11 @@ from torch import Tensor
 from compiled_optim.bench import report
 from compiled_optim.bench.compare import COMPILED_PATHS, PATHS, Bench, Comparison
 from compiled_optim.bench.errors import require_known
-from compiled_optim.bench.machine import describe_machine, machine_line
+from compiled_optim.bench.machine import describe_machine, find_device, machine_line
 from compiled_optim.bench.models import model_specs
 from compiled_optim.bench.rules import RULES, Rule, find_rule
 from compiled_optim.bench.shapes import SHAPE_SETS, parse_shapes, shape_set
-from compiled_optim.cli.arguments import pick_device
+from compiled_optim.cli.arguments import add_device_option, require_writable
 from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
 
@@ -50,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help=f"any of {', '.join(PATHS)} (default: all; captured needs CUDA)",
     )
-    add("--device", help="cpu or cuda[:N] (default: cuda where there is one)")
+    add_device_option(parser)
     add("--dtype", choices=DTYPES, help="of the weights (default: float32, or the model's own)")
     add("--seconds", type=float, default=2.0, help="to time each comparison for (default: 2)")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
@@ -65,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
     outputs = [(args.json, report.to_json), (args.markdown, report.to_markdown)]
     for file, _ in outputs:
         if file is not None:
-            _require_writable(file)
-    bench = Bench(pick_device(args.device), args.paths, args.seconds)
+            require_writable(file)
+    bench = Bench(find_device(args.device), args.paths, args.seconds)
     rules = [find_rule(name) for name in args.rules]
     sets = _chosen_sets(args)
     cases = [(rule, name, specs) for rule in rules for name, specs in sets.items()]
@@ -84,13 +83,6 @@ def run(args: argparse.Namespace) -> int:
                 file.write_text(render(machine, comparisons), encoding="utf-8")
     console.print("", *report.LEGEND, sep="\n", style="dim")
     return 0
-
-
-def _require_writable(file: Path) -> None:
-    if file.is_dir() or not file.parent.is_dir():
-        raise UsageError(f"cannot write {file}: it is a folder, or its folder does not exist")
-    if not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise UsageError(f"cannot write {file}: permission denied")
 
 
 def _chosen_sets(args: argparse.Namespace) -> dict[str, list[Tensor]]:
