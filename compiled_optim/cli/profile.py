@@ -1,0 +1,77 @@
+import argparse
+import gc
+import json
+from pathlib import Path
+
+from compiled_optim.cli.arguments import at_least, require_writable
+from compiled_optim.cli.console import make_console, make_table, progress
+from compiled_optim.cli.errors import UsageError
+from compiled_optim.cli.script import run_script
+from compiled_optim.profiler.compare import add_comparison
+from compiled_optim.profiler.report import Report
+from compiled_optim.profiler.session import recording
+
+INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] script.py [args]"
+    # An abbreviation could claim one of the script's own options.
+    parser.allow_abbrev = False
+    parser.add_argument("--steps", type=at_least(1), metavar="N", help="stop after N steps")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="write a Chrome trace of five iterations"
+    )
+    parser.add_argument("--no-compare", action="store_true", help="don't time our equivalents")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a Python file and the arguments for it"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    argv = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not argv:
+        raise UsageError("name a script: compiled-optim profile [options] script.py [args]")
+    try:
+        source = Path(argv[0]).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read the script {argv[0]}: {error.strerror}") from error
+    for path in filter(None, (args.json, args.trace)):
+        require_writable(path)
+
+    report, exit_code = Report(), 0
+    with recording(report, args.steps, args.trace) as records:
+        exit_code = run_script(source, argv)
+    if records and exit_code in (0, INTERRUPTED) and not args.no_compare:
+        gc.collect()  # frees the script's model before scratch tensors are made
+        with progress(len(records)) as show:
+            for entry, record in zip(report.optimizers, records, strict=True):
+                show(f"measuring the equivalent of {entry.name}")
+                add_comparison(entry, record)
+                show("", 1, log=False)
+
+    if args.json:
+        args.json.write_text(json.dumps(report.to_dict() | {"exit_code": exit_code}, indent=2))
+    if records or exit_code == 0:
+        print_report(report)
+    return exit_code
+
+
+def print_report(report: Report) -> None:
+    console = make_console()
+    if not report.optimizers:
+        console.print(
+            "No optimizer took a step. The profiler sees step() of any torch.optim.Optimizer, "
+            "but not child processes or the replays of a CUDA graph."
+        )
+        return
+    table = make_table(console, "optimizer", *report.optimizers[0].figures())
+    for entry in report.optimizers:
+        table.add_row(entry.name, *entry.figures().values())
+    console.print()
+    console.print(table)
+    for entry in report.optimizers:
+        if advice := entry.advice():
+            console.print(f"\n{entry.name}", style="bold")
+            console.print(*(f"  {line}" for line in advice), sep="\n", soft_wrap=True)

@@ -1,0 +1,145 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("eager")
+
+TRAINING = """\
+import os, sys, torch
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+def train(steps):
+    for _ in range(steps):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.fixture
+def profile_script(cli, tmp_path, monkeypatch):
+    """Profiles TRAINING followed by `ending`. Returns the outcome and the JSON report."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(ending, *options, arguments=()):
+        Path("job").mkdir(exist_ok=True)
+        Path("job/[b]run.py").write_text(TRAINING + ending)
+        outcome = cli("profile", "--json", "report.json", *options, "job/[b]run.py", *arguments)
+        return outcome, json.loads(Path("report.json").read_text())
+
+    return run
+
+
+def test_the_report_names_the_optimizer_and_the_line_to_change(profile_script):
+    (code, out, err), report = profile_script("train(4)")
+    (entry,) = report["optimizers"]
+    assert code == report["exit_code"] == 0
+    assert (entry["name"], entry["tensors"], entry["steps"]) == ("torch.optim.AdamW", 2, 4)
+    assert (entry["parameter_bytes"], entry["state_bytes"]) == (40, 88)
+    assert 0 < entry["share"] < 1
+    assert entry["location"].endswith("job/[b]run.py:3")
+    replacement = "optimizer = compiled_optim.AdamW(model.parameters(), lr=0.01)"
+    assert entry["comparison"]["replacement"] == replacement
+    assert replacement in out or "No gain" in out
+    assert "\x1b" not in out + err
+
+
+def test_the_script_runs_as_under_python(profile_script, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/sibling_of_the_script.py").write_text("STEPS = 3")
+    before = sys.argv[:], sys.path[:], sys.modules["__main__"], os.getcwd()
+    ending = """
+import pickle, sibling_of_the_script
+class Config: pass
+if __name__ == "__main__":
+    print(sys.argv)
+    os.chdir("job")
+    assert os.path.exists(__file__)
+    pickle.dumps(Config())
+    sys.stdout = open("log", "w")
+    train(sibling_of_the_script.STEPS)
+    sys.stdout.close()
+"""
+    arguments = ["--", "--steps", "1", "--js", "-h", "--", "x"]
+    (code, out, _), report = profile_script(ending, "--no-compare", arguments=arguments)
+    assert code == 0
+    assert str(["job/[b]run.py", *arguments]) in out
+    assert "torch.optim.AdamW" in out
+    assert report["optimizers"][0]["steps"] == 3
+    assert before == (sys.argv, sys.path, sys.modules["__main__"], os.getcwd())
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected_code", "message"),
+    [
+        ("sys.exit()", 0, ""),
+        ("sys.exit(7)", 7, ""),
+        ("sys.exit('no data')", 1, "no data"),
+        ("raise KeyboardInterrupt", 130, ""),
+        ("{}['[red]key']", 1, "KeyError: '[red]key'"),
+    ],
+)
+def test_the_exit_code_is_kept_and_so_are_the_steps(profile_script, ending, expected_code, message):
+    (code, _, err), report = profile_script(f"train(2)\n{ending}", "--no-compare")
+    assert code == report["exit_code"] == expected_code
+    assert message in err
+    assert report["optimizers"][0]["steps"] == 2
+
+
+@pytest.mark.parametrize(("ending", "error"), [("1 / 0", "ZeroDivision"), ("def", "SyntaxError")])
+def test_a_crash_shows_only_the_scripts_own_frames(profile_script, ending, error):
+    (code, out, err), _ = profile_script(ending)
+    assert (code, out) == (1, "")
+    assert error in err
+    assert err.count('File "') == 1
+    assert 'run.py", line 10' in err
+
+
+def test_steps_stops_an_endless_script_that_catches_exceptions(profile_script):
+    ending = """
+try:
+    while True:
+        try:
+            train(1)
+        except Exception:
+            pass
+finally:
+    print("cleaned up")
+"""
+    options = "--steps", 8, "--trace", "trace.json", "--no-compare"
+    (code, out, _), report = profile_script(ending, *options)
+    assert (code, report["stopped_early"], report["optimizers"][0]["steps"]) == (0, True, 8)
+    assert "cleaned up" in out
+    names = [
+        event.get("name") for event in json.loads(Path("trace.json").read_text())["traceEvents"]
+    ]
+    assert names.count("Optimizer.step#AdamW.step") >= 5
+    assert "aten::linear" in names
+
+
+def test_a_script_without_steps_is_told_so(profile_script):
+    (code, out, _), report = profile_script("")
+    assert (code, report["optimizers"]) == (0, [])
+    assert "No optimizer took a step" in out
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "cannot read the script missing.py"),
+        (["--json", "no/such/report.json", "job.py"], "cannot write no/such/report.json"),
+        (["--trace", ".", "job.py"], "cannot write ."),
+        (["--steps", "0", "job.py"], "must be at least 1"),
+    ],
+)
+def test_bad_usage_is_refused_before_the_script_runs(cli, tmp_path, monkeypatch, argv, message):
+    monkeypatch.chdir(tmp_path)
+    Path("job.py").write_text("print('ran')")
+    code, out, err = cli("profile", *argv)
+    assert (code, out) == (2, "")
+    assert message in err
