@@ -1,0 +1,28 @@
+# Sourced by the other scripts. Defines $root, make_venv and setup.
+# PYTHON picks the interpreter, VENV the environment and TORCH_VERSION (or "newest") the torch.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# make_venv DIR: create the environment if needed, give it torch and put it first on PATH.
+make_venv() {
+    [[ -x $1/bin/pip ]] || "${PYTHON:-python3}" -m venv "$1"
+    VIRTUAL_ENV=$(cd "$1" && pwd)
+    export VIRTUAL_ENV PATH="$VIRTUAL_ENV/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
+    if [[ ${TORCH_VERSION:-} == newest ]]; then
+        pip install --quiet --upgrade torch
+    elif [[ -n ${TORCH_VERSION:-} ]] || ! pip show --quiet torch 2>/dev/null; then
+        echo "Installing torch ${TORCH_VERSION:-2.13.0} in $1" >&2
+        pip install --quiet "torch==${TORCH_VERSION:-2.13.0}"
+    fi
+}
+
+# setup [EXTRAS]: install this checkout, unless it has been with the same pyproject.toml.
+setup() {
+    make_venv "${VENV:-$root/.venv}"
+    local stamp="$VIRTUAL_ENV/installed-${1:-package}.toml"
+    if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+        echo "Installing compiled_optim${1:+[$1]}" >&2
+        pip install --quiet --editable "$root${1:+[$1]}"
+        cp "$root/pyproject.toml" "$stamp"
+    fi
+}
