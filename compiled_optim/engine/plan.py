@@ -1,0 +1,98 @@
+"""The buffers and launches for one arrangement of parameters. A plan can always be rebuilt."""
+
+from collections.abc import Sequence
+from itertools import chain, compress
+from operator import is_
+
+import torch
+from torch import Tensor
+
+from . import private
+from .cohort import Cohort
+from .hypers import Hypers
+from .planner import Draft, Nonzero, setting_of
+from .recipe import Job, Recipe
+from .sharding import is_distributed
+from .state import State, StateWindows
+
+
+class Plan:
+    def __init__(self, draft: Draft, recipe: Recipe, job: Job, compiled: bool) -> None:
+        groups = job.groups
+        self.params = job.params()
+        self._group_sizes = [len(group["params"]) for group in groups]
+        self.transforms, self._answers = job.transforms, draft.answers
+
+        programs = dict.fromkeys(slots[0].program for slots, _ in draft.cohorts)
+        refs = dict.fromkeys(ref for p in programs for stage in p.stages for ref in stage.refs)
+        self.devices = list(dict.fromkeys(slots[0].weight.device for slots, _ in draft.cohorts))
+        self.hypers = Hypers(refs, len(groups), self.devices, recipe.check_group)
+        self.cohorts = [
+            Cohort(
+                slots,
+                self.hypers.rows[slots[0].weight.device],
+                len(groups),
+                job.state,
+                sharding,
+                compiled,
+            )
+            for slots, sharding in draft.cohorts
+        ]
+        self.slots = {slot.ordinal: slot for cohort in self.cohorts for slot in cohort.slots}
+        self.slots = dict(sorted(self.slots.items()))
+        self.cohort_of = {slot.ordinal: cohort for cohort in self.cohorts for slot in cohort.slots}
+        self.ordinals = {id(slot.param): ordinal for ordinal, slot in self.slots.items()}
+        # The large tensors that can step by themselves.
+        self.independent = {
+            n for n, slot in self.slots.items() if slot.alone and len(self.cohort_of[n].slots) == 1
+        }
+        self.carries = self.cohorts[0].program.named("carried") if self.cohorts else []
+        self.windows = StateWindows(list(self.slots.values()), job.state)
+
+        self._members = [slot.param for slot in self.slots.values()]
+        self.is_distributed = any(map(is_distributed, self._members))
+        # Gradients need converting unless every parameter is a plain real tensor.
+        self.is_plain = not self.is_distributed and not any(map(Tensor.is_complex, self._members))
+        self._placed = [tensor.detach() for tensor in self._locals()]
+        self._addresses = list(map(Tensor.data_ptr, self._placed))
+        self.present: list[bool] | None = None
+        self.updated: list[Tensor] = []
+
+    def fits(self, job: Job, nonzero: Nonzero) -> bool:
+        """Whether the parameters, their memory and the options are still those it was built for."""
+        lists = [group["params"] for group in job.groups]
+        if (
+            job.transforms != self.transforms
+            or list(map(len, lists)) != self._group_sizes
+            or not all(map(is_, chain.from_iterable(lists), self.params))
+        ):
+            return False
+        for index, (group, answers) in enumerate(zip(job.groups, self._answers, strict=True)):
+            if list(map(setting_of(group, index, 0, nonzero).answer, answers)) != [
+                *answers.values()
+            ]:
+                return False
+        tensors = self._locals()
+        return list(map(Tensor.data_ptr, tensors)) == self._addresses and all(
+            map(Tensor.is_set_to, tensors, self._placed)
+        )
+
+    def covers(self, present: Sequence[bool]) -> bool:
+        return all(map(self.slots.__contains__, compress(range(len(present)), present)))
+
+    def select(self, present: list[bool], state: State) -> None:
+        """Say, by ordinal, which parameters have a gradient from now on."""
+        for cohort in self.cohorts:
+            cohort.select(present)
+        self.windows.show(state, (slot for n, slot in self.slots.items() if present[n]))
+        self.present, self.updated = present, list(compress(self.params, present))
+        if self.is_distributed:
+            self.updated += map(private.local_shard, list(self.updated))
+
+    def bump_versions(self) -> None:
+        """Kernels write through other tensors, so autograd must be told of the change."""
+        torch.autograd.graph.increment_version(self.updated)
+
+    def _locals(self) -> list[Tensor]:
+        members = self._members
+        return list(map(private.local_shard, members)) if self.is_distributed else members

@@ -1,0 +1,68 @@
+"""How float32 arithmetic is read from and written back to bf16 and fp16 tensors."""
+
+import torch
+from torch import Tensor
+
+from .recorder import Recorder, Ref, StateSpec
+
+PRECISIONS = ("native", "stochastic", "master")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def read_master(x: Recorder, dtype: torch.dtype) -> Tensor:
+    """The float32 weight, or the parameter wherever it is no longer that weight rounded.
+
+    This starts the copy, and follows a user who loads or edits the parameter later.
+    """
+    master = x.declare("master_weight", StateSpec("element", optional=True))
+    info = torch.finfo(dtype)
+    half_gap = _binade(x.weight).clamp(min=info.smallest_normal) * (info.eps / 2)
+    return torch.where((master - x.weight).abs() <= half_gap, master, x.weight)
+
+
+class StochasticRounding:
+    """Rounds up with the probability of the remainder, so that the mean is exact.
+
+    The noise hashes the seed, the tensor's place in the optimizer, its update count and the
+    element's position. It therefore advances under graph replay, agrees across ranks and resumes.
+    """
+
+    def __init__(self, x: Recorder, dtype: torch.dtype) -> None:
+        count = x.declare("rounding_step", StateSpec("tensor", optional=True)) + 1
+        x.store(rounding_step=count)
+        key = _mix(_low_bits(x.hyper("seed")))
+        for part in (x.leaf(Ref("ordinal")), count):
+            key = _mix(key + _low_bits(part))
+        self._key, self._dtype = key, dtype
+        self._position = x.leaf(Ref("position"))
+
+    def __call__(self, value: Tensor) -> Tensor:
+        self._key = _mix(self._key + 1)
+        noise = _mix(self._position + self._key) & 0xFFFF
+        if self._dtype == torch.bfloat16:
+            rounded = ((value.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
+        else:
+            info = torch.finfo(self._dtype)
+            gap = _binade(value).clamp(min=info.smallest_normal) * info.eps
+            below = (value / gap).floor() * gap
+            rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
+        return torch.where(value.abs() < torch.inf, rounded, value)
+
+
+def _binade(value: Tensor) -> Tensor:
+    """The largest power of two that is at most |value|."""
+    return (value.float().view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _low_bits(number: Tensor) -> Tensor:
+    return (number.to(torch.int64) & 0x7FFFFFFF).to(torch.int32)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """The 32-bit finaliser of Austin Appleby's MurmurHash3, on signed integers."""
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
+    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
+    return bits ^ ((bits >> 16) & 0xFFFF)

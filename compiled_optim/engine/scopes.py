@@ -1,0 +1,83 @@
+"""Finds what each value of a rule varies with, by running the rule's graph on tiny tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .recorder import shared_sum, unit_sum
+
+_SHAPES = {
+    "tensor": (1, 1, 1),
+    "slice": (2, 1, 1),
+    "row": (2, 3, 1),
+    "column": (1, 3, 4),
+    "element": (2, 3, 4),
+}
+_UNITS = {shape: unit for unit, shape in _SHAPES.items()}
+_LEAF_UNITS = {
+    "weight": "element",
+    "grad": "element",
+    "position": "element",
+    "element_state": "element",
+    "column_state": "column",
+}
+_LEAF_DTYPES = {"active": torch.bool, "position": torch.int32}
+
+
+def annotate(graph: fx.Graph) -> None:
+    """Give each node its `unit` and `dtype`, and refuse operations that are not elementwise."""
+    samples: dict[fx.Node, Tensor] = {}
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            role = node.meta["ref"].role
+            sample = _sample(_LEAF_UNITS.get(role, "tensor"), _LEAF_DTYPES.get(role, torch.float64))
+        elif node.target is unit_sum:
+            if node.all_input_nodes[0].meta["unit"] != "element":
+                raise TypeError("x.sum, x.norm and x.mean take a value for every element")
+            sample = _sample(str(node.args[1]))
+        elif node.target is shared_sum:
+            sample = _sample("tensor")
+        else:
+            sample = _run_elementwise(node, samples)
+        samples[node] = sample
+        node.meta.update(unit=_UNITS[tuple(sample.shape)], dtype=sample.dtype)
+
+
+def scope(node: fx.Node) -> str:
+    """The kind of kernel that computes a node. Rows and slices are computed where they are used."""
+    unit: str = node.meta["unit"]
+    return unit if unit in ("tensor", "column") else "element"
+
+
+def _sample(unit: str, dtype: torch.dtype = torch.float64) -> Tensor:
+    shape = torch.Size(_SHAPES[unit])
+    return torch.linspace(0.3, 0.9, shape.numel(), device="cpu").to(dtype).view(shape)
+
+
+def _run_elementwise(node: fx.Node, samples: dict[fx.Node, Tensor]) -> Tensor:
+    name = str(node.args[1]) if node.target is getattr else getattr(node.target, "__name__", None)
+    name = name or str(node.target)
+    if (name.endswith("_") and name not in ("and_", "or_")) or "out" in node.kwargs:
+        raise TypeError(f"a rule cannot write in place with `{name}`: use x.store, and return")
+
+    def run(corner: bool) -> Any:
+        def load(source: fx.Node) -> Tensor:
+            return samples[source][-1:, -1:, -1:] if corner else samples[source]
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), load)  # type: ignore[misc]
+        if isinstance(node.target, str):
+            return getattr(args[0], node.target)(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)
+
+    whole = run(corner=False)
+    shape = torch.broadcast_tensors(*(samples[source] for source in node.all_input_nodes))[0].shape
+    if not (
+        isinstance(whole, Tensor)
+        and whole.shape == shape
+        and torch.allclose(whole[-1:, -1:, -1:], run(corner=True), equal_nan=True)
+    ):
+        raise TypeError(
+            f"`{name}` is not an elementwise operation; a rule reduces with x.sum, x.norm or x.mean"
+        )
+    return whole

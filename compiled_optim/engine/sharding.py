@@ -1,0 +1,72 @@
+"""Parameters that are DTensors: their local parts, and the collectives that complete their sums."""
+
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from . import private
+from .geometry import Form, contiguous_strides
+
+
+def is_distributed(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+class Sharding(NamedTuple):
+    mesh: Any
+    # The mesh dimensions along which ranks hold different elements.
+    split: tuple[int, ...]
+
+    def add_shards(self, sums: Tensor) -> None:
+        for dim in self.split:
+            dist.all_reduce(sums, group=self.mesh.get_group(dim))
+
+    def agree_across_replicas(self, values: Tensor) -> None:
+        for dim in range(self.mesh.ndim):
+            if dim not in self.split and self.mesh.size(dim) > 1:
+                dist.all_reduce(values, dist.ReduceOp.MAX, group=self.mesh.get_group(dim))
+
+
+def sharding_of(param: Any, form: Form, name: str) -> Sharding | None:
+    if not is_distributed(param):
+        return None
+    split = []
+    for mesh_dim, placement in enumerate(param.placements):
+        if placement.is_replicate() or param.device_mesh.size(mesh_dim) == 1:
+            continue
+        if placement.is_partial():
+            raise ValueError(f"{name} has the placement {placement!r}, which cannot be updated")
+        if form.columns or placement.dim in form.reduced_dims(param.ndim):
+            units = " and ".join(f"{unit}s" for unit in sorted(form.units))
+            raise ValueError(
+                f"{name} has the placement {placement!r}, but this optimizer sums over its "
+                f"{units}, which must each lie on one rank"
+            )
+        split.append(mesh_dim)
+    return Sharding(param.device_mesh, tuple(split))
+
+
+def local_part(value: Any, param: Any) -> Tensor:
+    """This rank's part of a tensor that has the parameter's whole shape."""
+    if not is_distributed(param):
+        return value.full_tensor() if is_distributed(value) else value
+    if not is_distributed(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
+    if value.placements != param.placements:
+        # Kernels read raw memory, so the result may not stay a pending collective.
+        return value.redistribute(placements=param.placements).to_local().clone()
+    return private.local_shard(value)
+
+
+def distribute_like(local: Tensor, param: Any) -> Tensor:
+    if not is_distributed(param):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    shape, mesh = param.shape, param.device_mesh
+    return DTensor.from_local(
+        local, mesh, param.placements, shape=shape, stride=contiguous_strides(shape)
+    )

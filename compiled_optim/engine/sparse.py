@@ -1,0 +1,74 @@
+"""Sparse COO gradients, handled without coalescing, whose result has a data-dependent size."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from . import private
+from .batch import Grads
+from .cohort import Cohort
+from .geometry import contiguous_strides
+from .recorder import Ref
+from .slot import Slot
+
+
+def densify(grad: Tensor) -> Tensor:
+    indices, values = private.sparse_entries(grad)
+    leading, trailing = grad.shape[: len(indices)], grad.shape[len(indices) :]
+    rows = values.new_zeros(len(values), dtype=torch.int64)
+    for index, stride in zip(indices, contiguous_strides(leading), strict=True):
+        rows += index * stride
+    dense = values.new_zeros(leading.numel(), *trailing)
+    return _add_rows(dense, rows, values).view(grad.shape)
+
+
+def lists_few_rows(grad: Tensor) -> bool:
+    """Whether gathering the gradient's rows costs less than a pass over the whole table."""
+    indices, values = private.sparse_entries(grad)
+    return grad.ndim > 1 and len(indices) == 1 and 0 < 4 * len(values) <= len(grad)
+
+
+def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    # Each of these adds repeated rows in a fixed order only on its own kind of device.
+    if target.is_cuda:
+        return target.index_put_((rows,), values, accumulate=True)
+    return target.index_add_(0, rows, values)
+
+
+class RowUpdate:
+    """Stands in for the cohort of one table, and updates only the rows that a gradient lists."""
+
+    def __init__(self, table: Cohort, hypers: Mapping[Ref, Tensor], groups: int, grad: Tensor):
+        (whole,) = table.slots
+        indices, values = private.sparse_entries(grad)
+        self._rows, order = indices[0].sort(stable=True)
+        # A repeated row is summed into its first copy; the others are idle, and get its result.
+        self._firsts = torch.searchsorted(self._rows, self._rows)
+        self._grad = _add_rows(values.new_zeros(values.shape), self._firsts, values[order])
+
+        weight = whole.weight.index_select(0, self._rows)
+        part = Slot(weight, whole.ordinal, whole.group, whole.name, whole.program)
+        self._cohort = Cohort([part], hypers, groups, {}, None, table.compiled)
+        self._cohort.select({whole.ordinal: True})
+        self.program, self.vectors = table.program, self._cohort.vectors
+        self.sharding = table.sharding
+
+        self._pairs = [(whole.weight, part.weight)]
+        for name, home in whole.homes.items():
+            part.homes[name].copy_(home.index_select(0, self._rows) if home.ndim else home)
+            self._pairs.append((home, part.homes[name]))
+
+    def load(self, grads: Grads) -> None:
+        self._cohort.load({self._cohort.slots[0].ordinal: self._grad})
+
+    def run(self) -> Iterator[list[Tensor]]:
+        return self._cohort.run()
+
+    def finish(self) -> None:
+        self._cohort.finish()
+        for home, updated in self._pairs:
+            if home.ndim:
+                home.index_copy_(0, self._rows, updated.index_select(0, self._firsts))
+            else:
+                home.copy_(updated)

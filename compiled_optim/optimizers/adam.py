@@ -1,0 +1,87 @@
+from typing import Any, Unpack
+
+from torch.optim.optimizer import ParamsT
+
+from ..rules.adam import adam
+from .rule_optimizer import Extras, Number, RuleOptimizer
+from .validation import check_pair
+
+
+class Adam(RuleOptimizer):
+    """torch.optim.Adam (arXiv:1412.6980), with the keywords of `RuleOptimizer`.
+
+        m ← β₁·m + (1−β₁)·g        v ← β₂·v + (1−β₂)·g²
+        p ← p − lr·m/(1−β₁ᵗ) / (√(v/(1−β₂ᵗ)) + eps)
+
+    `foreach`, `fused` and `capturable` change nothing.
+    """
+
+    _allow_complex = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=check_pair(betas),
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, adam, defaults, **extras)
+
+
+class AdamW(Adam):
+    """torch.optim.AdamW (arXiv:1711.05101): `Adam`, after p ← p·(1 − lr·weight_decay)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            *(params, lr, betas, eps, weight_decay, amsgrad),
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            **extras,
+        )
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        # As in torch, a checkpoint of Adam does not turn AdamW's decay into Adam's.
+        groups = [{**g, "decoupled_weight_decay": True} for g in state_dict.get("param_groups", ())]
+        super()._load({**state_dict, "param_groups": groups} if groups else state_dict)

@@ -1,0 +1,84 @@
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..engine.hypers import Group
+from ..engine.program import Transform
+from ..rules.agc import agc, unit_of
+from .rule_optimizer import Number
+from .validation import check_choice, check_number
+from .wrapper import Wrapper
+
+Units = Literal["legacy", "output"]
+_UNITS = ("legacy", "output")
+
+
+def unitwise_norm(x: Tensor, units: Units = "legacy") -> Tensor:
+    """The L2 norm of each unit, shaped to broadcast against `x`. A vector is one unit.
+
+    `"output"` reduces over every dimension but the first. `"legacy"` does that for a 4-D tensor,
+    and reduces any other over its first dimension.
+    """
+    check_choice("units", units, _UNITS)
+    if x.ndim < 2:
+        return torch.linalg.vector_norm(x)
+    dims = list(range(1, x.ndim)) if unit_of(x.ndim, units) == "slice" else [0]
+    return torch.linalg.vector_norm(x, dim=dims, keepdim=True)
+
+
+class AGC(Wrapper):
+    """Adaptive gradient clipping (Brock et al., arXiv:2102.06171) of `params`, unit by unit.
+
+        limit = clipping·max(‖p‖ᵤ, eps)
+        g′ = g·limit / max(‖g‖ᵤ, 1e-6)        where ‖g‖ᵤ > limit
+
+    ‖·‖ᵤ is `unitwise_norm`. `optim` then steps, and may hold more parameters than are clipped.
+    Around one of this package's optimizers, `compile=None` keeps its setting.
+    """
+
+    _SETTINGS = (*Wrapper._SETTINGS, "_clipped", "clipping", "eps", "units")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        optim: Optimizer,
+        clipping: Number = 1e-2,
+        eps: Number = 1e-3,
+        *,
+        units: Units = "legacy",
+        compile: bool | None = None,
+    ) -> None:
+        self._clipped = list(dict.fromkeys(_tensors(params)))
+        if not self._clipped:
+            raise ValueError("AGC got no parameters: has the optimizer used up the same generator?")
+        self.clipping, self.eps, self.units = clipping, eps, units
+        self._ids = frozenset(map(id, self._clipped))
+        super().__init__(optim, compile)
+
+    def _transform(self) -> tuple[Transform, dict[str, Any]]:
+        numbers = {"clipping": self.clipping, "eps": self.eps}
+        for name, value in numbers.items():
+            check_number(name, value)
+        check_choice("units", self.units, _UNITS)
+        return Transform(agc, (("units", self.units),), tuple(numbers), self._ids), numbers
+
+    def _foreign_groups(self) -> list[Group]:
+        return [{"params": self._clipped}]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ids = frozenset(map(id, self._clipped))
+
+
+def _tensors(params: Iterable[Any]) -> Iterable[Tensor]:
+    """The tensors among parameters, named parameters or groups."""
+    for item in [params] if isinstance(params, Tensor) else params:
+        if isinstance(item, dict):
+            yield from _tensors(item["params"])
+        elif isinstance(tensor := item[-1] if isinstance(item, tuple) else item, Tensor):
+            yield tensor
+        else:
+            raise TypeError(f"AGC clips tensors, not {type(item).__name__}")

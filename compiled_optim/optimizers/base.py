@@ -1,0 +1,82 @@
+"""What every optimizer of this package offers beyond torch.optim.Optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..engine import private
+from ..engine.backward import BackwardHooks
+from ..engine.engine import Engine
+from ..engine.explain import explain
+from ..engine.recipe import Job
+
+Closure = Callable[[], Any]
+
+
+class BaseOptimizer(Optimizer):
+    _backward_hooks: BackwardHooks | None = None
+
+    def _engine_and_job(self) -> tuple[Engine, Job]:
+        raise NotImplementedError
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    @private.untraced
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load in place, so that wrappers, schedulers and CUDA graphs stay attached."""
+        before, after = private.load_hooks(self)
+        state_dict = dict(state_dict)
+        for hook in before:
+            state_dict = hook(self, state_dict) or state_dict
+        self._load(state_dict)
+        for hook in after:
+            hook(self)
+
+    @property
+    def compiled(self) -> bool:
+        """Whether steps run compiled. With `compile=None` it turns False if compiling fails."""
+        return self._engine_and_job()[0].eager_reason is None
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """With `max_grad_norm`, the last step's gradient norm before clipping, on the device."""
+        norm = self._engine_and_job()[0].carried.get("grad_norm")
+        return None if norm is None else norm.clone()
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps a non-finite gradient has cancelled, on the device."""
+        count = self._engine_and_job()[0].carried.get("skipped_steps")
+        return torch.tensor(0) if count is None else count.clone()
+
+    def prepare(self) -> None:
+        """Compile and build the buffers now, not in the first step. No value changes.
+
+        Small weights move into a flat buffer, so call this before anything records their
+        addresses, as `torch.cuda.make_graphed_callables` does.
+        """
+        engine, job = self._engine_and_job()
+        engine.prepare(job)
+
+    def sync_hyperparameters(self) -> None:
+        """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
+        engine, job = self._engine_and_job()
+        engine.push(job)
+
+    def explain(self) -> str:
+        """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""
+        return explain(*self._engine_and_job())
+
+    def _steps_in_backward(self) -> bool:
+        return self._backward_hooks is not None and self._backward_hooks.attached
+
+
+def evaluate(closure: Closure | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()

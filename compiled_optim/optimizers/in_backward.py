@@ -1,0 +1,157 @@
+"""Optimizers that update each tensor during the backward pass."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..engine import private
+from ..engine.backward import BackwardHooks
+from ..engine.engine import STEPS_TAKEN
+from ..engine.program import AnyRule
+from ..rules.overlap import adalite, overlap_sgd
+from .base import BaseOptimizer, Closure, evaluate
+from .rule_optimizer import Extras, Number, RuleOptimizer
+from .validation import check_number
+
+
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
+def step_in_backward(optimizer: Optimizer) -> Removable:
+    """Make every `loss.backward()` one step of `optimizer`, which frees gradients as it goes.
+
+    The hooks last until `remove()` is called on the result, or the optimizer is dropped.
+    A second call returns the same handle.
+    """
+    if not isinstance(optimizer, BaseOptimizer):
+        raise TypeError(f"{type(optimizer).__name__} is not from compiled_optim: see convert()")
+    is_new = not optimizer._steps_in_backward()
+    hooks = _attach(optimizer)
+    if is_new and all(group.get("lr", 0) is not None for group in optimizer.param_groups):
+        optimizer.prepare()
+    return hooks
+
+
+def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
+    if optimizer._backward_hooks is None or not optimizer._backward_hooks.attached:
+        optimizer._backward_hooks = BackwardHooks(optimizer, type(optimizer)._engine_and_job)
+    return optimizer._backward_hooks
+
+
+class InBackwardOptimizer(RuleOptimizer):
+    def __init__(
+        self, model: Any, rule: AnyRule, defaults: Mapping[str, Any], **extras: Unpack[Extras]
+    ) -> None:
+        params = model.parameters() if isinstance(model, nn.Module) else model
+        super().__init__(params, rule, defaults, **extras)
+        if reason := self._job({}).needs_all_gradients:
+            raise ValueError(f"{type(self).__name__} steps in backward, which rules out {reason}")
+
+    def init(self) -> None:
+        """Attach the hooks. Calling it again does nothing."""
+        step_in_backward(self)
+
+    def remove_hooks(self) -> None:
+        """Detach the hooks. `step(loss)` then updates after the backward pass."""
+        if self._backward_hooks is not None:
+            self._backward_hooks.remove()
+
+    @private.untraced
+    def step(  # type: ignore[override]
+        self,
+        loss: Tensor | Closure | None = None,
+        lr: Number | None = None,
+        *,
+        closure: Closure | None = None,
+    ) -> Any:
+        """Run `loss.backward()`, or a closure that does, updating on the way. Return the loss.
+
+        `lr` replaces every group's learning rate from now on.
+        """
+        if lr is not None:
+            self._set_lr(lr)
+        if any(group["lr"] is None for group in self.param_groups):
+            raise ValueError("there is no lr: give one to the constructor, or call step(loss, lr)")
+        if callable(loss):
+            loss, closure = None, loss
+        backward_runs = loss is not None or closure is not None
+        hooks = self._backward_hooks or (_attach(self) if backward_runs else None)
+        passes = hooks and hooks.passes
+
+        if loss is not None:
+            loss.backward()
+        else:
+            loss = evaluate(closure)
+        params = self._job({}).params() if passes == (hooks and hooks.passes) else None
+        if params is not None and (backward_runs or any(p.grad is not None for p in params)):
+            self._update()
+            for param in params:
+                param.grad = None
+        return loss
+
+    def _set_lr(self, lr: Number) -> None:
+        check_number("lr", lr)
+        for group in self.param_groups:
+            if not isinstance(group["lr"], Tensor):
+                group["lr"] = lr
+            elif group["lr"] is not lr:
+                with torch.no_grad():
+                    group["lr"].fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
+
+
+class OverlapSGD(InBackwardOptimizer):
+    """SGD during the backward pass, from euclaise/SlimTrainer, after LOMO (arXiv:2306.09782).
+
+        p ← p − lr·((sign(g) if sign else g) + decay·p)
+
+    Call `init()` once, then `step(loss, lr)`. It takes `compile`, `precision` and `seed`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: Number | None = None,
+        decay: Number = 0.0,
+        *,
+        sign: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(model, overlap_sgd, dict(lr=lr, decay=decay, sign=sign), **extras)
+
+
+class Adalite(InBackwardOptimizer):
+    """An adaptive rule with one second moment a column, from euclaise/SlimTrainer.
+
+        s = (1−β)·g² + β·v + eps,  with g centred and β = 1 − t^(−beta_decay)
+        u = g/√s, limited to an RMS of 1, then u·‖p‖/‖g‖ + Lambda·(p − p/‖p‖)
+        p ← p − lr·(u + decay·p)
+
+    Call `init()` once, then `step(loss, lr)`. It takes `compile`, `precision` and `seed`.
+    """
+
+    _carries = (STEPS_TAKEN,)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: Number | None = None,
+        decay: Number = 0.0,
+        *,
+        eps: Number = 1e-5,
+        Lambda: Number = 0.01,
+        beta_decay: Number = 0.8,
+        centralize: bool = True,
+        use_rms: bool = True,
+        momentum: bool = False,
+        momentum_beta: Number = 0.9,
+        **extras: Unpack[Extras],
+    ) -> None:
+        numbers = dict(lr=lr, decay=decay, eps=eps, Lambda=Lambda, beta_decay=beta_decay)
+        # Not "momentum": OneCycleLR and CyclicLR would write their own numbers over that key.
+        options = dict(centralize=centralize, use_rms=use_rms, use_momentum=bool(momentum))
+        defaults = {**numbers, **options, "momentum_beta": momentum_beta}
+        super().__init__(model, adalite, defaults, **extras)

@@ -1,0 +1,75 @@
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from ..engine import private
+from ..rules.rescale_adam import rescale_adam
+from .base import Closure, evaluate
+from .rule_optimizer import Extras, Number, RuleOptimizer
+from .validation import check_pair
+
+
+class RescaleAdam(RuleOptimizer):
+    """Learns one scale α for each tensor by Adam, and keeps its direction.
+
+    From GradInit (Zhu et al., arXiv:2102.08098). Run it for some tens of steps before training,
+    on an objective such as the gradient's norm. It takes the keywords of `RuleOptimizer`.
+
+        d = ⟨g, p⟩·n₀ / ‖p‖        α ← max(α − Adam's step on d, min_scale)
+        p ← p·α·n₀ / ‖p‖           where n₀ is the tensor's first norm
+    """
+
+    _optional_keys = ("max_exp_avg_sq", "step", "exp_avg")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        min_scale: Number = 0,
+        grad_clip: Number = 0,
+        amsgrad: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = dict(lr=lr, betas=check_pair(betas), eps=eps, amsgrad=amsgrad)
+        limits = dict(min_scale=min_scale, grad_clip=grad_clip)
+        super().__init__(params, rescale_adam, {**defaults, **limits}, **extras)
+
+    @private.untraced
+    def step(self, closure: Closure | None = None, is_constraint: bool | Tensor = True) -> Any:
+        """`is_constraint` chooses between GradInit's two branches, each with its own momentum."""
+        loss = evaluate(closure)
+        self._update(is_constraint=is_constraint)
+        return loss
+
+
+class Scale(nn.Module):
+    """Multiplies by one learnt number, initially 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+class Bias(nn.Module):
+    """Adds one learnt number, initially 0."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+
+def get_ordered_params(net: nn.Module) -> list[nn.Parameter]:
+    """The parameters of every `nn.Linear`, `Scale` and `Bias`, in the order of `net.modules()`."""
+    layers = (layer for layer in net.modules() if isinstance(layer, nn.Linear | Scale | Bias))
+    found = (getattr(layer, name, None) for layer in layers for name in ("weight", "bias"))
+    return list(dict.fromkeys(param for param in found if param is not None))

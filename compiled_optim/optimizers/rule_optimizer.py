@@ -1,0 +1,192 @@
+"""The optimizer that runs a rule on the engine."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal, Protocol, TypedDict
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..engine import checkpoint, private
+from ..engine.engine import Engine
+from ..engine.hypers import Group
+from ..engine.planner import program_for
+from ..engine.program import AnyRule, Transform
+from ..engine.recipe import Job, Recipe, SparseSupport
+from ..engine.slot import check_dtype, parameter_name
+from ..engine.state import initial_entry
+from ..rules.guard import guard
+from .base import BaseOptimizer, Closure, evaluate
+from .validation import check_number, check_options, refuse_optimizer_wide
+
+Precision = Literal["native", "stochastic", "master"]
+Number = float | Tensor
+
+
+class Extras(TypedDict, total=False):
+    """The keywords that every optimizer takes; see `RuleOptimizer`."""
+
+    compile: bool | None
+    max_grad_norm: Number | None
+    skip_nonfinite: bool
+    fused_unscale: bool
+    precision: Precision
+    seed: int
+
+
+class Wrapping(Protocol):
+    def _transform(self) -> tuple[Transform, dict[str, Any]]: ...
+
+
+class RuleOptimizer(BaseOptimizer):
+    """Runs `rule`, a function from a `Step` to the new weight, on every parameter.
+
+    Args:
+        params: Parameters, named parameters or groups, as for torch.optim.
+        rule: The update, in plain tensor maths.
+        defaults: The groups' numbers and options, which the rule reads by name.
+        compile: True compiles or raises, and False runs eagerly. None reads
+            COMPILED_OPTIM_COMPILE, and else compiles, or warns once and runs eagerly.
+        max_grad_norm: Clip the gradients' total norm inside the step.
+        skip_nonfinite: Write nothing in a step that has an inf or NaN gradient.
+        fused_unscale: Let GradScaler leave unscaling and skipping to the step, with no host sync.
+        precision: How bf16 and fp16 weights are kept: "native", "stochastic" or "master".
+        seed: Seeds stochastic rounding.
+    """
+
+    _allow_complex: ClassVar[bool] = False
+    # Options and state that checkpoints of the code that we replace do not have.
+    _optional_keys: ClassVar[tuple[str, ...]] = ()
+    # Numbers for the whole optimizer, which checkpoints keep in the first group.
+    _carries: ClassVar[tuple[str, ...]] = ()
+    _SETTINGS = ("_rule", "_compile", "max_grad_norm", "skip_nonfinite", "fused_unscale")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        rule: AnyRule,
+        defaults: Mapping[str, Any],
+        *,
+        compile: bool | None = None,
+        max_grad_norm: Number | None = None,
+        skip_nonfinite: bool = False,
+        fused_unscale: bool = False,
+        precision: Precision = "native",
+        seed: int = 0,
+    ) -> None:
+        defaults = {**defaults, "precision": precision, "seed": seed}
+        self._check_group(defaults, defaults, read=True)
+        if max_grad_norm is not None:
+            check_number("max_grad_norm", max_grad_norm, read=True)
+        self._rule, self._compile = rule, compile
+        self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
+        self.fused_unscale = fused_unscale
+        super().__init__(params, defaults)
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        cls = type(self)
+        check = partial(cls._check_group, defaults=self.defaults)
+        recipe = Recipe(cls.__name__, self._rule, check, cls._sparse_support, cls._allow_complex)
+        self._engine = Engine(recipe, self._compile)
+        self._wrappers: list[Wrapping] = []
+        setattr(self, private.AMP_SCALING_FLAG, self.fused_unscale)
+        may_skip = self.skip_nonfinite or self.fused_unscale
+        for name in (*self._carries, *["skipped_steps"] * may_skip):
+            self._engine.carry(name).fill_(self.param_groups[0].get(name, 0))
+        if self.max_grad_norm is not None:
+            self._engine.carry("grad_norm")
+        self._stamp_groups()
+
+    @classmethod
+    def _check_group(cls, group: Group, defaults: Mapping[str, Any], read: bool = False) -> None:
+        check_options(group, defaults, read)
+
+    @staticmethod
+    def _sparse_support(group: Group) -> SparseSupport:
+        return "refused"
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            refuse_optimizer_wide(param_group)
+            self._check_contents(len(self.param_groups) - 1, param_group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _check_contents(self, index: int, group: Group) -> None:
+        self._check_group(group, self.defaults, read=True)
+        for place, param in enumerate(group["params"]):
+            check_dtype(param, parameter_name(group, index, place), self._allow_complex)
+
+    @private.untraced
+    def step(self, closure: Closure | None = None) -> Any:
+        """Update the parameters. A closure is called first, and its loss is returned."""
+        loss = evaluate(closure)
+        self._update()
+        return loss
+
+    def _update(self, **given: Any) -> None:
+        with torch.no_grad():
+            self._engine.step(self._job(given))
+
+    def _engine_and_job(self) -> tuple[Engine, Job]:
+        return self._engine, self._job({})
+
+    def _job(self, given: dict[str, Any]) -> Job:
+        parts = [wrapper._transform() for wrapper in self._wrappers]
+        numbers = {}
+        if self.max_grad_norm is not None:
+            check_number("max_grad_norm", self.max_grad_norm)
+            numbers["max_grad_norm"] = self.max_grad_norm
+        if self.fused_unscale:
+            # GradScaler sets these on the object that it is given, for the length of one step.
+            scaled = self._wrappers[0] if self._wrappers else self
+            scale = getattr(scaled, "grad_scale", None)
+            numbers["grad_scale"] = 1.0 if scale is None else scale
+            numbers["found_inf"] = getattr(scaled, "found_inf", 0.0)
+        guards = None
+        if numbers or self.skip_nonfinite:
+            options = (("skip_nonfinite", bool(self.skip_nonfinite)),)
+            parts.insert(0, (Transform(guard, options, tuple(numbers)), numbers))
+            guards = "global clipping or skipping (max_grad_norm, skip_nonfinite, fused_unscale)"
+        for index, (_, numbers) in enumerate(parts):
+            given.update({f"{index}.{name}": value for name, value in numbers.items()})
+        transforms = tuple(transform for transform, _ in parts)
+        return Job(self.param_groups, self.state, transforms, given, not self._wrappers, guards)
+
+    def _fill_state(self) -> None:
+        job = self._job({})
+        for group in self.param_groups:
+            for param in group["params"]:
+                program = program_for(self._engine.recipe, job, group, param)
+                self.state[param] = initial_entry(param.detach(), program)
+
+    def _stamp_groups(self) -> None:
+        """torch.distributed.checkpoint keeps only those keys that the live groups have."""
+        numbers = {k: v.item() for k, v in self._engine.carried.items() if k != "grad_norm"}
+        self.param_groups[0].update(numbers)
+        for group in self.param_groups:
+            group[checkpoint.VERSION_KEY] = checkpoint.FORMAT_VERSION
+
+    @private.untraced
+    def state_dict(self) -> dict[str, Any]:
+        """The state in torch.optim's form. As there, its tensors are the live ones."""
+        self._stamp_groups()
+        return super().state_dict()
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        optional = ("seed", *self._optional_keys)
+        checkpoint.load(self._engine, self._job({}), state_dict, optional)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._stamp_groups()
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in self._SETTINGS}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Frameworks also call this on a live optimizer, with only its state and groups.
+        if "_rule" in state:
+            self._start_engine()

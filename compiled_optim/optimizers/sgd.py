@@ -1,0 +1,57 @@
+from typing import Unpack
+
+from torch.optim.optimizer import ParamsT
+
+from ..engine.hypers import Group, is_zero
+from ..engine.recipe import SparseSupport
+from ..rules.sgd import sgd
+from .rule_optimizer import Extras, Number, RuleOptimizer
+
+
+class SGD(RuleOptimizer):
+    """torch.optim.SGD, with the keywords of `RuleOptimizer`.
+
+        g ← g + weight_decay·p
+        b ← momentum·b + (1 − dampening)·g        (b = g at first)
+        p ← p − lr·(g + momentum·b if nesterov else b)
+
+    `foreach`, `fused` and `capturable` change nothing. Gradients may be sparse.
+    """
+
+    _allow_complex = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        momentum: Number = 0,
+        dampening: Number = 0,
+        weight_decay: Number = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        self._check_group(defaults, defaults, read=True)
+        if nesterov and (momentum == 0 or dampening != 0):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+        super().__init__(params, sgd, defaults, **extras)
+
+    @staticmethod
+    def _sparse_support(group: Group) -> SparseSupport:
+        return "rows" if is_zero(group["momentum"]) and is_zero(group["weight_decay"]) else "dense"

@@ -1,0 +1,165 @@
+"""An optimizer that changes the gradients on their way to another one."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ..engine import compile_mode, private
+from ..engine.engine import Engine
+from ..engine.hypers import Group
+from ..engine.program import Transform, keep_gradient
+from ..engine.recipe import Job, Recipe, SparseSupport
+from .base import BaseOptimizer, Closure, evaluate
+from .rule_optimizer import RuleOptimizer
+
+
+class Wrapper(BaseOptimizer):
+    """Around a `RuleOptimizer` it joins that one's kernels; around others it rewrites `p.grad`."""
+
+    # The attributes that a pickle keeps.
+    _SETTINGS: tuple[str, ...] = ("optim", "_compile")
+
+    def __init__(self, optim: Optimizer, compile: bool | None) -> None:
+        if not isinstance(optim, Optimizer):
+            raise TypeError(f"{type(self).__name__} wraps an optimizer, not {type(optim).__name__}")
+        self.optim, self._compile = optim, compile
+        self._transform()
+        self.__setstate__({})
+        if self._core is not None and compile is not None:
+            self._core._compile = compile_mode.resolve(compile)
+            self._core._engine.set_compile(compile)
+
+    def _transform(self) -> tuple[Transform, dict[str, Any]]:
+        """The change to the gradient, and its current numbers."""
+        raise NotImplementedError
+
+    def _foreign_groups(self) -> list[Group]:
+        """The groups whose gradients are rewritten for an optimizer from elsewhere."""
+        raise NotImplementedError
+
+    def _while_foreign_steps(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    # Another optimizer may replace these when it loads, so they are looked up every time.
+    @property
+    def param_groups(self) -> Any:
+        return self.optim.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: Any) -> None:
+        self.optim.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        return self.optim.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optim.state = state
+
+    @property
+    def defaults(self) -> Any:
+        return self.optim.defaults
+
+    @defaults.setter
+    def defaults(self, defaults: Any) -> None:
+        self.optim.defaults = defaults
+
+    @private.untraced
+    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Step the wrapped optimizer, which gets any further arguments."""
+        if self._core is not None:
+            with self._joined():
+                return self.optim.step(*(() if closure is None else (closure,)), *args, **kwargs)
+
+        losses = [self._evaluate_and_rewrite(closure)]
+        if closure is None:
+            with self._while_foreign_steps():
+                return self.optim.step(*args, **kwargs)
+        groups = [dict(group) for group in self._foreign_groups()]
+
+        def reevaluate() -> Any:
+            # L-BFGS calls its closure again, and needs those gradients rewritten too.
+            return losses.pop() if losses else self._evaluate_and_rewrite(closure, groups)
+
+        loss = losses[0]
+        with self._while_foreign_steps():
+            self.optim.step(reevaluate, *args, **kwargs)
+        return loss
+
+    def _evaluate_and_rewrite(
+        self, closure: Closure | None, groups: list[Group] | None = None
+    ) -> Any:
+        loss = evaluate(closure)
+        engine, job = self._engine_and_job()
+        with torch.no_grad():
+            engine.step(job if groups is None else job._replace(groups=groups))
+        return loss
+
+    @contextmanager
+    def _joined(self) -> Iterator[None]:
+        assert self._core is not None
+        self._core._wrappers.append(self)
+        try:
+            yield
+        finally:
+            self._core._wrappers.pop()
+
+    def _engine_and_job(self) -> tuple[Engine, Job]:
+        if self._core is not None:
+            assert isinstance(self.optim, BaseOptimizer)
+            with self._joined():
+                return self.optim._engine_and_job()
+        transform, numbers = self._transform()
+        given = {f"0.{name}": value for name, value in numbers.items()}
+        foreign = f"{type(self.optim).__name__}, an optimizer from elsewhere,"
+        return self._engine, Job(self._foreign_groups(), {}, (transform,), given, False, foreign)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optim.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optim.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's state dict, so that a checkpoint loads into either."""
+        before, after = private.save_hooks(self)
+        for hook in before:
+            hook(self)
+        state_dict = self.optim.state_dict()
+        for hook in after:
+            state_dict = hook(self, state_dict) or state_dict
+        return state_dict
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        self.optim.load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self._SETTINGS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+        # This sets up the hooks, as Optimizer.__init__ would while taking the parameters over.
+        super().__setstate__({})
+        inner = self.optim
+        core = inner._core if isinstance(inner, Wrapper) else inner
+        self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
+        if self._core is None:
+            recipe = Recipe(type(self).__name__, keep_gradient, _accept, _no_sparse, True)
+            self._engine = Engine(recipe, self._compile)
+        setattr(self, private.AMP_SCALING_FLAG, self._core is not None and self._core.fused_unscale)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.optim!r})"
+
+
+def _accept(group: Group) -> None:
+    """An optimizer from elsewhere checks its own groups."""
+
+
+def _no_sparse(group: Group) -> SparseSupport:
+    return "refused"

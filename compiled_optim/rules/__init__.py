@@ -1,0 +1,1 @@
+"""Update rules: tensor maths for one parameter, and nothing else."""

@@ -1,0 +1,39 @@
+"""Adagrad (Duchi et al., JMLR 12, 2011), and DeltaAdaGrad (from yxhong-tw/DeltaAdaGrad)."""
+
+import torch
+from torch import Tensor
+
+from .common import descent_gradient
+from .step import FullStep, Step
+
+
+def adagrad(x: Step) -> Tensor:
+    return _descend(x, _gradient(x), x.hyper("lr"))
+
+
+def delta_adagrad(x: FullStep) -> Tensor:
+    delta = x.given("loss") - x.given("previous_loss")
+    x.carry("previous_loss", x.given("loss"))
+
+    g = _gradient(x)
+    norm, accumulated = x.norm(g), x.sum(_squares(x))
+    q = torch.where(norm == 0, 0.0, norm / (1 + delta))
+    q = torch.where(accumulated == 0, q, q / accumulated)
+    total, tensors = x.sum_over_tensors(q, torch.ones_like(q), per="group")
+
+    return _descend(x, g, x.hyper("lr") * (total / tensors).clamp(0.001, 0.1))
+
+
+def _gradient(x: Step) -> Tensor:
+    return descent_gradient(x) + x.hyper("weight_decay") * x.weight
+
+
+def _squares(x: Step) -> Tensor:
+    return x.state("sum", initial=x.option("initial_accumulator_value"))
+
+
+def _descend(x: Step, g: Tensor, lr: Tensor) -> Tensor:
+    t, squares = x.count(), _squares(x) + g * g
+    x.store(sum=squares)
+    rate = lr / (1 + (t - 1) * x.hyper("lr_decay"))
+    return x.weight - rate * g / (squares.sqrt() + x.hyper("eps"))

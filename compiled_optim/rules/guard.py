@@ -1,0 +1,39 @@
+"""What happens to the raw gradient before any rule: unscaling, clipping and skipping."""
+
+import torch
+from torch import Tensor
+
+from .step import FullStep
+
+
+def guard(
+    x: FullStep,
+    *,
+    skip_nonfinite: bool,
+    max_grad_norm: Tensor | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> Tensor:
+    """Return the gradient that the rule steps on."""
+    g = x.grad if grad_scale is None else x.grad * (1 / grad_scale)
+
+    measures = {}
+    if max_grad_norm is not None:
+        measures["squares"] = x.sum(g * g)
+    if skip_nonfinite:
+        # Counted apart from the norm, which a large finite gradient can overflow.
+        measures["nonfinite"] = x.sum(torch.where(g.abs() < torch.inf, torch.zeros_like(g), 1.0))
+    totals = dict(zip(measures, x.sum_over_tensors(*measures.values(), per="all"), strict=True))
+
+    if max_grad_norm is not None:
+        norm = totals["squares"].sqrt()
+        x.carry("grad_norm", norm)
+        g = g * (max_grad_norm / (norm + 1e-6)).clamp(max=1)
+
+    faults = [count for count in (totals.get("nonfinite"), found_inf) if count is not None]
+    if faults:
+        skip = sum(faults[1:], faults[0]) > 0
+        skipped = x.given("skipped_steps")
+        x.carry("skipped_steps", torch.where(skip, skipped + 1, skipped))
+        x.skip_if(skip)
+    return g
