@@ -57,7 +57,9 @@ def pytorch_optimizer_peers(rule: Rule) -> dict[str, Factory]:
     import pytorch_optimizer
 
     if rule.name == "Lamb":
-        factory = partial(pytorch_optimizer.Lamb, **rule.options, weight_decouple=False)
+        # Despite its name, adam_debias=True is what turns the bias correction off.
+        options = rule.options | {"weight_decouple": False, "adam_debias": True}
+        factory = partial(pytorch_optimizer.Lamb, **options)
     else:  # it leaves vectors unscaled, which saves it some work
         factory = partial(pytorch_optimizer.LARS, **_lars_options(rule), trust_coefficient=0.02)
     return _both_forms("pytorch_optimizer", factory)

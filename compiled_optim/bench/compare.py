@@ -1,6 +1,5 @@
 """One rule on one set of shapes: our paths beside torch's own optimizers."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -127,7 +126,6 @@ class Bench:
     def compare(
         self, rule: Rule, set_name: str, specs: Sequence[Tensor], status: Callable[[str], object]
     ) -> Comparison:
-        gc.collect()  # the last comparison's optimizers
         workload = Workload(specs, self.device)
         contenders, peaks = {}, {}
         for path, build in builders(rule, self.paths, self.device).items():
