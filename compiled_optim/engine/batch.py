@@ -82,9 +82,10 @@ class Batch(ABC):
     def _per_tile(self, role: str, span: Span) -> Tensor:
         """For each tile: its "member" of the batch, its "valid" elements or its "start"."""
 
-    def run(self, number: int, stage: Stage) -> None:
-        for _, launch in self.launches[number]:
-            launch()
+    def run(self, stages: Sequence[int]) -> None:
+        for number in stages:
+            for _, launch in self.launches[number]:
+                launch()
 
     def bind(self, number: int, stage: Stage, kernel: Kernel, outer: Mapping[Ref, Tensor]) -> None:
         """Prepare the launches of one stage. `outer` has the cohort's vectors."""
@@ -103,13 +104,20 @@ class Batch(ABC):
                 return self._elements(ref, span)
             if ref.role == "tensor_partial":
                 return span.tiles_of(outer[ref])
-            if ref.role in ("owner", "member", "valid", "start"):
+            if ref.role in ("owner", "member", "valid", "start", "slice_total", "row_total"):
                 if (ref, span) not in self._tile_operands:
-                    is_owner = ref.role == "owner"
-                    values = self._per_tile("member" if is_owner else ref.role, span)
-                    self._tile_operands[ref, span] = values + self.first if is_owner else values
+                    self._tile_operands[ref, span] = self._new_tile_operand(ref.role, span)
                 return self._tile_operands[ref, span]
         return self.buffers[ref] if ref in self.buffers else outer[ref]
+
+    def _new_tile_operand(self, role: str, span: Span) -> Tensor:
+        if role == "owner":
+            return self._per_tile("member", span) + self.first
+        if not role.endswith("_total"):
+            return self._per_tile(role, span)
+        tiles, rows, middle, _ = span.shape
+        shape = (tiles, rows, middle if role == "row_total" else 1, 1)
+        return torch.zeros(shape, dtype=self.compute, device=self.device)
 
     def _allocate_columns(self) -> None:
         program = self.program

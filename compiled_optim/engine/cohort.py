@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -48,6 +49,9 @@ class Cohort:
         self._decisions: dict[int, Launch] = {}
         for number, stage in enumerate(self.program.stages):
             self._bind(number, stage)
+        # Passes with no decision between them run batch by batch, while its data is in cache.
+        phases = groupby(range(len(self.program.stages)), self._decisions.__contains__)
+        self._phases = [(decides, list(numbers)) for decides, numbers in phases]
         self._present: list[bool] = []
         self._mask = self._pushed_mask = self.vectors[ACTIVE]
         self._captured_masks: list[Tensor] = []
@@ -72,16 +76,17 @@ class Cohort:
         """Run the stages, pausing wherever terms must be summed with those of other cohorts."""
         if not self._has_work():
             return
-        for number, stage in enumerate(self.program.stages):
-            if stage.scope == "tensor":
-                self._decisions[number]({ACTIVE: self._mask})
+        for decides, numbers in self._phases:
+            if not decides:
+                jobs = [partial(batch.run, numbers) for batch in self._running]
+                run_independent(self.device, jobs)
+            for number in numbers:
+                if decides:
+                    self._decisions[number]({ACTIVE: self._mask})
+                if number in self._sums:
+                    self._sums[number].complete()
                 if number in self._terms:
                     yield self._terms[number]
-                continue
-            jobs = [partial(batch.run, number, stage) for batch in self._running]
-            run_independent(self.device, jobs)
-            if number in self._sums:
-                self._sums[number].complete()
 
     def finish(self) -> None:
         for batch in self._running:

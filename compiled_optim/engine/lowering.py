@@ -15,7 +15,7 @@ from . import tile_ops
 from .geometry import Form
 from .kernels import Operand, Source
 from .recorder import Ref, shared_sum, unit_sum
-from .schedule import ends_a_pass, schedule
+from .schedule import schedule
 from .scopes import scope
 
 SCOPES = ("tensor", "column", "element")
@@ -52,30 +52,40 @@ def lower(
     dtypes: Mapping[Ref, torch.dtype],
 ) -> tuple[Stage, ...]:
     """`writes` gives the new value of each buffer, and `dtypes` the type of those that persist."""
-    levels, last = schedule(graph, list(writes.values()))
+    taken, ready, last = schedule(graph, list(writes.values()))
     context = _Context(form, compute, dtypes)
-    stages = {}
+    builders: dict[tuple[int, int, str], _Builder] = {}
+
+    def builder(level: int, kind: str, unit: str = "") -> _Builder:
+        key = (level, SCOPES.index(kind), unit)
+        return builders.setdefault(key, _Builder(context, kind, level))
+
+    # Sums over different units get kernels of their own. In one kernel Inductor would make a loop
+    # for each anyway, and pass whole tensors between them.
+    for node, level in taken.items():
+        if node.target is unit_sum:
+            builder(level, "element", str(node.args[1])).take_sum(node)
     # The finest stages go first, since they say which values the coarser ones must export.
     for kind in reversed(SCOPES):
-        for level in range(last + 1):
-            builder = _Builder(context, kind, level)
-            for node, taken_at in levels.items():
-                if taken_at == level and kind == ("element" if ends_a_pass(node) else "tensor"):
-                    builder.take_sum(node)
-            for node, needed_at in list(context.exports.items()):
-                if needed_at == level and scope(node) == kind:
-                    builder.outputs.append((builder.exported(node), builder.value(node)))
-            for ref, node in writes.items():
-                if level == last and scope(node) == kind:
-                    builder.outputs.append((builder.argument(ref), builder.value(node)))
-            if builder.outputs:
-                stages[level, SCOPES.index(kind)] = builder.finish()
-    return tuple(stages[key] for key in sorted(stages))
+        exports = {node: level for node, level in context.exports.items() if scope(node) == kind}
+        written = {ref: node for ref, node in writes.items() if scope(node) == kind}
+        final = last
+        if kind == "tensor":
+            # Finishing early lets the passes that remain follow each other while data is in cache.
+            terms = {node: level for node, level in taken.items() if node.target is shared_sum}
+            final = max(ready[node] for node in (*exports, *written.values(), *terms))
+            for node, level in terms.items():
+                builder(level, kind).take_sum(node)
+        for node, level in exports.items():
+            builder(min(level, final), kind).export(node)
+        for ref, node in written.items():
+            builder(final, kind).write(ref, node)
+    return tuple(builders[key].finish() for key in sorted(builders))
 
 
 class _Builder:
     def __init__(self, context: _Context, kind: str, level: int) -> None:
-        self.outputs: list[tuple[Any, Any]] = []
+        self._outputs: list[tuple[Any, Any]] = []
         self._context, self._kind, self._level = context, kind, level
         self._graph = fx.Graph()
         self._tracer = fx.proxy.GraphAppendingTracer(self._graph)
@@ -84,14 +94,14 @@ class _Builder:
         self._values: dict[fx.Node, Any] = {}
 
     def finish(self) -> Stage:
-        for target, value in self.outputs:
+        for target, value in self._outputs:
             target.copy_(value)
         self._graph.output(None)
         module = fx.GraphModule({}, self._graph)
         source = Source(module.code, tuple(self._operands), self._kind == "element", module.forward)
         return Stage(self._kind, source, tuple(self._arguments))
 
-    def argument(self, ref: Ref, dtype: torch.dtype | None = None) -> Any:
+    def _argument(self, ref: Ref, dtype: torch.dtype | None = None) -> Any:
         if ref not in self._arguments:
             # FX lists placeholders as parameters in the order they were made, wherever they stand.
             node = self._graph.placeholder(f"operand{len(self._arguments)}")
@@ -99,30 +109,42 @@ class _Builder:
             self._operands.append(self._operand(ref, dtype))
         return self._arguments[ref]
 
-    def exported(self, node: fx.Node) -> Any:
+    def _exported(self, node: fx.Node) -> Any:
         dtype = node.meta["dtype"]
         ref = Ref(f"{scope(node)}_value", self._context.number(node))
-        return self.argument(ref, self._context.compute if dtype.is_floating_point else dtype)
+        return self._argument(ref, self._context.compute if dtype.is_floating_point else dtype)
+
+    def export(self, node: fx.Node) -> None:
+        self._outputs.append((self._exported(node), self._value(node)))
+
+    def write(self, ref: Ref, node: fx.Node) -> None:
+        self._outputs.append((self._argument(ref), self._value(node)))
 
     def take_sum(self, node: fx.Node) -> None:
-        value, number = self.value(node.all_input_nodes[0]), self._context.number(node)
+        value, number = self._value(node.all_input_nodes[0]), self._context.number(node)
         if node.target is shared_sum:
-            target = self.argument(Ref(f"{node.args[1]}_term", number))
+            target = self._argument(Ref(f"{node.args[1]}_term", number))
             if node.args[1] == "group":
-                total = self._call(tile_ops.group_sums, value, self.argument(Ref("group")), target)
+                total = self._call(tile_ops.group_sums, value, self._argument(Ref("group")), target)
             else:
                 total = value.sum(0, keepdim=True)
-        elif scope(node) == "column":
-            target, total = self.argument(Ref("column_partial", number)), value.sum(1, keepdim=True)
+        elif node.args[1] in ("slice", "row"):
+            target = self._argument(Ref(f"{node.args[1]}_total", number))
+            total = value.sum((3,) if node.args[1] == "row" else (2, 3), keepdim=True)
+        elif node.args[1] == "column":
+            target, total = (
+                self._argument(Ref("column_partial", number)),
+                value.sum(1, keepdim=True),
+            )
         else:
-            target = self.argument(Ref("tensor_partial", number))
+            target = self._argument(Ref("tensor_partial", number))
             if self._context.form.flat:
-                total = self._call(tile_ops.block_sums, value, self.argument(Ref("valid")))
+                total = self._call(tile_ops.block_sums, value, self._argument(Ref("valid")))
             else:
                 total = self._call(tile_ops.tile_sums, value)
-        self.outputs.append((target, total))
+        self._outputs.append((target, total))
 
-    def value(self, node: fx.Node) -> Any:
+    def _value(self, node: fx.Node) -> Any:
         if node not in self._values:
             self._values[node] = self._compute(node)
         return self._values[node]
@@ -132,29 +154,28 @@ class _Builder:
         if scope(node) != self._kind:
             context.exports[node] = min(context.exports.get(node, self._level), self._level)
             if scope(node) == "column":
-                return self.exported(node)[self.argument(Ref("member"))]
-            return self._call(tile_ops.spread, self.exported(node), self.argument(Ref("owner")))
+                return self._call(
+                    tile_ops.pick, self._exported(node), self._argument(Ref("member"))
+                )
+            return self._call(tile_ops.spread, self._exported(node), self._argument(Ref("owner")))
         if node.op == "placeholder":
             return self._load(node.meta["ref"])
         if node.target is shared_sum:
             return self._load(Ref(f"{node.args[1]}_total", context.number(node)))
-        if ends_a_pass(node):
-            return self.argument(Ref(f"{self._kind}_total", context.number(node)))
         if node.target is unit_sum:
-            dims = (3,) if node.args[1] == "row" else (2, 3)
-            return self.value(node.all_input_nodes[0]).sum(dims, keepdim=True)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)  # type: ignore[misc]
+            return self._argument(Ref(f"{node.args[1]}_total", context.number(node)))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)  # type: ignore[misc]
         return self._tracer.create_proxy(node.op, node.target, args, kwargs)
 
     def _load(self, ref: Ref) -> Any:
         if ref.role == "position":
-            start, like = self.argument(Ref("start")), self.argument(Ref("weight"))
+            start, like = self._argument(Ref("start")), self._argument(Ref("weight"))
             return self._call(tile_ops.positions, start, like)
-        value = self.argument(ref)
+        value = self._argument(ref)
         if ref.role in ("hyper", "group_total"):
-            return value[self.argument(Ref("group"))]
+            return self._call(tile_ops.pick, value, self._argument(Ref("group")))
         if ref.role in ("given", "all_total"):
-            return value.expand_as(self.argument(Ref("group")))
+            return value.expand_as(self._argument(Ref("group")))
         if ref.role == "active":
             return value
         return value.to(torch.float64 if self._kind == "tensor" else self._context.compute)
@@ -169,6 +190,10 @@ class _Builder:
                 return Operand(dtype or context.compute, tile)
             case "column_state" | "column_total" | "column_value":
                 return Operand(dtype or context.compute, ("members", 1, *tile[2:]))
+            case "slice_total":
+                return Operand(context.compute, (*tile[:2], 1, 1))
+            case "row_total":
+                return Operand(context.compute, (*tile[:3], 1))
             case "column_partial":
                 return Operand(context.compute, ("tiles", 1, *tile[2:]))
             case "owner" | "member" | "valid" | "start":

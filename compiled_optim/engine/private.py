@@ -65,7 +65,7 @@ def compile_unguarded(
     """
     from torch import _dynamo, _inductor
 
-    options = {
+    options: dict[str, Any] = {
         # Choices made by timing would let two runs, or two ranks, sum in different orders.
         "deterministic": True,
         "split_reductions": False,
@@ -80,9 +80,14 @@ def compile_unguarded(
         "assert_indirect_indexing": False,
         "cpp.dynamic_threads": threaded,
         "cpp.threads": -1 if threaded else 1,
+        "cpp.enable_loop_tail_vec": threaded,
         # One kernel at a time gains nothing from a pool of workers, which is slow to start.
         "compile_threads": 1,
     }
+    if threaded:
+        # Inductor would keep a long expression's parts in whole tensors between separate loops.
+        limits = ("reads", "opcount", "acc_reads")
+        options.update({f"realize_{limit}_threshold": 1000 for limit in limits})
     results = []
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -1,6 +1,6 @@
 """One large tensor, updated where it lies from a gradient that is read where it lies."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,11 @@ class Solo(Batch):
         if self._tail:
             memory.copy_pairs([self._tail_pair(ref) for ref in self._tail_blocks])
 
-    def run(self, number: int, stage: Stage) -> None:
+    def run(self, stages: Sequence[int]) -> None:
+        for number in stages:
+            self._run_stage(number, self.program.stages[number])
+
+    def _run_stage(self, number: int, stage: Stage) -> None:
         grad = self._grad
         assert grad is not None
         # Column sums of each tile are added up at once, so their memory is only borrowed.

@@ -4,9 +4,14 @@ import torch
 from torch import Tensor
 
 
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`. The clamp tells Inductor to leave out its code for negative indices."""
+    return values[index.clamp(min=0)]
+
+
 def spread(per_tensor: Tensor, owner: Tensor) -> Tensor:
     """Each tile's value, ready to broadcast."""
-    return per_tensor[owner][:, None, None, None]
+    return pick(per_tensor, owner)[:, None, None, None]
 
 
 def block_sums(value: Tensor, valid: Tensor) -> Tensor:
