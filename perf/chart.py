@@ -38,12 +38,13 @@ def draw_chart(panels: dict[str, list[tuple[str, Row]]]) -> str:
         for label, row in bars:
             start, end = sorted((place(1), place(row.value)))
             marks = [place(target) for target in row.targets[:1]]
+            label_start = max([end, *(mark for mark in marks if mark < end + 50)]) + 6
             shapes += [
                 _text(LEFT - 8, y + 15, label, 'text-anchor="end"'),
                 f'<rect x="{start:.1f}" y="{y + 4}" width="{end - start:.1f}" height="14" '
                 f'fill="{FASTER if row.value >= 1 else SLOWER}"/>',
                 *(_line(mark, y + 1, y + LINE - 1, "black") for mark in marks),
-                _text(max([end, *marks]) + 6, y + 15, row.show(row.value)),
+                _text(label_start, y + 15, row.show(row.value)),
             ]
             y += LINE
         y += LINE
