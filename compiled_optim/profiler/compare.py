@@ -48,7 +48,7 @@ def _compare(entry: OptimizerReport, record: Record, equivalent: Equivalent) -> 
     specs = [spec for group in groups for spec in group.specs]
     require_memory(COPIES_OF_THE_WEIGHTS * byte_count(specs), device, "the comparison")
     workload = Workload(specs, device)
-    loss = torch.ones((), device=device)
+    loss: Any = torch.ones((), device=device)
 
     def build(
         cls: Callable[..., Optimizer], options: Callable[[dict[str, Any]], dict[str, Any]]

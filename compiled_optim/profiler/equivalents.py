@@ -31,9 +31,9 @@ class Equivalent:
 
     def options(self, theirs: dict[str, Any]) -> dict[str, Any]:
         """Those of their options that ours takes as well."""
-        accepted = inspect.signature(self.torch_class or self.ours).parameters.keys()
+        accepted = set(inspect.signature(self.torch_class or self.ours).parameters)
         if self.ours is optimizers.SGDLARS:
-            accepted |= inspect.signature(optimizers.SGD).parameters.keys()
+            accepted |= set(inspect.signature(optimizers.SGD).parameters)
         return {k: v for k, v in theirs.items() if k in accepted - IMPLEMENTATION_OPTIONS}
 
     def replacement(self, record: Record) -> str:

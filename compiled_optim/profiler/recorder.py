@@ -117,7 +117,7 @@ class Recorder:
 
     def _record(self, optimizer: Optimizer, call: Call) -> None:
         record = self._by_optimizer.get(optimizer)
-        if record is None:
+        if record is None or record.cls is not type(optimizer):  # `convert` changes the class
             record = Record(type(optimizer), self._sites.get(optimizer), take_snapshot(optimizer))
             self._by_optimizer[optimizer] = record
             self.records.append(record)

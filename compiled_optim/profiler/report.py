@@ -58,7 +58,7 @@ class OptimizerReport:
         payback = math.ceil(ours.first_step_seconds / ours.saved_seconds)
         lines = [
             f"Expected gain: {gain}. On the same shapes, {measured}.",
-            f"Our first step: {ours.first_step_seconds:.2f} s, earned back in {payback:,} steps.",
+            f"Our first step: {ours.first_step_seconds:.2f} s, earned back by step {payback:,}.",
             f"Import compiled_optim and change {self.location or 'the line that builds it'}:",
             *([f"  - {self.line}"] if self.line else []),
             f"  + {ours.replacement}",

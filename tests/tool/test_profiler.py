@@ -244,7 +244,7 @@ def test_advice_gives_the_gain_and_the_line_or_says_there_is_none():
     )
     advice = "\n".join(entry.advice())
     assert "2.000 ms a step, 20.0% of the iteration" in advice
-    assert "earned back in 500 steps" in advice
+    assert "earned back by step 500" in advice
     assert "+ entry = profiled(lambda params: compiled_optim.SGD(params, lr=0.1))" in advice
     entry.comparison = replace(entry.comparison, speedup=0.9)
     assert entry.advice()[0].startswith("No gain")
@@ -255,3 +255,13 @@ def test_bad_arguments_are_refused_before_the_block_runs(tmp_path):
         pytest.fail("the block ran")
     with pytest.raises(FileNotFoundError, match="trace"), co.profile(trace=tmp_path / "a/b.json"):
         pytest.fail("the block ran")
+
+
+def test_an_optimizer_converted_in_mid_run_gets_a_second_entry():
+    model = nn.Linear(4, 2)
+    with co.profile(compare=False) as report:
+        optimizer = torch.optim.AdamW(model.parameters())
+        train(model, optimizer, steps=2)
+        train(model, co.convert(optimizer), steps=3)
+    steps = [(entry.name, entry.steps) for entry in report.optimizers]
+    assert steps == [("torch.optim.AdamW", 2), ("compiled_optim.AdamW", 3)]
