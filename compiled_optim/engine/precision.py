@@ -1,5 +1,8 @@
 """How float32 arithmetic is read from and written back to bf16 and fp16 tensors."""
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -33,15 +36,14 @@ class StochasticRounding:
     def __init__(self, x: Recorder, dtype: torch.dtype) -> None:
         count = x.declare("rounding_step", StateSpec("tensor", optional=True)) + 1
         x.store(rounding_step=count)
-        key = _mix(_low_bits(x.hyper("seed")))
+        key = x.hyper("seed").long()
         for part in (x.leaf(Ref("ordinal")), count):
-            key = _mix(key + _low_bits(part))
-        self._key, self._dtype = key, dtype
-        self._position = x.leaf(Ref("position"))
+            key = (key * 1_000_000_007 + part.long()) & 0x7FFFFFFF
+        self._noises = _noises(key, x.leaf(Ref("position")))
+        self._dtype = dtype
 
     def __call__(self, value: Tensor) -> Tensor:
-        self._key = _mix(self._key + 1)
-        noise = _mix(self._position + self._key) & 0xFFFF
+        noise = next(self._noises)
         if self._dtype == torch.bfloat16:
             rounded = ((value.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
         else:
@@ -57,8 +59,12 @@ def _binade(value: Tensor) -> Tensor:
     return (value.float().view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
-def _low_bits(number: Tensor) -> Tensor:
-    return (number.to(torch.int64) & 0x7FFFFFFF).to(torch.int32)
+def _noises(key: Tensor, position: Tensor) -> Iterator[Tensor]:
+    """Independent 16-bit noise for one buffer after another; each hash serves two."""
+    for stream in itertools.count():
+        bits = _mix(position + _mix(((key + stream * 0x3779B1F5) & 0x7FFFFFFF).int()))
+        yield bits & 0xFFFF
+        yield (bits >> 16) & 0xFFFF
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -12,10 +12,13 @@ def sgd(x: FullStep) -> Tensor:
 
     if x.ever_nonzero("momentum"):
         momentum, old = x.hyper("momentum"), x.state("momentum_buffer")
-        gain = torch.where(x.is_fresh("momentum_buffer"), 1.0, 1 - x.hyper("dampening"))
         # While a schedule holds momentum at 0, torch bypasses the buffer and its dampening.
-        buffer = momentum * old + torch.where(momentum == 0, 1.0, gain) * g
-        x.store(momentum_buffer=torch.where(momentum == 0, old, buffer))
+        bypass, damped = momentum == 0, g
+        if x.ever_nonzero("dampening"):
+            undamped = bypass | x.is_fresh("momentum_buffer")
+            damped = torch.where(undamped, 1.0, 1 - x.hyper("dampening")) * g
+        buffer = momentum * old + damped
+        x.store(momentum_buffer=torch.where(bypass, old, buffer))
         g = g + momentum * buffer if x.option("nesterov") else buffer
 
     return x.weight - x.hyper("lr") * g
