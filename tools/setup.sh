@@ -4,15 +4,16 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # make_venv DIR: create the environment if needed, give it torch and put it first on PATH.
+# NumPy comes along because importing torch warns without it.
 make_venv() {
     [[ -x $1/bin/pip ]] || "${PYTHON:-python3}" -m venv "$1"
     VIRTUAL_ENV=$(cd "$1" && pwd)
     export VIRTUAL_ENV PATH="$VIRTUAL_ENV/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
     if [[ ${TORCH_VERSION:-} == newest ]]; then
-        pip install --quiet --upgrade torch
+        pip install --quiet --upgrade torch numpy
     elif [[ -n ${TORCH_VERSION:-} ]] || ! pip show --quiet torch 2>/dev/null; then
         echo "Installing torch ${TORCH_VERSION:-2.13.0} in $1" >&2
-        pip install --quiet "torch==${TORCH_VERSION:-2.13.0}"
+        pip install --quiet "torch==${TORCH_VERSION:-2.13.0}" numpy
     fi
 }
 
