@@ -227,7 +227,7 @@ def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
     if leaf is None or isinstance(leaf, bool | int | float | str | torch.dtype):
-        return type(leaf), leaf
+        return repr(leaf)
     raise TypeError(
         f"a graph cannot follow a {type(leaf).__name__} in the batch: pass tensors, numbers and "
         "strings, in plain lists, tuples and dicts"

@@ -46,6 +46,7 @@ class BackwardHooks:
         engine, job = engine_and_job(optimizer)
         _refuse_global_rules(engine, job)
         _refuse_data_parallel(job.params())
+        _refuse_second_optimizer(job.params())
         engine.apart, engine.plan = True, None
 
         self.paused = False
@@ -56,6 +57,7 @@ class BackwardHooks:
         self._handles: dict[int, Any] = {}
         self._remove = weakref.finalize(optimizer, _remove_all, self._handles)
         self._attach(job.params())
+        _all_hooks.add(self)
 
     @property
     def attached(self) -> bool:
@@ -69,9 +71,13 @@ class BackwardHooks:
             engine.apart, engine.plan = False, None
 
     def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
-        new = [p for p in params if id(p) not in self._handles and p.requires_grad]
+        new = [param for param in params if id(param) not in self._handles]
         for param in new:
-            self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._fire)
+            # A frozen parameter gets its hook too, for the day that it is unfrozen.
+            was_trainable = param.requires_grad
+            hook = param.requires_grad_().register_post_accumulate_grad_hook(self._fire)
+            self._handles[id(param)] = (param, hook)
+            param.requires_grad_(was_trainable)
         return new
 
     def _fire(self, param: Tensor) -> None:
@@ -124,10 +130,11 @@ class BackwardHooks:
     def _close(self, current: _Pass) -> None:
         self._current = _no_pass
         engine, job, grads = self._engine, current.job, current.waiting
-        if len(self._handles) < len(grads) or current.is_new_plan:
-            # A parameter that has just been unfrozen or added has had no hook until now.
+        if current.is_new_plan or len(self._handles) != len(grads):
+            # A parameter that has just been added has had no hook until now.
             for param in self._attach(current.plan.params):
-                grads[current.plan.ordinals[id(param)]], param.grad = param.grad, None
+                if param.grad is not None:
+                    grads[current.plan.ordinals[id(param)]], param.grad = param.grad, None
         present = list(map(is_not, grads, repeat(None)))
         with torch.no_grad():
             engine.update(job, grads, present, engine.check_layouts(job, grads, present))
@@ -140,13 +147,32 @@ class BackwardHooks:
             engine.prepare(job)
 
 
+_all_hooks: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+
+
 def _no_pass() -> None:
     return None
 
 
 def _remove_all(handles: dict[int, Any]) -> None:
-    for handle in handles.values():
+    for _, handle in handles.values():
         handle.remove()
+    handles.clear()
+
+
+def _refuse_second_optimizer(params: Sequence[Tensor]) -> None:
+    def clashes() -> bool:
+        return any(
+            h.attached and not h._handles.keys().isdisjoint(map(id, params)) for h in _all_hooks
+        )
+
+    if clashes():
+        gc.collect()  # the other may only be waiting to be collected
+    if clashes():
+        raise ValueError(
+            f"{_REFUSAL}: another optimizer already does for these parameters; remove its hooks, "
+            "or drop it and its scheduler"
+        )
 
 
 def _refuse_global_rules(engine: Engine, job: Job) -> None:

@@ -66,7 +66,8 @@ def read_entries(
         for place, (param, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
             name = parameter_name(group, index, place)
             program = program_for(engine.recipe, job, group, param)
-            for key, _ in program.named("hyper") if place == 0 else ():
+            fullest = program_for(engine.recipe, job, all_on, param, nonzero=True)
+            for key, _ in fullest.named("hyper") if place == 0 else ():
                 if key not in saved and key not in optional:
                     raise ValueError(
                         f"group {index} of the checkpoint has no {key!r}: "
@@ -76,7 +77,7 @@ def read_entries(
             if not entry:
                 continue
             # An option that has since been switched off leaves its state behind.
-            specs = {**program_for(engine.recipe, job, all_on, param).states, **program.states}
+            specs = {**fullest.states, **program.states}
             for key in sorted(entry.keys() - specs.keys() - {*_PRECISION_KEYS}, key=str):
                 raise ValueError(
                     f"the checkpoint has the state {key!r} for {name}, "
@@ -112,6 +113,8 @@ def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> lis
         )
     options = []
     for index, (group, saved) in enumerate(zip(job.groups, saved_groups, strict=True)):
+        if "params" not in saved:
+            raise ValueError(f"group {index} of the checkpoint has no 'params'")
         if len(saved["params"]) != len(group["params"]):
             raise ValueError(
                 f"group {index} has {len(saved['params'])} parameters in the checkpoint, "

@@ -95,14 +95,17 @@ class Form:
         """Whether the tensor's memory, read in order, is its tiles."""
         if tensor.is_contiguous():
             return True
-        order = memory_order(tensor)
-        if not tensor.permute(order).is_contiguous() or "row" in self.units:
+        if not is_dense(tensor) or "row" in self.units:
             return False
         return self.flat or tensor.shape[0] == 1 or tensor.stride(0) == tensor[0].numel()
 
 
 def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -81,4 +81,5 @@ def as_real(tensor: Tensor) -> Tensor:
 def copy_pairs(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy each (target, source) pair, on CUDA in few launches."""
     if pairs:
-        private.copy_each(*zip(*pairs, strict=True))
+        targets, sources = zip(*pairs, strict=True)
+        private.copy_each(targets, sources)

@@ -12,6 +12,7 @@ from .cohort import Cohort
 from .hypers import Hypers
 from .planner import Draft, Nonzero, setting_of
 from .recipe import Job, Recipe
+from .rota import Rota
 from .sharding import is_distributed
 from .state import State, StateWindows
 
@@ -55,6 +56,7 @@ class Plan:
         self.is_plain = not self.is_distributed and not any(map(Tensor.is_complex, self._members))
         self._placed = [tensor.detach() for tensor in self._locals()]
         self._addresses = list(map(Tensor.data_ptr, self._placed))
+        self._rota = Rota(len(self._members))
         self.present: list[bool] | None = None
         self.updated: list[Tensor] = []
 
@@ -73,9 +75,10 @@ class Plan:
             ]:
                 return False
         tensors = self._locals()
-        return list(map(Tensor.data_ptr, tensors)) == self._addresses and all(
-            map(Tensor.is_set_to, tensors, self._placed)
-        )
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            return False
+        # This only finds another view at the same address, as after `p.data = p.data.t()`.
+        return self._rota.all_pass(Tensor.is_set_to, tensors, self._placed)
 
     def covers(self, present: Sequence[bool]) -> bool:
         return all(map(self.slots.__contains__, compress(range(len(present)), present)))

@@ -12,7 +12,7 @@ from .program import Answers, Program, Variant, get_program
 from .recipe import Job, Recipe
 from .recorder import Setting
 from .sharding import Sharding, sharding_of
-from .slot import Slot, check_dtype, check_storage, is_large, parameter_name
+from .slot import Slot, check_dtype, check_overlap, check_storage, is_large, parameter_name
 
 # Ranks above these use the same programs in every built-in rule.
 _USUAL_RANKS = range(6)
@@ -53,9 +53,11 @@ def variant_of(param: Tensor, job: Job) -> Variant:
     return Variant(transforms, param.dtype.to_real(), (grad_dtype or param.dtype).to_real())
 
 
-def program_for(recipe: Recipe, job: Job, group: Group, param: Tensor) -> Program:
-    """The program that keeps the most state, as when no number is 0."""
-    setting = Setting(group, param.ndim, lambda _: True)
+def program_for(
+    recipe: Recipe, job: Job, group: Group, param: Tensor, nonzero: bool = False
+) -> Program:
+    """The program if all numbers have been in use, or else the one that keeps the least state."""
+    setting = Setting(group, param.ndim, lambda _: nonzero)
     return get_program(recipe.rule, variant_of(param, job), setting)[1]
 
 
@@ -96,6 +98,7 @@ def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, ap
         cohort = (id(program), param.device, sharding, ordinal if is_apart else None)
         cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
     result.cohorts.extend(cohorts.values())
+    check_overlap(slot for slots, _ in result.cohorts for slot in slots)
     return result
 
 

@@ -1,5 +1,6 @@
 """Finds what each value of a rule varies with, by running the rule's graph on tiny tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, fx
 
 from .recorder import shared_sum, unit_sum
 
-_SHAPES = {
+_SHAPES: dict[str, tuple[int, ...]] = {
     "tensor": (1, 1, 1),
     "slice": (2, 1, 1),
     "row": (2, 3, 1),
@@ -52,7 +53,9 @@ def scope(node: fx.Node) -> str:
 
 def _sample(unit: str, dtype: torch.dtype = torch.float64) -> Tensor:
     shape = torch.Size(_SHAPES[unit])
-    return torch.linspace(0.3, 0.9, shape.numel(), device="cpu").to(dtype).view(shape)
+    # Unordered values, so that sorting them shows.
+    steps = torch.arange(1, shape.numel() + 1, device="cpu") * 11 % 29
+    return (0.3 + steps / 50).to(dtype).view(shape)
 
 
 def _run_elementwise(node: fx.Node, samples: dict[fx.Node, Tensor]) -> Tensor:
@@ -61,23 +64,34 @@ def _run_elementwise(node: fx.Node, samples: dict[fx.Node, Tensor]) -> Tensor:
     if (name.endswith("_") and name not in ("and_", "or_")) or "out" in node.kwargs:
         raise TypeError(f"a rule cannot write in place with `{name}`: use x.store, and return")
 
-    def run(corner: bool) -> Any:
-        def load(source: fx.Node) -> Tensor:
-            return samples[source][-1:, -1:, -1:] if corner else samples[source]
+    if name in ("dtype", "device", "shape"):
+        raise TypeError(f"a rule cannot read `{name}`: use torch.where, torch.zeros_like or x.size")
 
-        args, kwargs = fx.map_arg((node.args, node.kwargs), load)  # type: ignore[misc]
+    def run(operands: Mapping[fx.Node, Tensor]) -> Any:
+        args, kwargs = (
+            fx.map_arg(node.args, operands.__getitem__),
+            fx.map_arg(node.kwargs, operands.__getitem__),
+        )
         if isinstance(node.target, str):
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)
 
-    whole = run(corner=False)
-    shape = torch.broadcast_tensors(*(samples[source] for source in node.all_input_nodes))[0].shape
+    problem = TypeError(
+        f"`{name}` is not an elementwise operation; a rule reduces with x.sum, x.norm or x.mean"
+    )
+    # An elementwise operation gives the same values however the elements are arranged.
+    sources = node.all_input_nodes
+    spread = torch.broadcast_tensors(*(samples[source] for source in sources))
+    try:
+        whole = run(samples)
+        backwards = run({n: t.flatten().flip(0) for n, t in zip(sources, spread, strict=True)})
+    except (RuntimeError, IndexError) as error:
+        raise problem from error
     if not (
         isinstance(whole, Tensor)
-        and whole.shape == shape
-        and torch.allclose(whole[-1:, -1:, -1:], run(corner=True), equal_nan=True)
+        and whole.shape == spread[0].shape
+        and backwards.shape == (whole.numel(),)
+        and torch.allclose(whole.flatten().flip(0), backwards, equal_nan=True)
     ):
-        raise TypeError(
-            f"`{name}` is not an elementwise operation; a rule reduces with x.sum, x.norm or x.mean"
-        )
+        raise problem
     return whole

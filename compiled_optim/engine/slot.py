@@ -1,7 +1,9 @@
 """One parameter as the engine lays it out."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -89,6 +91,20 @@ def check_dtype(param: Tensor, name: str, allow_complex: bool) -> None:
         raise TypeError(
             f"{name} has dtype {param.dtype}; only floating-point tensors can be trained"
         )
+
+
+def check_overlap(slots: Iterable[Slot]) -> None:
+    """Two updates of the same memory would run at once, or from the same old values."""
+    extents = sorted(
+        (str(slot.weight.device), slot.weight.data_ptr(), slot.weight.nbytes, slot.name)
+        for slot in slots
+        if slot.weight.numel() and geometry.is_dense(slot.weight)
+    )
+    for (device, start, size, name), (next_device, next_start, _, other) in pairwise(extents):
+        if device == next_device and next_start < start + size:
+            raise ValueError(
+                f"{name} overlaps {other} in memory; to tie weights, use one Parameter in both places"
+            )
 
 
 def check_storage(param: Tensor, name: str) -> None:

@@ -4,9 +4,9 @@
 in their place is copied in before the next step.
 """
 
+import gc
 import weakref
 from collections.abc import Iterable, MutableMapping, Sequence
-from itertools import chain
 from numbers import Real
 from operator import is_
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 from . import memory, private
 from .program import Program
 from .recorder import StateSpec
+from .rota import Rota
 from .sharding import distribute_like, is_distributed, local_part
 from .slot import Slot
 
@@ -70,14 +71,16 @@ class StateWindows:
         self._values: list[Any] = []
         self._windows: list[Tensor] = []
         self._addresses: list[int] = []
+        self._rota = Rota(len(slots))
         self._adopt(state, slots, buffers_are_new=True)
 
     def unchanged(self, state: State) -> bool:
-        values = list(chain.from_iterable(map(dict.values, state.values())))
+        values = _values_of(state)
         return (
             len(values) == len(self._values)
             and all(map(is_, values, self._values))
-            and list(map(Tensor.data_ptr, self._windows)) == self._addresses
+            # This only finds a tensor that has been given other memory, as by `.data = `.
+            and self._rota.all_pass(_is_at, self._windows, self._addresses)
         )
 
     def take_edits(self, state: State) -> None:
@@ -108,12 +111,8 @@ class StateWindows:
         return not all(self._is_intact(slot, key, entry) for key in shown)
 
     def _is_intact(self, slot: Slot, key: str, entry: dict[str, Any]) -> bool:
-        window, address = self._shown[slot].get(key, (None, 0))
-        return (
-            window is not None
-            and entry.get(key) is window
-            and private.local_shard(window).data_ptr() == address
-        )
+        window, address = self._shown[slot][key]
+        return entry.get(key) is window and _is_at(private.local_shard(window), address)
 
     def _release_replaced(self, slot: Slot, entry: dict[str, Any]) -> None:
         """A window that someone still holds, as in an older state dict, keeps its values."""
@@ -161,11 +160,20 @@ class StateWindows:
                 shown[key] = (window, address)
 
     def _remember(self, state: State) -> None:
-        self._values = list(chain.from_iterable(map(dict.values, state.values())))
+        self._values = _values_of(state)
         windows = [window for shown in self._shown.values() for window, _ in shown.values()]
         self._ids = set(map(id, windows))
         self._windows = list(map(private.local_shard, windows))
         self._addresses = list(map(Tensor.data_ptr, self._windows))
+
+
+def _values_of(state: State) -> list[Any]:
+    """What all entries hold, in one call: a loop over them would cost more than the update."""
+    return gc.get_referents(*state.values())
+
+
+def _is_at(tensor: Tensor, address: int) -> bool:
+    return tensor.data_ptr() == address
 
 
 def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
