@@ -1,0 +1,67 @@
+"""Every optimizer trains a small transformer on Python's documentation.
+
+Each rule compiles on first use; set COMPILED_OPTIM_COMPILE=0 for a quicker look.
+"""
+
+import torch
+from torch.nn.functional import cross_entropy
+
+import compiled_optim as co
+from compiled_optim.demo.model import Transformer
+from compiled_optim.demo.text import python_documentation, sample_windows, tokenize
+
+TOKENS = tokenize(python_documentation())
+
+
+def sparse_lamb(model):
+    rest = [param for param in model.parameters() if param is not model.embed.weight]
+    return co.SparseLamb([{"params": model.embed.weight, "sparse": True}, {"params": rest}], 0.05)
+
+
+OPTIMIZERS = {
+    "SGD": lambda model: co.SGD(model.parameters(), lr=0.1, momentum=0.9),
+    "Adam": lambda model: co.Adam(model.parameters(), lr=0.01),
+    "AdamW": lambda model: co.AdamW(model.parameters(), lr=0.01),
+    "Adagrad": lambda model: co.Adagrad(model.parameters(), lr=0.05),
+    "Lamb": lambda model: co.Lamb(model.parameters(), lr=0.05),
+    "SparseLamb": sparse_lamb,
+    "SGDLARS": lambda model: co.SGDLARS(model.parameters(), lr=0.1, momentum=0.9),
+    "LARS": lambda model: co.LARS(co.AdamW(model.parameters(), lr=0.01)),
+    "AGC": lambda model: co.AGC(model.parameters(), co.SGD(model.parameters(), lr=1.0), 0.1),
+    "DeltaAdaGrad": lambda model: co.DeltaAdaGrad(model.parameters(), lr=0.5),
+    # It changes only the scale of each tensor, so it gets less far than the others.
+    "RescaleAdam": lambda model: co.RescaleAdam(model.parameters(), lr=0.2, min_scale=0.01),
+    "OverlapSGD": lambda model: co.OverlapSGD(model, lr=0.5),
+    "Adalite": lambda model: co.Adalite(model, lr=1e-3),
+}
+
+
+def loss_on(model, windows):
+    return cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
+def train(name, steps=30):
+    """Return the loss on a fixed batch, before and after training on others."""
+    generator = torch.manual_seed(0)
+    model = Transformer(width=32, layers=2)
+    optimizer = OPTIMIZERS[name](model)
+    fixed = sample_windows(TOKENS, 16, generator)
+    before = loss_on(model, fixed).item()
+
+    # Every optimizer takes a closure. DeltaAdaGrad reads the loss that it returns, and
+    # OverlapSGD and Adalite update during its backward pass.
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_on(model, sample_windows(TOKENS, 4, generator))
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return before, loss_on(model, fixed).item()
+
+
+if __name__ == "__main__":
+    for name in OPTIMIZERS:
+        before, after = train(name)
+        print(f"{name:13} loss {before:.2f} -> {after:.2f}")
