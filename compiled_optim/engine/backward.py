@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from . import private
@@ -71,7 +72,7 @@ class BackwardHooks:
             engine.apart, engine.plan = False, None
 
     def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
-        new = [param for param in params if id(param) not in self._handles]
+        new = [p for p in params if id(p) not in self._handles and not is_lazy(p)]
         for param in new:
             # A frozen parameter gets its hook too, for the day that it is unfrozen.
             was_trainable = param.requires_grad

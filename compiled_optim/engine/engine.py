@@ -16,7 +16,7 @@ from .planner import Nonzero, draft
 from .program import keep_gradient
 from .recipe import Job, Recipe
 from .sharding import local_part
-from .slot import parameter_name
+from .slot import is_trainable, parameter_name
 from .sparse import RowUpdate, densify, lists_few_rows
 from .state import check_entries
 
@@ -69,7 +69,7 @@ class Engine:
 
     def prepare(self, job: Job) -> Plan:
         """Have a plan for every trainable parameter, with current floats. No value changes."""
-        trainable = [param.requires_grad for param in job.params()]
+        trainable = list(map(is_trainable, job.params()))
         plan = self.plan if self.fits(job) else None
         if plan is None or not plan.covers(trainable):
             del plan

@@ -22,8 +22,9 @@ class _Run(NamedTuple):
     """Neighbours of one shape, and the part of the gradient buffer that they fill."""
 
     pick: Any
-    target: Tensor
-    is_padded: bool
+    joined: Tensor
+    # Where each goes from there, if the buffer has padding between them.
+    padded: Tensor | None
 
 
 class Pack(Batch):
@@ -54,10 +55,9 @@ class Pack(Batch):
     def load(self, grads: Grads) -> None:
         singles = self._singles if self.complete else range(len(self.slots))
         for run in self._runs if self.complete else ():
-            if run.is_padded:
-                run.target.copy_(torch.cat(run.pick(grads)).reshape(run.target.shape))
-            else:
-                torch.cat(run.pick(grads), out=run.target)
+            torch.cat(run.pick(grads), out=run.joined)
+            if run.padded is not None:
+                run.padded.copy_(run.joined.view(run.padded.shape))
         memory.copy_pairs(self._with_grads(self._grads, singles, grads))
         weights = [(self._weights[index], self.slots[index].weight) for index in self._borrowed]
         memory.copy_pairs(weights)
@@ -114,13 +114,14 @@ class Pack(Batch):
                 self._singles += members
                 continue
             pitch = self.slots[members[0]].padded_size
+            joined = (count * shape[0], *shape[1:])
+            pick = itemgetter(*(self._ordinals[index] for index in members))
             if pitch == head.numel():
-                joined = (count * shape[0], *shape[1:])
                 target = memory.window(head, 0, joined, contiguous_strides(joined))
+                self._runs.append(_Run(pick, target, None))
             else:
                 target = memory.window(head, 0, (count, head.numel()), (pitch, 1))
-            pick = itemgetter(*(self._ordinals[index] for index in members))
-            self._runs.append(_Run(pick, target, pitch != head.numel()))
+                self._runs.append(_Run(pick, head.new_empty(joined), target))
 
     def _move_weights(self) -> None:
         for slot, home in zip(self.slots, self._weights, strict=True):

@@ -12,7 +12,15 @@ from .program import Answers, Program, Variant, get_program
 from .recipe import Job, Recipe
 from .recorder import Setting
 from .sharding import Sharding, sharding_of
-from .slot import Slot, check_dtype, check_overlap, check_storage, is_large, parameter_name
+from .slot import (
+    Slot,
+    check_dtype,
+    check_overlap,
+    check_storage,
+    is_large,
+    is_trainable,
+    parameter_name,
+)
 
 # Ranks above these use the same programs in every built-in rule.
 _USUAL_RANKS = range(6)
@@ -111,6 +119,6 @@ def _members(job: Job, all_trainable: bool) -> Iterator[tuple[int, int, str, Ten
             if id(param) in seen:
                 raise ValueError(f"{name} is listed twice: it is also {seen[id(param)]}")
             seen[id(param)] = name
-            expected = param.requires_grad and (all_trainable or not is_large(param))
+            expected = is_trainable(param) and (all_trainable or not is_large(param))
             if expected or param.grad is not None or job.state.get(param):
                 yield len(seen) - 1, index, name, param

@@ -142,8 +142,10 @@ def load_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
 
 
 def note_step_for_schedulers(optimizer: Any) -> None:
-    """Stop a scheduler from warning that `step()` has not been called."""
-    optimizer._opt_called = True
+    """Stop a scheduler from warning that `step()` has not been called, on a wrapper or within."""
+    while optimizer is not None:
+        optimizer._opt_called = True
+        optimizer = getattr(optimizer, "optim", None)
 
 
 def has_foreign_step_patch(optimizer: Optimizer) -> bool:

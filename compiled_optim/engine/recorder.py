@@ -154,10 +154,10 @@ class Recorder(FullStep):
         self.stored[name] = self.declare(name, StateSpec("tensor", is_count=True)) + 1
         return self.stored[name]
 
-    def is_fresh(self, name: str) -> Tensor:
+    def is_fresh(self, name: str, writes: Tensor) -> Tensor:
         flag = f"{name}_written"
         written = self.declare(flag, StateSpec("tensor", implied_by=name, optional=True))
-        self.stored[flag] = torch.ones_like(written)
+        self.stored[flag] = torch.where(writes, 1.0, written)
         return written == 0
 
     def sum(self, value: Tensor, per: Unit = "tensor") -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from . import geometry, memory, private
 from .program import Program
@@ -67,6 +68,10 @@ class Slot:
         shape = self.param.shape
         dims = {"tensor": shape, "slice": shape[1:], "row": shape[-1:], "column": shape[:1]}
         return math.prod(dims[unit])
+
+
+def is_trainable(param: Tensor) -> bool:
+    return param.requires_grad and not is_lazy(param)
 
 
 def is_large(tensor: Tensor) -> bool:

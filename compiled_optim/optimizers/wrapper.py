@@ -14,6 +14,7 @@ from ..engine.program import Transform, keep_gradient
 from ..engine.recipe import Job, Recipe, SparseSupport
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import RuleOptimizer
+from .validation import check_number
 
 
 class Wrapper(BaseOptimizer):
@@ -26,7 +27,8 @@ class Wrapper(BaseOptimizer):
         if not isinstance(optim, Optimizer):
             raise TypeError(f"{type(self).__name__} wraps an optimizer, not {type(optim).__name__}")
         self.optim, self._compile = optim, compile
-        self._transform()
+        for name, value in self._transform()[1].items():
+            check_number(name, value, read=True)
         self.__setstate__({})
         if self._core is not None and compile is not None:
             self._core._compile = compile_mode.resolve(compile)

@@ -15,7 +15,7 @@ def sgd(x: FullStep) -> Tensor:
         # While a schedule holds momentum at 0, torch bypasses the buffer and its dampening.
         bypass, damped = momentum == 0, g
         if x.ever_nonzero("dampening"):
-            undamped = bypass | x.is_fresh("momentum_buffer")
+            undamped = bypass | x.is_fresh("momentum_buffer", writes=~bypass)
             damped = torch.where(undamped, 1.0, 1 - x.hyper("dampening")) * g
         buffer = momentum * old + damped
         x.store(momentum_buffer=torch.where(bypass, old, buffer))

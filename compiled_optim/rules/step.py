@@ -94,8 +94,8 @@ class FullStep(Step):
         """Keep a number, equal for all tensors, as the next step's `given(name)`."""
 
     @abstractmethod
-    def is_fresh(self, name: str) -> Tensor:
-        """Whether the state `name` has never been written."""
+    def is_fresh(self, name: str, writes: Tensor) -> Tensor:
+        """Whether the state `name` has never been written. `writes` says if it is now."""
 
     @abstractmethod
     def sum_over_tensors(self, *values: Tensor, per: Literal["group", "all"]) -> tuple[Tensor, ...]:
