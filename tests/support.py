@@ -78,14 +78,10 @@ def run_steps(config, opt, params, steps):
 
 def assert_near(actual, expected, tolerance, label):
     actual, expected = _as_double(actual), _as_double(expected)
-    scale = float(expected.abs().max()) if expected.numel() else 0.0
-    torch.testing.assert_close(
-        actual,
-        expected,
-        rtol=0,
-        atol=tolerance * max(scale, 1e-3),
-        msg=lambda text: f"{label}: {text}",
-    )
+    assert actual.shape == expected.shape, label
+    if expected.numel():
+        error, scale = float((actual - expected).abs().max()), float(expected.abs().max())
+        assert error <= tolerance * max(scale, 1e-3), f"{label} is off by {error:g} in {scale:g}"
 
 
 def _as_double(value):

@@ -32,5 +32,6 @@ def boundary_shapes(device):
     large, launch = geometry.LARGE[device.type], geometry.EAGER_LAUNCH[device.type]
     shapes = block_shapes() + threshold_shapes(large)
     if launch <= 2**20:  # beyond that, only the tests with shrunken thresholds split a launch
-        shapes += threshold_shapes(launch) + [(large // 128, 64)] * (2 * launch // large + 1)
+        shapes += [(launch,), (launch + 1,), (launch // 64 + 1, 64), (launch // 63 + 1, 7, 3, 3)]
+        shapes += [(large // 64 - 1, 64)] * (launch // large)
     return shapes
