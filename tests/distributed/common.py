@@ -1,0 +1,99 @@
+"""A model and tensors to spread over the ranks, and ways to look at them whole."""
+
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from compiled_optim.engine.geometry import LARGE
+from tests.distributed.ranks import WORLD
+from tests.support import LR_FACTORS, assert_near, params_of, scale_lr
+from tests.table import BY_NAME
+
+# Two rows of this length make a large tensor, and one row a small one.
+WIDE = LARGE["cpu"] // 2 + 3
+
+
+def each(names):
+    """Like `table.over`, but leaves the choice of xdist worker to the module."""
+    return pytest.mark.parametrize("config", [BY_NAME[name] for name in names], ids=names)
+
+
+@cache
+def mesh(*shape):
+    names = ("replicate", "shard")[-len(shape) :]
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+
+
+def make_model(dtype=torch.float64, wide=False):
+    """Sharded by rows, its tensors are uneven and empty, and if `wide`, large on some ranks."""
+    width = WIDE if wide else 7
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3), nn.Tanh(), nn.Linear(3, 1)]
+    return nn.Sequential(*layers).to(dtype)
+
+
+def shard_model(model, mesh_shape=(WORLD,)):
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh(*mesh_shape))
+    return model
+
+
+def loss_on(model, step, split):
+    """The loss of a step's batch: with `split`, of this rank's share of it."""
+    data = torch.randn(4, 5, generator=torch.Generator().manual_seed(step))
+    data = data.chunk(WORLD)[dist.get_rank()] if split else data
+    data = data.to(next(model.parameters()).dtype)
+    return (model(data[:, :4]) - data[:, 4:]).square().mean()
+
+
+def train(config, model, opt, steps, split=False, set_to_none=True):
+    for step in steps:
+        scale_lr(opt, LR_FACTORS[step % len(LR_FACTORS)])
+        for param in model.parameters():
+            if param.grad is not None:
+                param.grad = None if set_to_none else param.grad.zero_()
+        loss = loss_on(model, step, split)
+        loss.backward()
+        if config.needs_loss:
+            opt.step(loss=mean_over_ranks(loss) if split else loss.detach())
+        else:
+            opt.step()
+
+
+def mean_over_ranks(value):
+    value = value.detach() / WORLD
+    dist.all_reduce(value)
+    return value
+
+
+def spread(tensor, like):
+    """A whole tensor, which every rank has, laid out as `like` is."""
+    if tensor is None or not isinstance(like, DTensor):
+        return tensor
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def whole(value):
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.float64)
+    value = value.detach()
+    return (value.full_tensor() if isinstance(value, DTensor) else value).clone()
+
+
+def gather(opt):
+    """`support.snapshot`, with the shards put together."""
+    entries = [{"weight": p, **opt.state.get(p, {})} for p in params_of(opt)]
+    return [{key: whole(e[key]) for key in sorted(e) if e[key] is not None} for e in entries]
+
+
+def assert_all_near(actual, expected, tolerance):
+    """A gathered snapshot agrees with every entry of another."""
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        for key, value in theirs.items():
+            assert_near(ours[key], value, tolerance, f"{key} of parameter {index}")

@@ -1,0 +1,97 @@
+"""Two gloo processes on loopback that stay up and run whatever functions the tests send them."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+WORLD = 2
+# Long enough to start torch and compile on a busy machine.
+TIMEOUT = 120
+# A rank that has failed may have left the other waiting in a collective.
+TIMEOUT_AFTER_FAILURE = 3
+
+one_worker = pytest.mark.xdist_group("distributed")
+
+
+class Ranks:
+    def __init__(self, directory):
+        self._directory, self._processes, self._pipes = directory, [], []
+
+    def run(self, function, *args, **kwargs):
+        """Call a module-level function on both ranks, and return their results in rank order."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        results, failures, waiting = {}, [], list(self._pipes)
+        try:
+            while ready := waiting and wait(
+                waiting, TIMEOUT_AFTER_FAILURE if failures else TIMEOUT
+            ):
+                rank = self._pipes.index(ready[0])
+                results[rank], error = _receive(ready[0])
+                waiting.remove(ready[0])
+                if error:
+                    failures.append(f"rank {rank}: {error}")
+            failures += [f"rank {self._pipes.index(pipe)} gave no answer" for pipe in waiting]
+        finally:
+            if waiting or failures:
+                self.stop()
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
+        return [results[rank] for rank in range(WORLD)]
+
+    def stop(self):
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        store = Path(tempfile.mkdtemp(dir=self._directory), "store")
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+
+def _receive(pipe):
+    try:
+        return pickle.loads(pipe.recv_bytes())
+    except (EOFError, ConnectionError):
+        return None, "the process died"
+
+
+def _serve(rank, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(str(store), WORLD),
+        rank=rank,
+        world_size=WORLD,
+        timeout=timedelta(seconds=TIMEOUT),
+    )
+    with contextlib.suppress(EOFError):
+        while message := pipe.recv_bytes():
+            try:
+                function, args, kwargs = pickle.loads(message)
+                reply = pickle.dumps((function(*args, **kwargs), None))
+            except BaseException:  # pytest's failures are not Exceptions
+                reply = pickle.dumps((None, traceback.format_exc()))
+            pipe.send_bytes(reply)

@@ -1,0 +1,154 @@
+"""torch.distributed.checkpoint, within one process and from two ranks to one."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.distributed.common import (
+    assert_all_near,
+    each,
+    gather,
+    make_model,
+    shard_model,
+    train,
+)
+from tests.distributed.ranks import one_worker
+from tests.support import assert_identical, make_grads, make_params, run_steps, snapshot
+from tests.table import MAIN
+
+pytestmark = [one_worker, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+WRAPPERS = {"FSDP": shard_model, "DDP": DistributedDataParallel, None: lambda model: model}
+every_optimizer = each([config.name for config in MAIN])
+
+
+def save(model, opt, path, options=None):
+    weights, state = get_state_dict(model, opt, options=options)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path)
+
+
+def load(model, opt, path, options=None):
+    weights, state = get_state_dict(model, opt, options=options)
+    saved = {"model": weights, "optimizer": state}
+    dcp.load(saved, checkpoint_id=path)
+    set_state_dict(
+        model,
+        opt,
+        model_state_dict=saved["model"],
+        optim_state_dict=saved["optimizer"],
+        options=options,
+    )
+
+
+def start(config, wrapper, dtype=torch.float64, wide=False, **extras):
+    model = WRAPPERS[wrapper](make_model(dtype, wide))
+    opt = config.build(config.groups(list(model.parameters())), **extras)
+    # As a scheduler does. A checkpoint restores only the keys that the live groups have.
+    for group in opt.param_groups:
+        group["initial_lr"] = group["lr"]
+    return model, opt
+
+
+def save_and_go_on(config, wrapper, path, **options):
+    model, opt = start(config, wrapper, **options)
+    train(config, model, opt, range(2), split=True)
+    save(model, opt, path)
+    saved = gather(opt)
+    train(config, model, opt, range(2, 4), split=True)
+    return saved, gather(opt)
+
+
+def load_and_go_on(config, wrapper, path, **options):
+    model, opt = start(config, wrapper, **options)
+    load(model, opt, path)
+    loaded = gather(opt)
+    train(config, model, opt, range(2, 4), split=wrapper is not None)
+    return loaded, gather(opt)
+
+
+@each(["adamw", "lamb", "sgdlars", "delta-adagrad", "rescale-adam"])
+def test_saved_under_fsdp_and_resumed_on_one_rank(ranks, config, tmp_path):
+    wide = config.name == "lamb"
+    (saved, final), _ = ranks.run(save_and_go_on, config, "FSDP", tmp_path, wide=wide)
+    loaded, resumed = load_and_go_on(config, None, tmp_path, wide=wide)
+    assert_identical(loaded, saved)
+    assert_all_near(resumed, final, 1e-8)
+
+
+@pytest.mark.parametrize("wrapper", ["FSDP", "DDP"])
+@pytest.mark.parametrize("precision", ["stochastic", "master"])
+@each(["lamb"])
+def test_resumed_on_two_ranks_to_the_last_bit(ranks, config, wrapper, precision, tmp_path):
+    options = dict(dtype=torch.bfloat16, precision=precision)
+    uninterrupted = ranks.run(save_and_go_on, config, wrapper, tmp_path, **options)
+    assert_identical(ranks.run(load_and_go_on, config, wrapper, tmp_path, **options), uninterrupted)
+
+
+def through_a_full_state_dict(config):
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    model, opt = start(config, "FSDP")
+    train(config, model, opt, range(2), split=True)
+    weights, state = get_state_dict(model, opt, options=options)
+    other, resumed = start(config, "FSDP")
+    # Not set_state_dict, which leaves out the model on ranks whose dict is empty, and hangs.
+    set_model_state_dict(other, weights, options=options)
+    set_optimizer_state_dict(other, resumed, state, options=options)
+    train(config, other, resumed, range(2, 4), split=True)
+    model, opt = start(config, "FSDP")
+    train(config, model, opt, range(4), split=True)
+    return gather(resumed), gather(opt)
+
+
+@each(["lamb"])
+def test_a_full_state_dict_from_rank_0_is_sharded_again(ranks, config):
+    for resumed, uninterrupted in ranks.run(through_a_full_state_dict, config):
+        assert_identical(resumed, uninterrupted)
+
+
+def start_alone(config, seed, **extras):
+    params = make_params(seed=seed)
+    opt = config.build(config.groups(params), **extras)
+    for group in opt.param_groups:
+        group["initial_lr"] = group["lr"]
+    return params, nn.ParameterList(params), opt
+
+
+@pytest.mark.parametrize("flatten", [False, True], ids=["nested", "flattened"])
+@every_optimizer
+def test_every_optimizer_resumes_in_one_process(config, flatten, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    params, model, opt = start_alone(config, seed=0)
+    run_steps(config, opt, params, range(3))
+    save(model, opt, tmp_path, options)
+    run_steps(config, opt, params, range(3, 6))
+
+    params, model, resumed = start_alone(config, seed=1)
+    load(model, resumed, tmp_path, options)
+    run_steps(config, resumed, params, range(3, 6))
+    assert_identical(snapshot(resumed), snapshot(opt))
+
+
+@every_optimizer
+def test_asking_a_new_optimizer_for_its_state_moves_no_weight(config):
+    params, model, opt = start_alone(config, seed=0)
+    get_state_dict(model, opt)
+    assert_identical(params, make_params(seed=0))
+
+
+@each(["adamw"])
+def test_the_count_of_skipped_steps_resumes(config, tmp_path):
+    params, model, opt = start_alone(config, seed=0, skip_nonfinite=True)
+    config.step(opt, params, make_grads(params, 0))
+    config.step(opt, params, [grad * torch.inf for grad in make_grads(params, 1)])
+    save(model, opt, tmp_path)
+    _, model, resumed = start_alone(config, seed=1, skip_nonfinite=True)
+    load(model, resumed, tmp_path)
+    assert resumed.skipped_steps == 1
