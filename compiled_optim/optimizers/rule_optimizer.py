@@ -110,7 +110,7 @@ class RuleOptimizer(BaseOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            refuse_optimizer_wide(param_group)
+            refuse_optimizer_wide(param_group, self._compile)
             self._check_contents(len(self.param_groups) - 1, param_group)
         except Exception:
             self.param_groups.pop()

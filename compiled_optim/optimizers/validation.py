@@ -70,7 +70,8 @@ def check_options(group: Mapping[str, Any], defaults: Mapping[str, Any], read: b
         raise ValueError("differentiable=True is not supported: a step records no autograd graph")
 
 
-def refuse_optimizer_wide(group: Mapping[str, Any]) -> None:
+def refuse_optimizer_wide(group: Mapping[str, Any], compile: bool | None) -> None:
     for name in _OPTIMIZER_WIDE:
-        if name in group:
+        # ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
+        if name in group and not (name == "compile" and group[name] is compile):
             raise ValueError(f"{name} holds for the whole optimizer: pass it to the constructor")
