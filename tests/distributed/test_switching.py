@@ -1,9 +1,10 @@
 """Distributed scripts written for torch's AdamW give the same weights with ours."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
@@ -44,6 +45,8 @@ def test_switching_in_the_middle_of_an_fsdp_run(ranks, switch):
 
 
 def zero_run(cls, bucket_view, **options):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
     model = DistributedDataParallel(make_model())
     opt = ZeroRedundancyOptimizer(
         model.parameters(), cls, parameters_as_bucket_view=bucket_view, lr=0.01, **options
@@ -54,8 +57,14 @@ def zero_run(cls, bucket_view, **options):
 
 @pytest.mark.parametrize("bucket_view", [False, True], ids=["copies", "bucket-view"])
 def test_zero_redundancy_optimizer(ranks, bucket_view):
-    ours = ranks.run(zero_run, co.AdamW, bucket_view, compile=False)
+    ours = ranks.run(zero_run, partial(co.AdamW, compile=False), bucket_view)
     torch.testing.assert_close(ours, ranks.run(zero_run, torch.optim.AdamW, bucket_view))
+
+
+def test_zero_redundancy_optimizer_passes_compile_on(ranks):
+    # It copies the constructor's keywords into every group.
+    ours = ranks.run(zero_run, co.AdamW, False, compile=False)
+    torch.testing.assert_close(ours, ranks.run(zero_run, torch.optim.AdamW, False))
 
 
 def scaled_run(wrap, build, **extras):
