@@ -1,0 +1,45 @@
+"""Hooks and repr, as in torch.optim."""
+
+from tests.support import make_grads, make_params
+from tests.table import MAIN, over
+
+CONFIGS = [*MAIN, "lars-torch-sgd"]
+
+
+@over(CONFIGS)
+def test_step_hooks_run_once_around_the_update(config):
+    params = make_params()
+    opt, start, moved = config.build(params), params[0].detach().clone(), []
+
+    def hook(optimizer, args, kwargs):
+        assert optimizer is opt
+        moved.append(not params[0].equal(start))
+
+    handles = [opt.register_step_pre_hook(hook), opt.register_step_post_hook(hook)]
+    config.step(opt, params, make_grads(params, 0))
+    for handle in handles:
+        handle.remove()
+    config.step(opt, params, make_grads(params, 1))
+    assert moved == [False, True]
+
+
+@over(CONFIGS)
+def test_state_dict_hooks_run_in_order_and_may_replace_the_dict(config):
+    opt, calls = config.build(make_params()), []
+    opt.register_state_dict_pre_hook(lambda _: calls.append("second"))
+    opt.register_state_dict_pre_hook(lambda _: calls.append("first"), prepend=True)
+    opt.register_state_dict_post_hook(lambda _, saved: {"inside": saved})
+    opt.register_load_state_dict_pre_hook(lambda _, saved: saved["inside"])
+    opt.register_load_state_dict_post_hook(lambda o: calls.append(o.param_groups[0]["lr"]))
+    saved = opt.state_dict()
+    saved["inside"]["param_groups"][0]["lr"] = 0.75
+    opt.load_state_dict(saved)
+    assert calls == ["first", "second", 0.75]
+
+
+@over(CONFIGS)
+def test_repr_shows_the_class_and_groups(config):
+    opt = config.build(config.groups(make_params()))
+    text = repr(opt)
+    assert text.startswith(type(opt).__name__)
+    assert "Parameter Group 1" in text and f"lr: {config.options['lr']}" in text

@@ -1,0 +1,96 @@
+"""Edits of `optimizer.state` do what they do in torch.optim."""
+
+import collections
+
+import pytest
+import torch
+
+from tests.engine.models import large_shape, mixed_params, refused
+from tests.support import assert_identical, assert_matches, make_params, run_steps, snapshot
+from tests.table import over
+
+
+def swap(opt, p, q, key):
+    opt.state[p], opt.state[q] = opt.state[q], opt.state[p]
+
+
+def swap_one(opt, p, q, key):
+    opt.state[p][key], opt.state[q][key] = opt.state[q][key], opt.state[p][key]
+
+
+EDITS = {
+    "zero": lambda opt, p, q, key: opt.state[p][key].zero_(),
+    "replace": lambda opt, p, q, key: opt.state[p].update({key: torch.ones_like(p)}),
+    "replace-data": lambda opt, p, q, key: setattr(opt.state[p][key], "data", torch.ones_like(p)),
+    "share-memory": lambda opt, p, q, key: opt.state[p][key].share_memory_(),
+    "delete-entry": lambda opt, p, q, key: opt.state.pop(p),
+    "empty-entry": lambda opt, p, q, key: opt.state[p].clear(),
+    "clear": lambda opt, p, q, key: opt.state.clear(),
+    "new-state": lambda opt, p, q, key: setattr(opt, "state", collections.defaultdict(dict)),
+    "own-key": lambda opt, p, q, key: opt.state[p].update(note=torch.tensor(3.0)),
+    "swap": swap,
+    "swap-one": swap_one,
+}
+MOMENTS = {"sgd": "momentum_buffer", "adamw": "exp_avg"}
+
+
+@over(MOMENTS)
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+def test_edits_take_effect(config, device, edit, large):
+    runs = []
+    for build in (config.build, config.build_torch):
+        params = make_params([large_shape(device) if large else (5, 3)] * 2, device=device)
+        opt = build(params)
+        run_steps(config, opt, params, [1, 2])
+        edit(opt, *params, MOMENTS[config.name])
+        run_steps(config, opt, params, [3, 5])
+        runs.append(opt)
+    assert_matches(*runs)
+
+
+@over(["adamw"])
+@pytest.mark.parametrize("count", [7, torch.tensor(7.0)], ids=["number", "tensor"])
+def test_setting_the_step_count(config, device, count):
+    params = make_params(device=device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    opt.state[params[0]]["step"] = count
+    run_steps(config, opt, params, [1])
+    assert [opt.state[p]["step"] for p in params[:2]] == [8, 2]
+
+
+@over(["adagrad-decay-maximize", "lamb", "rescale-adam", "sgdlars"])
+def test_deleted_state_starts_afresh(config, device):
+    params = mixed_params(device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1, 3])
+    opt.state.clear()
+    others = [torch.nn.Parameter(p.detach().clone()) for p in params]
+    fresh = config.build(others)
+    run_steps(config, opt, params, [1, 3])
+    run_steps(config, fresh, others, [1, 3])
+    assert_identical(snapshot(opt), snapshot(fresh))
+
+
+@over(["adamw"])
+def test_a_replaced_tensor_keeps_its_values_and_can_be_put_back(config, device):
+    params = mixed_params(device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    held = {p: opt.state.pop(p) for p in params}
+    expected = [held[p]["exp_avg"].clone() for p in params]
+    run_steps(config, opt, params, [3])
+    opt.state.update(held)
+    opt.prepare()
+    assert_identical([opt.state[p]["exp_avg"] for p in params], expected)
+
+
+@over(["adamw"])
+def test_state_of_the_wrong_shape_is_refused(config, device):
+    params = mixed_params(device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    opt.state[params[0]]["exp_avg"] = torch.ones(3, device=device)
+    with refused(opt, ValueError, "'exp_avg' of parameter 0"):
+        opt.step()

@@ -1,0 +1,149 @@
+import contextlib
+import copy
+import pickle
+
+import pytest
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._inductor import config as inductor_config
+
+import compiled_optim as co
+from compiled_optim.engine.kernels import compile_count
+from tests.engine.models import mixed_params, refused
+from tests.support import assert_identical, assert_near, make_grads, make_params, snapshot
+from tests.table import set_grads
+
+DEFAULTS = {"lr": 0.1, "beta": 0.75}
+
+
+def normalised_momentum(x):
+    m = x.hyper("beta") * x.state("m") + x.grad
+    x.store(m=m)
+    return x.weight - x.hyper("lr") / x.count() * m / x.norm(m)
+
+
+def step(opt, params, seed):
+    set_grads(params, make_grads(params, seed))
+    opt.step()
+
+
+def check_normalised_momentum(device, compile):
+    params = mixed_params(device, torch.float32)
+    opt = co.RuleOptimizer(params, normalised_momentum, DEFAULTS, compile=compile)
+    expected, momenta = [p.detach().double() for p in params], [0] * len(params)
+    for t in (1, 2, 3):
+        set_grads(params, make_grads(params, t))
+        with contextlib.ExitStack() as stack:
+            if t == 1:  # none of these may find its way into a kernel
+                for around in (
+                    torch.inference_mode(),
+                    torch.autocast(device.type),
+                    torch.device("meta"),
+                ):
+                    stack.enter_context(around)
+            opt.step()
+        for index, p in enumerate(params):
+            m = momenta[index] = 0.75 * momenta[index] + p.grad.double()
+            expected[index] -= 0.1 / t * m / m.norm()
+            assert_near(p, expected[index], 1e-6, f"parameter {index}")
+            assert_near(opt.state[p]["m"], m, 1e-6, f"state of parameter {index}")
+    assert opt.compiled == compile
+
+
+def global_settings():
+    return {
+        **dynamo_config.get_config_copy(),
+        **inductor_config.get_config_copy(),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "matmul": torch.get_float32_matmul_precision(),
+        "grad": torch.is_grad_enabled(),
+        "random": torch.get_rng_state().tolist(),
+    }
+
+
+def test_a_rule_runs_eagerly(device):
+    check_normalised_momentum(device, compile=False)
+
+
+def test_a_rule_compiles_and_changes_no_global_setting(device):
+    settings, kernels = global_settings(), compile_count()
+    check_normalised_momentum(device, compile=True)
+    assert compile_count() > kernels
+    assert global_settings() == settings
+
+
+def test_a_rule_gets_checkpoints_and_copies(device):
+    params = mixed_params(device)
+    opt = co.RuleOptimizer(params, normalised_momentum, DEFAULTS, compile=False)
+    step(opt, params, 0)
+    resumed = co.RuleOptimizer(copy.deepcopy(params), normalised_momentum, DEFAULTS, compile=False)
+    resumed.load_state_dict(opt.state_dict())
+    others = [resumed, copy.deepcopy(opt), pickle.loads(pickle.dumps(opt))]
+    for each in (opt, *others):
+        step(each, each.param_groups[0]["params"], 1)
+        assert_identical(snapshot(each), snapshot(opt))
+
+
+@pytest.mark.parametrize("unit", ["tensor", "slice", "row", "column"])
+def test_means_over_each_unit_ignore_padding(device, unit):
+    def rule(x):
+        return x.weight - x.mean(1 / x.weight.abs().sqrt() + x.grad, per=unit)
+
+    params = mixed_params(device)
+    before = [p.detach().clone() for p in params]
+    step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
+    for p, old in zip(params, before, strict=True):
+        dims = {"tensor": None, "slice": list(range(1, p.ndim)), "row": -1, "column": 0}
+        terms = old.abs().rsqrt() + p.grad
+        mean = terms.mean(dims[unit], keepdim=True) if p.ndim > 1 else terms.mean()
+        torch.testing.assert_close(p.detach(), old - mean)
+
+
+def test_options_and_ranks_choose_branches(device):
+    def rule(x):
+        return x.weight + (x.ndim if x.option("ranked", False) else -1)
+
+    params = [torch.zeros((2,) * rank, device=device, requires_grad=True) for rank in (0, 2, 7, 2)]
+    groups = [{"params": params[:3], "ranked": True}, {"params": params[3:]}]
+    step(co.RuleOptimizer(groups, rule, {}, compile=False), params, 0)
+    assert [p.unique().item() for p in params] == [0, 2, 7, -1]
+
+
+NOT_ELEMENTWISE = {
+    "mean": lambda g: g.mean(),
+    "norm": lambda g: g.norm(dim=-1, keepdim=True),
+    "cumsum": lambda g: g.cumsum(0),
+    "softmax": lambda g: g.softmax(-1),
+    "flip": lambda g: g.flip(0),
+    "getitem": lambda g: g[0],
+    "item": lambda g: g.item(),
+    "randn_like": torch.randn_like,
+    "matmul": lambda g: g @ g,
+    "t": lambda g: g.t(),
+    "triu": torch.triu,
+    "msort": torch.msort,
+}
+MISTAKES = {
+    **{
+        f"`{name}` is not an elementwise": lambda x, f=f: x.weight - f(x.grad)
+        for name, f in NOT_ELEMENTWISE.items()
+    },
+    "in place with `sub_`": lambda x: x.weight.sub_(x.grad),
+    "torch.where": lambda x: x.weight if x.norm(x.grad) > 1 else x.grad,
+    "tensor from outside": lambda x: x.weight - torch.ones(1),
+    "return the new weight": lambda x: None,
+    "needs gamma": lambda x: x.weight * x.hyper("gamma"),
+    "without declaring": lambda x: x.store(m=x.grad),
+    "kept per tensor": lambda x: (x.state("m", "tensor"), x.store(m=x.grad), x.weight)[-1],
+    "a unit is": lambda x: x.weight - x.sum(x.grad, per="layer"),
+    "every element": lambda x: x.weight - x.sum(x.hyper("lr")),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_in_a_rule_are_named(message):
+    params = make_params()
+    opt = co.RuleOptimizer(params, MISTAKES[message], DEFAULTS, compile=False)
+    with refused(opt, (TypeError, ValueError), message):
+        step(opt, params, 0)

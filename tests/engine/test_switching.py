@@ -1,0 +1,118 @@
+"""convert() and explain()."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+
+import compiled_optim as co
+from tests.engine.models import large_shape, mixed_params, refused
+from tests.support import assert_matches, make_grads, make_params, params_of, run_steps
+from tests.table import TABLE, over
+
+
+@over([config for config in TABLE if config.in_torch])
+@pytest.mark.parametrize("at", [0, 3])
+@pytest.mark.filterwarnings("error:.*optimizer.step")
+def test_converting_keeps_groups_state_hooks_and_scheduler(config, device, at):
+    runs, calls = [], []
+    for converts in (True, False):
+        params = mixed_params(device)
+        opt = config.build_torch(config.groups(params))
+        opt.register_step_post_hook(lambda optimizer, *_: calls.append(optimizer))
+        cycles = config.optimizer != "Adagrad"
+        scheduler = OneCycleLR(opt, [0.05, 0.02], total_steps=9, cycle_momentum=cycles)
+        for step in range(5):
+            if converts and step == at:
+                opt = co.convert(opt, compile=False)
+            config.step(opt, params, make_grads(params, step, missing=[step]))
+            scheduler.step()
+        assert calls.count(opt) == 5
+        runs.append(opt)
+    assert type(runs[0]) is getattr(co, config.optimizer)
+    assert_matches(*runs)
+
+
+@over(["adamw"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
+def test_a_converted_fused_optimizer_takes_extras_and_can_be_copied(config, device, duplicate):
+    opt = config.build_torch(make_params(device=device), fused=True)
+    reference = config.build(make_params(device=device))
+    for each in (opt, reference):
+        run_steps(config, each, params_of(each), range(2))
+    opt = duplicate(co.convert(opt, compile=False, max_grad_norm=0.1))
+    reference.max_grad_norm = 0.1
+    for each in (opt, reference):
+        each.add_param_group({"params": make_params([(3,)], device=device)})
+        run_steps(config, each, params_of(each), range(2, 4))
+    assert_matches(opt, reference)
+    assert opt.grad_norm > 0.1
+
+
+class OtherDefaults(torch.optim.AdamW):
+    def __init__(self, params):
+        super().__init__(params, lr=0.25)
+
+
+class OwnStep(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def patched(params):
+    opt = torch.optim.SGD(params)
+    opt.step = lambda: None
+    return opt
+
+
+def test_a_subclass_that_only_sets_defaults_converts():
+    opt = co.convert(OtherDefaults(make_params()), compile=False)
+    assert type(opt) is co.AdamW and opt.defaults["lr"] == 0.25
+
+
+@pytest.mark.parametrize("build", [torch.optim.RMSprop, OwnStep, patched, co.AdamW])
+def test_other_classes_are_refused_with_the_supported_ones(build):
+    opt = build(make_params())
+    with pytest.raises(TypeError, match=rf"{type(opt).__name__}.*SGD.*Adam,.*AdamW.*Adagrad"):
+        co.convert(opt)
+
+
+@over(["adamw"])
+def test_a_refused_conversion_leaves_the_optimizer_alone(config):
+    params = make_params()
+    opt = config.build_torch(params)
+    run_steps(config, opt, params, [1])
+    options = opt.state_dict()["param_groups"]
+    with refused(opt, ValueError, "precision"):
+        co.convert(opt, precision="double")
+    opt.state[params[0]]["exp_avg"] = torch.zeros(2)
+    with refused(opt, ValueError, "exp_avg"):
+        co.convert(opt)
+    assert type(opt) is torch.optim.AdamW and opt.state_dict()["param_groups"] == options
+
+
+@over(["adamw", "sgdlars"])
+def test_explain_gives_each_tensor_its_way_and_reason(config, device):
+    small, large, aliased, frozen = make_params(
+        [(3,), large_shape(device), (4,), (5,)], device=device
+    )
+    named = {
+        "small": small,
+        "large": large,
+        "aliased": aliased,
+        "gaps": nn.Parameter(torch.ones(6, device=device)[::2]),
+        "frozen": frozen.requires_grad_(False),
+    }
+    alias = aliased.detach()
+    title, *lines = config.build(named.items()).explain().splitlines()
+    ways = {name.split("'")[1]: way for way, name in zip(lines[::2], lines[1::2], strict=True)}
+    assert "eagerly: compile is off" in title
+    assert ways["small"].startswith("flat")
+    assert ways["large"].startswith("in place: it is large")
+    assert ways["aliased"].startswith("in place: another tensor")
+    assert ways["gaps"].startswith("in place: its strides")
+    assert ways["frozen"].startswith("not updated")
+    assert alias.data_ptr() == aliased.data_ptr()
