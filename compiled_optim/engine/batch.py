@@ -19,6 +19,11 @@ from .slot import Slot
 # Gradients by ordinal; None where there is none.
 Grads = Sequence[Any] | Mapping[int, Any]
 
+
+class Gathered(dict[int, Any]):
+    """The gradients of large tensors, when the small ones are in their buffers already."""
+
+
 GRAD, WEIGHT, ACTIVE = Ref("grad"), Ref("weight"), Ref("active")
 
 
@@ -65,6 +70,10 @@ class Batch(ABC):
         self.launches: dict[int, list[tuple[Span | None, Launch]]] = {}
         self._tile_operands: dict[tuple[Ref, Span], Tensor] = {}
         self._allocate_columns()
+
+    def grad_homes(self) -> dict[int, Tensor]:
+        """Where gradients are gathered to, by ordinal."""
+        return {}
 
     @abstractmethod
     def load(self, grads: Grads) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import compile_mode, memory
+from .batch import Gathered
 from .cohort import Cohort
 from .lockstep import Runner, run_in_lockstep
 from .plan import Plan
@@ -57,6 +58,12 @@ class Engine:
         return self.carried[name]
 
     def step(self, job: Job) -> None:
+        if self.plan and (gathered := self.plan.gather_if_usual(job, self.nonzero)) is not None:
+            present = self.plan.present
+            assert present is not None
+            self.begin(job)
+            self.update(job, gathered, present, [])
+            return
         fits = self.fits(job)
         params = self.plan.params if self.plan and fits else job.params()
         grads = list(map(_get_grad, params))
@@ -107,11 +114,11 @@ class Engine:
         if any(map(memory.is_capturing, plan.devices)):
             self.captured.add(plan)
 
-    def update(self, job: Job, grads: list[Any], present: list[bool], sparse: list[int]) -> None:
+    def update(self, job: Job, grads: Any, present: list[bool], sparse: list[int]) -> None:
         """Update every tensor that has a gradient in `grads`, which go by ordinal."""
         plan = self.plan
         assert plan is not None
-        if present != plan.present:
+        if present is not plan.present and present != plan.present:
             plan.select(present, job.state)
         runners: list[Runner] = list(plan.cohorts)
         if not plan.is_plain:
@@ -131,7 +138,7 @@ class Engine:
         run_in_lockstep(runners, grads)
         for name in plan.carries:
             self.carried[name].copy_(runners[0].vectors["carried", name][0])
-        if self.recipe.rule is not keep_gradient:
+        if self.recipe.rule is not keep_gradient and not isinstance(grads, Gathered):
             plan.bump_versions()
 
     def update_one(self, job: Job, cohort: Cohort, grad: Tensor) -> None:

@@ -18,7 +18,10 @@ LAUNCH_TILES = 16
 ALIGNMENT = 16
 
 # From this many elements, a launch of its own costs a tensor less than copying its gradient.
-LARGE = {"cpu": 2**16, "cuda": 2**19}
+LARGE = {"cpu": 2**18, "cuda": 2**19}
+# From this many, a tensor goes through all its passes by itself. On a CPU the later ones then
+# find part of it in cache. On CUDA its tiles would be too many for one thread block to add up.
+APART = {"cpu": 3 * 2**19, "cuda": 2**23}
 # Elements per launch. Eager temporaries stay small; compiled kernels index with 32 bits.
 EAGER_LAUNCH = {"cpu": 2**18, "cuda": 2**23}
 COMPILED_LAUNCH = 2**30

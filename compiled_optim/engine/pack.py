@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import memory
-from .batch import GRAD, WEIGHT, Batch, Grads
+from .batch import GRAD, WEIGHT, Batch, Gathered, Grads
 from .geometry import BLOCK, Span, contiguous_strides
 from .recorder import Ref
 from .slot import Slot
@@ -52,13 +52,20 @@ class Pack(Batch):
         self._move_weights()
         self._written: list[tuple[Tensor, Tensor]] = []
 
-    def load(self, grads: Grads) -> None:
+    def grad_homes(self) -> dict[int, Tensor]:
+        return dict(zip(self._ordinals, self._grads, strict=True))
+
+    def _gather(self, grads: Grads) -> None:
         singles = self._singles if self.complete else range(len(self.slots))
         for run in self._runs if self.complete else ():
             torch.cat(run.pick(grads), out=run.joined)
             if run.padded is not None:
                 run.padded.copy_(run.joined.view(run.padded.shape))
         memory.copy_pairs(self._with_grads(self._grads, singles, grads))
+
+    def load(self, grads: Grads) -> None:
+        if not isinstance(grads, Gathered):
+            self._gather(grads)
         weights = [(self._weights[index], self.slots[index].weight) for index in self._borrowed]
         memory.copy_pairs(weights)
         if self.program.target == "grad":

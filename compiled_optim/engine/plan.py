@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from . import private
+from .batch import Gathered
 from .cohort import Cohort
 from .hypers import Hypers
 from .planner import Draft, Nonzero, setting_of
+from .program import keep_gradient
 from .recipe import Job, Recipe
+from .roll_call import RollCall, library
 from .rota import Rota
 from .sharding import is_distributed
-from .state import State, StateWindows
+from .state import State, StateWindows, state_holds
 
 
 class Plan:
@@ -48,7 +51,6 @@ class Plan:
             n for n, slot in self.slots.items() if slot.alone and len(self.cohort_of[n].slots) == 1
         }
         self.carries = self.cohorts[0].program.named("carried") if self.cohorts else []
-        self.windows = StateWindows(list(self.slots.values()), job.state)
 
         self._members = [slot.param for slot in self.slots.values()]
         self.is_distributed = any(map(is_distributed, self._members))
@@ -57,11 +59,33 @@ class Plan:
         self._placed = [tensor.detach() for tensor in self._locals()]
         self._addresses = list(map(Tensor.data_ptr, self._placed))
         self._rota = Rota(len(self._members))
+        self._solos = [slot for slot in self.slots.values() if slot.alone]
+        writes_weights = recipe.rule is not keep_gradient
+        self._roll_call = self._enrol() if compiled and writes_weights else None
+        holds = self._roll_call.state_holds if self._roll_call else state_holds
+        self.windows = StateWindows(list(self.slots.values()), job.state, holds)
         self.present: list[bool] | None = None
         self.updated: list[Tensor] = []
 
     def fits(self, job: Job, nonzero: Nonzero) -> bool:
         """Whether the parameters, their memory and the options are still those it was built for."""
+        if not self._fits_groups(job, nonzero):
+            return False
+        tensors = self._locals()
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            return False
+        # This only finds another view at the same address, as after `p.data = p.data.t()`.
+        return self._rota.matches(Tensor.is_set_to, [True] * len(tensors), tensors, self._placed)
+
+    def gather_if_usual(self, job: Job, nonzero: Nonzero) -> Gathered | None:
+        """Take the gradients by roll call, if the plan fits and the same tensors have one again."""
+        if self._roll_call is None or self.present is None or not self._fits_groups(job, nonzero):
+            return None
+        if self._roll_call.take() != bytes(self.present):
+            return None
+        return Gathered((slot.ordinal, slot.param.grad) for slot in self._solos)
+
+    def _fits_groups(self, job: Job, nonzero: Nonzero) -> bool:
         lists = [group["params"] for group in job.groups]
         if (
             job.transforms != self.transforms
@@ -74,11 +98,7 @@ class Plan:
                 *answers.values()
             ]:
                 return False
-        tensors = self._locals()
-        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
-            return False
-        # This only finds another view at the same address, as after `p.data = p.data.t()`.
-        return self._rota.all_pass(Tensor.is_set_to, tensors, self._placed)
+        return True
 
     def covers(self, present: Sequence[bool]) -> bool:
         return all(map(self.slots.__contains__, compress(range(len(present)), present)))
@@ -95,6 +115,15 @@ class Plan:
     def bump_versions(self) -> None:
         """Kernels write through other tensors, so autograd must be told of the change."""
         torch.autograd.graph.increment_version(self.updated)
+
+    def _enrol(self) -> RollCall | None:
+        if not (self.is_plain and self.devices == [torch.device("cpu")] and (native := library())):
+            return None
+        batches = (batch for cohort in self.cohorts for batch in cohort.batches)
+        homes = {n: home for batch in batches for n, home in batch.grad_homes().items()}
+        return RollCall(
+            native, self.params, dict(zip(self.slots, self._placed, strict=True)), homes
+        )
 
     def _locals(self) -> list[Tensor]:
         members = self._members

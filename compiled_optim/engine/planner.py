@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .geometry import APART
 from .hypers import Group, is_zero
 from .program import Answers, Program, Variant, get_program
 from .recipe import Job, Recipe
@@ -24,8 +25,6 @@ from .slot import (
 
 # Ranks above these use the same programs in every built-in rule.
 _USUAL_RANKS = range(6)
-# On CUDA one thread block adds up each tensor's tiles, which is too slow beyond this size.
-_HUGE = 2**23
 
 Nonzero = set[tuple[int, str]]
 
@@ -101,7 +100,7 @@ def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, ap
         sharding = sharding_of(param, program.form, name)
         slot = Slot(param, ordinal, index, name, program)
         is_table = param.grad is not None and param.grad.is_sparse
-        is_huge = param.is_cuda and param.numel() >= _HUGE and bool(program.named("tensor_partial"))
+        is_huge = param.numel() >= APART[param.device.type] and program.named("tensor_partial")
         is_apart = slot.alone and sharding is None and (apart or is_table or is_huge)
         cohort = (id(program), param.device, sharding, ordinal if is_apart else None)
         cohorts.setdefault(cohort, ([], sharding))[0].append(slot)

@@ -1,8 +1,10 @@
 """Every use of torch's private APIs, so that a new torch release has one file to check."""
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -103,6 +105,23 @@ def compile_unguarded(
         raise RuntimeError("torch.compile is switched off, as by TORCHDYNAMO_DISABLE or a stance")
     compiled, taken = results.pop()
     return compiled, taken
+
+
+def load_native(source: str) -> ctypes.CDLL:
+    """Build C++ against torch's headers, with Inductor's compiler, flags and cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    class WithTorchHeaders(CppCodeCache):
+        cpp_compile_command_flags = {"include_pytorch": True}  # noqa: RUF012
+
+    built = WithTorchHeaders.load(source, extra_flags=("-Wl,--no-as-needed", "-lc10"))
+    # PyDLL keeps the GIL, so that no other thread drops a gradient that is being read.
+    return ctypes.PyDLL(built._name)
+
+
+def native_handles(tensors: Iterable[Tensor]) -> list[int]:
+    """The address of each tensor's `c10::TensorImpl`."""
+    return list(map(attrgetter("_cdata"), tensors))
 
 
 def is_sole_user(tensor: Tensor) -> bool:

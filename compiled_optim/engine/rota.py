@@ -9,13 +9,15 @@ CHECKED_PER_STEP = 64
 
 class Rota:
     def __init__(self, tensors: int) -> None:
-        self.turns = -(-tensors // CHECKED_PER_STEP) or 1
+        self._turns = -(-tensors // CHECKED_PER_STEP) or 1
         self._turn = 0
 
-    def all_pass(self, check: Callable[..., bool], *columns: Sequence[Any]) -> bool:
-        """Run `check` on this turn's rows. A failure stays in turn until it has been dealt with."""
-        rows = slice(self._turn, None, self.turns)
-        if not all(map(check, *(column[rows] for column in columns))):
+    def matches(
+        self, probe: Callable[..., Any], expected: list[Any], *columns: Sequence[Any]
+    ) -> bool:
+        """Probe this turn's rows. A failure stays in turn until it has been dealt with."""
+        rows = slice(self._turn, None, self._turns)
+        if list(map(probe, *(column[rows] for column in columns))) != expected[rows]:
             return False
-        self._turn = (self._turn + 1) % self.turns
+        self._turn = (self._turn + 1) % self._turns
         return True

@@ -4,9 +4,9 @@
 in their place is copied in before the next step.
 """
 
-import gc
 import weakref
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from itertools import chain
 from numbers import Real
 from operator import is_
 from typing import Any
@@ -64,24 +64,23 @@ def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
 
 
 class StateWindows:
-    def __init__(self, slots: Sequence[Slot], state: State) -> None:
-        self._slots = slots
+    def __init__(
+        self, slots: Sequence[Slot], state: State, holds: Callable[[State, list[Any]], bool]
+    ) -> None:
+        """`holds` is `state_holds`, or a faster equivalent."""
+        self._slots, self._holds = slots, holds
         # What each slot has put in its entry, with the address that it had then.
         self._shown: dict[Slot, dict[str, tuple[Tensor, int]]] = {slot: {} for slot in slots}
         self._values: list[Any] = []
         self._windows: list[Tensor] = []
         self._addresses: list[int] = []
-        self._rota = Rota(len(slots))
         self._adopt(state, slots, buffers_are_new=True)
 
     def unchanged(self, state: State) -> bool:
-        values = _values_of(state)
-        return (
-            len(values) == len(self._values)
-            and all(map(is_, values, self._values))
-            # This only finds a tensor that has been given other memory, as by `.data = `.
-            and self._rota.all_pass(_is_at, self._windows, self._addresses)
-        )
+        if not self._holds(state, self._values):
+            return False
+        # This only finds a tensor that has been given other memory, as by `.data = `.
+        return self._rota.matches(Tensor.data_ptr, self._addresses, self._windows)
 
     def take_edits(self, state: State) -> None:
         """Copy replaced tensors in, and reset deleted ones, without moving any buffer."""
@@ -112,7 +111,7 @@ class StateWindows:
 
     def _is_intact(self, slot: Slot, key: str, entry: dict[str, Any]) -> bool:
         window, address = self._shown[slot][key]
-        return entry.get(key) is window and _is_at(private.local_shard(window), address)
+        return entry.get(key) is window and private.local_shard(window).data_ptr() == address
 
     def _release_replaced(self, slot: Slot, entry: dict[str, Any]) -> None:
         """A window that someone still holds, as in an older state dict, keeps its values."""
@@ -165,15 +164,16 @@ class StateWindows:
         self._ids = set(map(id, windows))
         self._windows = list(map(private.local_shard, windows))
         self._addresses = list(map(Tensor.data_ptr, self._windows))
+        self._rota = Rota(len(windows))
 
 
 def _values_of(state: State) -> list[Any]:
-    """What all entries hold, in one call: a loop over them would cost more than the update."""
-    return gc.get_referents(*state.values())
+    return list(chain.from_iterable(map(dict.values, state.values())))
 
 
-def _is_at(tensor: Tensor, address: int) -> bool:
-    return tensor.data_ptr() == address
+def state_holds(state: State, values: list[Any]) -> bool:
+    found = _values_of(state)
+    return len(found) == len(values) and all(map(is_, found, values))
 
 
 def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
