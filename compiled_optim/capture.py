@@ -19,6 +19,7 @@ from .optimizers.wrapper import Wrapper
 
 # Each graph keeps its own activations and gradients, so only a few batch shapes are remembered.
 _GRAPHS_KEPT = 4
+_GRAPH_DEVICE = "cuda"
 
 
 def capture_step(
@@ -99,19 +100,20 @@ class _TrainingStep:
         if len(devices := {param.device for param in params}) != 1:
             raise ValueError(f"capture_step needs all parameters on one device, not on {devices}")
         device = devices.pop()
-        if device.type != "cuda":
+        # Made on every device, so that a batch that a graph cannot take is always refused.
+        key = (str(structure), *map(_signature, leaves))
+        if device.type != _GRAPH_DEVICE:
             return self._train([_on(device, leaf) for leaf in leaves], structure)
 
         if not engine.fits(job):
             self._graphs.clear()
             self._plan = None
         plan = engine.prepare(job)
-        circumstances = self._circumstances(params, list(engine.live_tensors.items()))
+        circumstances = self._circumstances(params, plan.hypers.tensors)
         if plan is not self._plan or circumstances != self._captured_for:
             self._graphs.clear()
             self._plan, self._captured_for = plan, circumstances
 
-        key = (str(structure), *map(_signature, leaves))
         with torch.cuda.device(device):
             captured = self._graphs.pop(key, None) or self._capture(leaves, structure, device)
             self._graphs[key] = captured
@@ -122,16 +124,17 @@ class _TrainingStep:
         for param, grad in zip(params, captured.grads, strict=True):
             param.grad = grad
         torch.autograd.graph.increment_version(params)
+        private.note_step_for_schedulers(self._optimizer)
         return captured.loss.clone()
 
-    def _circumstances(self, params: list[Tensor], live: list[tuple[int, Tensor]]) -> list[Any]:
+    def _circumstances(self, params: list[Tensor], live: dict[int, Tensor]) -> list[Any]:
         """All that a graph has frozen, beyond the optimizer's plan and the batch's form."""
         modules = list(self._model.modules())
         tensors = chain(params, self._model.parameters(), self._model.buffers())
         return [
             [(id(module), module.training) for module in modules],
             [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors],
-            [(cell, tensor.data_ptr()) for cell, tensor in live],
+            [(cell, tensor.data_ptr()) for cell, tensor in live.items()],
             [layer._steps_in_backward() for layer in self._layers],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         ]
@@ -148,7 +151,7 @@ class _TrainingStep:
                 self._backward(inputs, structure)
         torch.cuda.current_stream().wait_stream(stream)
 
-        self._optimizer.zero_grad()
+        self._zero_grad()
         held_for_others = set(engine.captured)
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a DataLoader's that pins memory, may go on using CUDA.
@@ -183,8 +186,13 @@ class _TrainingStep:
         self._scaler.update()
         return loss
 
-    def _backward(self, leaves: list[Any], structure: Any) -> Tensor:
+    def _zero_grad(self) -> None:
+        # Also those that the optimizer does not hold: a graph must own every gradient it writes.
+        self._model.zero_grad()
         self._optimizer.zero_grad()
+
+    def _backward(self, leaves: list[Any], structure: Any) -> Tensor:
+        self._zero_grad()
         # Casts that autocast has cached would be stale weights in a graph.
         torch.clear_autocast_cache()
         losses = []

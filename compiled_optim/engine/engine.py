@@ -1,6 +1,6 @@
 """Runs an optimizer's steps, and keeps its plan current."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -43,7 +43,6 @@ class Engine:
         self.carried: dict[str, Tensor] = {}
         # A CUDA graph may go on writing to these, so their memory is not handed back.
         self.captured: set[Plan] = set()
-        self.live_tensors: Mapping[int, Tensor] = {}
 
     def set_compile(self, compile: bool | None) -> None:
         self.compile = compile_mode.resolve(compile)
@@ -90,14 +89,14 @@ class Engine:
 
     def push(self, job: Job) -> None:
         if self.plan is not None:
-            self.live_tensors = self.plan.hypers.push(job.groups, {**job.given, **self.carried})
+            self.plan.hypers.push(job.groups, job.settings)
 
     def take_edits(self, job: Job) -> None:
         plan = self.plan
         if plan is not None and not plan.windows.unchanged(job.state):
             _refuse_capture("optimizer.state has been edited")
             with torch.inference_mode(False), torch.no_grad():
-                plan.windows.take_edits(job.state)
+                plan.windows.take_edits(job.state, show_again=plan.was_captured)
             plan.present = None
 
     def begin(self, job: Job, prepared: bool = False) -> None:
@@ -109,10 +108,10 @@ class Engine:
             self.push(job)
         if STEPS_TAKEN in self.carried:
             self.carried[STEPS_TAKEN].add_(1)
-        plan.hypers.read_tensors(self.live_tensors)
-        self.live_tensors = {}
+        plan.hypers.write({**job.arguments, **self.carried})
         if any(map(memory.is_capturing, plan.devices)):
             self.captured.add(plan)
+            plan.was_captured = True
 
     def update(self, job: Job, grads: Any, present: list[bool], sparse: list[int]) -> None:
         """Update every tensor that has a gradient in `grads`, which go by ordinal."""
@@ -208,7 +207,8 @@ class Engine:
             plan = self.plan = Plan(layout, self.recipe, job, compiled=self.eager_reason is None)
             for device in plan.devices[:1]:
                 for name in {*self.carried, *plan.carries}:
-                    self.carried[name] = self.carry(name, device).to(device)
+                    number = self.carry(name, device)
+                    self.carried[name] = number.to(device, non_blocking=device.type == "cuda")
         return plan
 
 

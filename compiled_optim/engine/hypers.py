@@ -1,4 +1,8 @@
-"""Keeps the groups' numbers, and those given to a step, in float64 tables on the devices."""
+"""Keeps the groups' numbers, and those given to a step, in float64 tables on the devices.
+
+Floats that a scheduler may change are pushed outside any graph. Tensors, and the arguments of one
+call of `step`, are written by the step itself, so that a graph repeats that.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,6 +17,9 @@ from .recorder import Ref
 
 Group = dict[str, Any]
 
+# Stands in the host's list for a number that the step writes.
+_IN_STEP = object()
+
 
 class Hypers:
     def __init__(
@@ -23,14 +30,16 @@ class Hypers:
         check_group: Callable[[Group], None],
     ) -> None:
         self._names = [ref.name for ref in refs if ref.role == "hyper"]
-        self._given = {ref.name: 0.0 for ref in refs if ref.role == "given"}
+        self._settings: dict[str, Any] = {r.name: _IN_STEP for r in refs if r.role == "given"}
         self._check_group = check_group
         self._pushed: list[Any] | None = None
+        # The numbers that were tensors at the last push, by their place in a table.
+        self.tensors: dict[int, Tensor] = {}
 
         # Every row has an even length, which keeps it aligned.
         self._padding = [0.0] * (groups % 2)
         sizes = {Ref("hyper", name): groups for name in self._names}
-        sizes.update({Ref("given", name): 1 for name in self._given})
+        sizes.update({Ref("given", name): 1 for name in self._settings})
         lengths = [round_up(size, 2) for size in sizes.values()]
         self._tables = [torch.zeros(sum(lengths), dtype=torch.float64, device=d) for d in devices]
         self.rows = {
@@ -41,37 +50,36 @@ class Hypers:
             for table in self._tables
         }
 
-    def push(self, groups: Sequence[Group], given: Mapping[str, Any]) -> dict[int, Tensor]:
-        """Send changed floats to the devices, and return the numbers that are tensors."""
+    def push(self, groups: Sequence[Group], settings: Mapping[str, Any]) -> None:
+        """Send changed floats to the devices. A setting that is left out keeps its value."""
         values: list[Any] = []
         for name, item in self._names:
             column = [group.get(name) for group in groups]
             values += column if item is None else [value and value[item] for value in column]
             values += self._padding
-        for name, last in self._given.items():
-            value = given.get(name, last)
-            self._given[name] = 0.0 if isinstance(value, Tensor) else value
-            values += (value, 0.0)
+        for name, last in self._settings.items():
+            self._settings[name] = settings.get(name, last)
+            values += (self._settings[name], 0.0)
 
         tensors = {cell: value for cell, value in enumerate(values) if isinstance(value, Tensor)}
         for cell in tensors:
-            values[cell] = 0.0
+            values[cell] = _IN_STEP
         if values != self._pushed or any(tensor.numel() != 1 for tensor in tensors.values()):
             for group in groups:
                 self._check_group(group)
+        if values != self._pushed:
             self._upload(values)
-        return tensors
+        self.tensors = tensors
 
-    def read_tensors(self, tensors: Mapping[int, Tensor]) -> None:
-        """Copy tensor-valued numbers in. This is part of the step, so a replay follows them."""
+    def write(self, arguments: Mapping[str, Any]) -> None:
+        """The step's own part: copy in the numbers that are tensors, and its arguments."""
         for table in self._tables:
-            for cell, tensor in tensors.items():
-                if tensor.is_cpu and memory.is_capturing(table.device):
-                    raise RuntimeError(
-                        "a CUDA graph cannot follow a CPU tensor: give lr and the other "
-                        "hyper-parameters as floats, or as tensors on the parameters' device"
-                    )
-                table[cell].copy_(tensor.detach().reshape(()), non_blocking=table.is_cuda)
+            rows = self.rows[table.device]
+            for cell, tensor in self.tensors.items():
+                _write(table[cell], tensor)
+            for name, value in arguments.items():
+                if (row := rows.get(Ref("given", name))) is not None:
+                    _write(row, value)
 
     def _upload(self, values: list[Any]) -> None:
         if any(memory.is_capturing(table.device) for table in self._tables):
@@ -82,10 +90,22 @@ class Hypers:
                 stacklevel=2,
             )
             return
-        numbers = [0.0 if value is None else float(value) for value in values]
+        numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
         for table in self._tables:
             table.copy_(memory.upload(numbers, torch.float64, table.device))
         self._pushed = values
+
+
+def _write(cell: Tensor, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        cell.fill_(value)
+    elif value.is_cpu and not cell.is_cpu and memory.is_capturing(cell.device):
+        raise RuntimeError(
+            "a CUDA graph cannot follow a CPU tensor: give lr and the other "
+            "hyper-parameters as floats, or as tensors on the parameters' device"
+        )
+    else:
+        cell.copy_(value.detach().reshape(()), non_blocking=cell.is_cuda)
 
 
 def is_zero(number: Any) -> bool:

@@ -64,6 +64,7 @@ class Plan:
         self._roll_call = self._enrol() if compiled and writes_weights else None
         holds = self._roll_call.state_holds if self._roll_call else state_holds
         self.windows = StateWindows(list(self.slots.values()), job.state, holds)
+        self.was_captured = False
         self.present: list[bool] | None = None
         self.updated: list[Tensor] = []
 

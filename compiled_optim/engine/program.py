@@ -22,10 +22,15 @@ class Transform(NamedTuple):
 
     function: Callable[..., Tensor]
     options: tuple[tuple[str, Any], ...]
-    # The names of the numbers, each given to a step as "<index of the transform>.<name>".
+    # The names of the numbers; see `given_to`.
     numbers: tuple[str, ...]
     # The ids of the parameters that it covers, or None for all.
     only: frozenset[int] | None = None
+
+
+def given_to(index: int, numbers: Mapping[str, Any]) -> dict[str, Any]:
+    """A transform's numbers, under names that set them apart from those of the others."""
+    return {f"{index}.{name}": value for name, value in numbers.items()}
 
 
 class Variant(NamedTuple):
@@ -87,7 +92,8 @@ def _record(x: Recorder, rule: AnyRule, variant: Variant) -> Program:
         x.weight = read_master(x, variant.dtype)
     for index, transform in enumerate(variant.transforms):
         if transform is not None:
-            numbers = {name: x.given(f"{index}.{name}") for name in transform.numbers}
+            names = given_to(index, {name: name for name in transform.numbers})
+            numbers = {name: x.given(given) for given, name in names.items()}
             x.grad = transform.function(x, **dict(transform.options), **numbers)
     result = rule(x)
     if precision == "master":

@@ -27,7 +27,9 @@ class Job(NamedTuple):
     groups: Sequence[Group]
     state: State
     transforms: tuple[Transform, ...]
-    given: Mapping[str, Any]
+    # What rules read by `given`: numbers that last, like a wrapper's, and those for this step only.
+    settings: Mapping[str, Any]
+    arguments: Mapping[str, Any]
     # False where a transform can change rows that have no gradient, or depends on their weights.
     rows_suffice: bool = True
     # What, if anything, stops a tensor from being updated before the others have gradients.

@@ -108,7 +108,7 @@ def check_overlap(slots: Iterable[Slot]) -> None:
     for (device, start, size, name), (next_device, next_start, _, other) in pairwise(extents):
         if device == next_device and next_start < start + size:
             raise ValueError(
-                f"{name} overlaps {other} in memory; to tie weights, use one Parameter in both places"
+                f"{name} overlaps {other} in memory; tie weights by sharing one Parameter"
             )
 
 

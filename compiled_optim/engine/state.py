@@ -82,14 +82,19 @@ class StateWindows:
         # This only finds a tensor that has been given other memory, as by `.data = `.
         return self._rota.matches(Tensor.data_ptr, self._addresses, self._windows)
 
-    def take_edits(self, state: State) -> None:
-        """Copy replaced tensors in, and reset deleted ones, without moving any buffer."""
+    def take_edits(self, state: State, show_again: bool) -> None:
+        """Copy replaced tensors in, and reset deleted ones, without moving any buffer.
+
+        `show_again` brings deleted entries back at once, since a graph's replay would not.
+        """
         edited = [slot for slot in self._slots if self._is_edited(slot, state.get(slot.param, {}))]
         check_entries(edited, state)
         self._values, self._windows = [], []
         for slot in edited:
             self._release_replaced(slot, state.get(slot.param, {}))
         self._adopt(state, edited, buffers_are_new=False)
+        if show_again:
+            self.show(state, edited)
 
     def show(self, state: State, slots: Iterable[Slot]) -> None:
         """Give entries to tensors that get their first update, as torch's optimizers do."""

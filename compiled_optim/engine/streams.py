@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .memory import is_capturing
+from . import memory
 
 _BRANCHES = 4
 
@@ -21,7 +21,7 @@ def run_independent(device: torch.device, jobs: Sequence[Callable[[], None]]) ->
     One after another, each kernel would leave the GPU partly idle as it starts and ends. Outside
     a graph the host is the limit, and switching streams would only add to its work.
     """
-    if len(jobs) < 2 or not is_capturing(device):
+    if len(jobs) < 2 or not memory.is_capturing(device):
         for job in jobs:
             job()
         return

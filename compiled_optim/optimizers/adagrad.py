@@ -91,8 +91,8 @@ class DeltaAdaGrad(RuleOptimizer):
         self._update(loss=private.local_shard(loss) if isinstance(loss, Tensor) else float(loss))
         return loss
 
-    def _job(self, given: dict[str, Any]) -> Job:
-        return super()._job(given)._replace(needs_all_gradients="DeltaAdaGrad's group mean")
+    def _job(self, arguments: dict[str, Any]) -> Job:
+        return super()._job(arguments)._replace(needs_all_gradients="DeltaAdaGrad's group mean")
 
 
 def _numbers(*values: Number) -> dict[str, Any]:

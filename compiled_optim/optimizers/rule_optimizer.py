@@ -12,7 +12,7 @@ from ..engine import checkpoint, private
 from ..engine.engine import Engine
 from ..engine.hypers import Group
 from ..engine.planner import program_for
-from ..engine.program import AnyRule, Transform
+from ..engine.program import AnyRule, Transform, given_to
 from ..engine.recipe import Job, Recipe, SparseSupport
 from ..engine.slot import check_dtype, parameter_name
 from ..engine.state import initial_entry
@@ -128,34 +128,37 @@ class RuleOptimizer(BaseOptimizer):
         self._update()
         return loss
 
-    def _update(self, **given: Any) -> None:
+    def _update(self, **arguments: Any) -> None:
         with torch.no_grad():
-            self._engine.step(self._job(given))
+            self._engine.step(self._job(arguments))
 
     def _engine_and_job(self) -> tuple[Engine, Job]:
         return self._engine, self._job({})
 
-    def _job(self, given: dict[str, Any]) -> Job:
+    def _job(self, arguments: dict[str, Any]) -> Job:
         parts = [wrapper._transform() for wrapper in self._wrappers]
-        numbers = {}
+        limits, scaling, guards = {}, {}, None
         if self.max_grad_norm is not None:
             check_number("max_grad_norm", self.max_grad_norm)
-            numbers["max_grad_norm"] = self.max_grad_norm
+            limits["max_grad_norm"] = self.max_grad_norm
         if self.fused_unscale:
             # GradScaler sets these on the object that it is given, for the length of one step.
             scaled = self._wrappers[0] if self._wrappers else self
             scale = getattr(scaled, "grad_scale", None)
-            numbers["grad_scale"] = 1.0 if scale is None else scale
-            numbers["found_inf"] = getattr(scaled, "found_inf", 0.0)
-        guards = None
-        if numbers or self.skip_nonfinite:
+            scaling["grad_scale"] = 1.0 if scale is None else scale
+            scaling["found_inf"] = getattr(scaled, "found_inf", 0.0)
+        if limits or scaling or self.skip_nonfinite:
             options = (("skip_nonfinite", bool(self.skip_nonfinite)),)
-            parts.insert(0, (Transform(guard, options, tuple(numbers)), numbers))
+            parts.insert(0, (Transform(guard, options, (*limits, *scaling)), limits))
+            arguments.update(given_to(0, scaling))
             guards = "global clipping or skipping (max_grad_norm, skip_nonfinite, fused_unscale)"
+        settings = {}
         for index, (_, numbers) in enumerate(parts):
-            given.update({f"{index}.{name}": value for name, value in numbers.items()})
-        transforms = tuple(transform for transform, _ in parts)
-        return Job(self.param_groups, self.state, transforms, given, not self._wrappers, guards)
+            settings.update(given_to(index, numbers))
+        transforms, unwrapped = tuple(transform for transform, _ in parts), not self._wrappers
+        return Job(
+            self.param_groups, self.state, transforms, settings, arguments, unwrapped, guards
+        )
 
     def _fill_state(self) -> None:
         job = self._job({})

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ..engine import compile_mode, private
 from ..engine.engine import Engine
 from ..engine.hypers import Group
-from ..engine.program import Transform, keep_gradient
+from ..engine.program import Transform, given_to, keep_gradient
 from ..engine.recipe import Job, Recipe, SparseSupport
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import RuleOptimizer
@@ -116,9 +116,9 @@ class Wrapper(BaseOptimizer):
             with self._joined():
                 return self.optim._engine_and_job()
         transform, numbers = self._transform()
-        given = {f"0.{name}": value for name, value in numbers.items()}
+        groups, settings = self._foreign_groups(), given_to(0, numbers)
         foreign = f"{type(self.optim).__name__}, an optimizer from elsewhere,"
-        return self._engine, Job(self._foreign_groups(), {}, (transform,), given, False, foreign)
+        return self._engine, Job(groups, {}, (transform,), settings, {}, False, foreign)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)

@@ -36,6 +36,7 @@ class Recording(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
+        """Return what stands for each of the recorded tensors this time, by id."""
         fresh = {}
         for func, args, kwargs, result in self.calls:
             args, kwargs = tree_map_only(
@@ -43,6 +44,7 @@ class Recording(TorchDispatchMode):
             )
             again = func(*args, **kwargs)
             fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(again), strict=True))
+        return fresh
 
 
 @contextlib.contextmanager

@@ -9,8 +9,16 @@ from torch.nn import functional
 
 import compiled_optim as co
 from tests.capture.replay import no_host_sync
+from tests.capture.simulation import simulate_graphs
 from tests.support import assert_identical, assert_matches, snapshot
 from tests.table import BY_NAME, MAIN, over
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if request.param == "simulated":
+        simulate_graphs(monkeypatch)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 
 def batch(number, device, size=8):
@@ -136,9 +144,11 @@ def test_no_change_makes_a_stale_step(change, device):
     assert_same(ours, plain)
 
 
-@pytest.mark.cuda
-def test_unchanged_steps_are_replays():
-    trainer, calls = Trainer(BY_NAME["adamw"], torch.device("cuda"), helper=True), []
+@pytest.mark.parametrize(
+    "device", ["simulated", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+def test_unchanged_steps_are_replays(device):
+    trainer, calls = Trainer(BY_NAME["adamw"], device, helper=True), []
     trainer.model.register_forward_hook(lambda *_: calls.append(1))
     trainer.run(range(6))
     resume(trainer)
@@ -192,6 +202,9 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.xdist_group("Adam")
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
 @pytest.mark.parametrize("part", ["step", "model"])
 def test_the_step_works_inside_and_beside_a_users_torch_compile(part, device):
     ours, plain = (Trainer(BY_NAME["adamw"], device, False, False, True) for _ in range(2))

@@ -21,7 +21,7 @@ def replayed_and_ordinary(config, build, dtype=torch.float32):
     for _ in range(2):
         params = make_params([*SHAPES, (37, 33)], dtype)
         runs.append(StaticRun(config, build(config.groups(params)), params, missing=[1]))
-        runs[-1].ordinary([0])
+        getattr(runs[-1].opt, "prepare", runs[-1].step)()
     replayed, ordinary = runs
     sync = getattr(replayed.opt, "sync_hyperparameters", lambda: None)
 
