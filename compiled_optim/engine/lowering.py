@@ -154,9 +154,7 @@ class _Builder:
         if scope(node) != self._kind:
             context.exports[node] = min(context.exports.get(node, self._level), self._level)
             if scope(node) == "column":
-                return self._call(
-                    tile_ops.pick, self._exported(node), self._argument(Ref("member"))
-                )
+                return self._exported(node)[self._argument(Ref("member"))]
             return self._call(tile_ops.spread, self._exported(node), self._argument(Ref("owner")))
         if node.op == "placeholder":
             return self._load(node.meta["ref"])

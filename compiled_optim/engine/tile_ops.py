@@ -5,8 +5,8 @@ from torch import Tensor
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
-    """`values[index]`. The clamp tells Inductor to leave out its code for negative indices."""
-    return values[index.clamp(min=0)]
+    """`values[index]`, without the code for negative indices that Inductor would loop over."""
+    return values.gather(0, index.long())
 
 
 def spread(per_tensor: Tensor, owner: Tensor) -> Tensor:
