@@ -58,10 +58,11 @@ class Plan:
         self.is_plain = not self.is_distributed and not any(map(Tensor.is_complex, self._members))
         self._placed = [tensor.detach() for tensor in self._locals()]
         self._addresses = list(map(Tensor.data_ptr, self._placed))
-        self._rota = Rota(len(self._members))
         self._solos = [slot for slot in self.slots.values() if slot.alone]
         writes_weights = recipe.rule is not keep_gradient
         self._roll_call = self._enrol() if compiled and writes_weights else None
+        # After a roll call, `fits` is asked only if something is unusual, so it checks everything.
+        self._rota = Rota(0 if self._roll_call else len(self._members))
         holds = self._roll_call.state_holds if self._roll_call else state_holds
         self.windows = StateWindows(list(self.slots.values()), job.state, holds)
         self.was_captured = False

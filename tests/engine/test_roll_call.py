@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.engine import geometry, pack, plan, private, roll_call
+from compiled_optim.engine import geometry, pack, plan, private, roll_call, rota
 from tests.support import assert_identical, make_grads, make_params, snapshot
 from tests.table import set_grads
 
 pytestmark = pytest.mark.xdist_group("Adam")
-SHAPES = [(4, 4), (7,), (), (0, 3), (2, 3, 2, 2), (40, 33)] + [(3, 5)] * 40
+SHAPES = [(4, 4), (7,), (), (0, 3), (2, 3, 2, 2), (40, 33)] + [(3, 5)] * 70
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def run(change):
         opt.zero_grad()
         if step == 2 and change in BEFORE_GRADIENTS:
             BEFORE_GRADIENTS[change](params, opt)
-        set_grads(params, make_grads(params, step, [] if params[-1].requires_grad else [45]))
+        set_grads(params, make_grads(params, step, [] if params[-1].requires_grad else [75]))
         if step == 2 and change in AFTER_GRADIENTS:
             AFTER_GRADIENTS[change](params, opt)
         versions = {p: p._version for p in params if p.grad is not None}
@@ -65,6 +65,7 @@ def run(change):
 def test_it_notices(change, monkeypatch):
     native = run(change)
     monkeypatch.setattr(plan, "library", lambda: None)
+    monkeypatch.setattr(rota, "CHECKED_PER_STEP", 1000)
     assert_identical(native, run(change))
 
 
