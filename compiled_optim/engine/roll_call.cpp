@@ -79,7 +79,7 @@ extern "C" int holds(PyObject* state, PyObject* values) {
   PyObject *entry, *value;
   Py_ssize_t seen = 0;
   for (Py_ssize_t outer = 0; PyDict_Next(state, &outer, nullptr, &entry);) {
-    if (!PyDict_Check(entry)) return 0;
+    if (!PyDict_Check(entry)) continue;
     for (Py_ssize_t inner = 0; PyDict_Next(entry, &inner, nullptr, &value); ++seen) {
       if (seen == PyList_GET_SIZE(values) || PyList_GET_ITEM(values, seen) != value) return 0;
     }

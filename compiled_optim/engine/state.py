@@ -173,7 +173,8 @@ class StateWindows:
 
 
 def _values_of(state: State) -> list[Any]:
-    return list(chain.from_iterable(map(dict.values, state.values())))
+    entries = (entry for entry in state.values() if isinstance(entry, dict))
+    return list(chain.from_iterable(map(dict.values, entries)))
 
 
 def state_holds(state: State, values: list[Any]) -> bool:
