@@ -22,8 +22,8 @@ def read_master(x: Recorder, dtype: torch.dtype) -> Tensor:
     """
     master = x.declare("master_weight", StateSpec("element", optional=True))
     info = torch.finfo(dtype)
-    half_gap = _binade(x.weight).clamp(min=info.smallest_normal) * (info.eps / 2)
-    return torch.where((master - x.weight).abs() <= half_gap, master, x.weight)
+    rounding_error = x.weight.abs().clamp(min=info.smallest_normal) * (info.eps / 2)
+    return torch.where((master - x.weight).abs() <= rounding_error, master, x.weight)
 
 
 class StochasticRounding:

@@ -42,21 +42,27 @@ class RowUpdate:
     def __init__(self, table: Cohort, hypers: Mapping[Ref, Tensor], groups: int, grad: Tensor):
         (whole,) = table.slots
         indices, values = private.sparse_entries(grad)
-        self._rows, order = indices[0].sort(stable=True)
+        self._rows = indices[0].sort().values
         # A repeated row is summed into its first copy; the others are idle, and get its result.
         self._firsts = torch.searchsorted(self._rows, self._rows)
-        self._grad = _add_rows(values.new_zeros(values.shape), self._firsts, values[order])
+        places = torch.searchsorted(self._rows, indices[0].contiguous())
+        self._grad = _add_rows(values.new_zeros(values.shape), places, values)
 
         weight = whole.weight.index_select(0, self._rows)
+        state = {
+            name: home.index_select(0, self._rows) if home.ndim else home
+            for name, home in whole.homes.items()
+        }
         part = Slot(weight, whole.ordinal, whole.group, whole.name, whole.program)
-        self._cohort = Cohort([part], hypers, groups, {}, None, table.compiled)
+        self._cohort = Cohort([part], hypers, groups, {weight: state}, None, table.compiled)
         self._cohort.select({whole.ordinal: True})
         self.program, self.vectors = table.program, self._cohort.vectors
         self.sharding = table.sharding
 
         self._pairs = [(whole.weight, part.weight)]
         for name, home in whole.homes.items():
-            part.homes[name].copy_(home.index_select(0, self._rows) if home.ndim else home)
+            if not part.homes[name].is_set_to(state[name]):
+                part.homes[name].copy_(state[name])
             self._pairs.append((home, part.homes[name]))
 
     def load(self, grads: Grads) -> None:
@@ -69,6 +75,9 @@ class RowUpdate:
         self._cohort.finish()
         for home, updated in self._pairs:
             if home.ndim:
-                home.index_copy_(0, self._rows, updated.index_select(0, self._firsts))
+                # The gradient's memory is free again, and new pages cost more than the copy.
+                spare = self._grad.to(home.dtype)
+                torch.index_select(updated, 0, self._firsts, out=spare)
+                home.index_copy_(0, self._rows, spare)
             else:
                 home.copy_(updated)
