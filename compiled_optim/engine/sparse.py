@@ -36,16 +36,25 @@ def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return target.index_add_(0, rows, values)
 
 
+def _put_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    # index_copy_ moves one element at a time, so it is given the widest that there are.
+    wide = torch.complex128
+    is_aligned = all(n % wide.itemsize == 0 for n in (values[0].nbytes, target.data_ptr()))
+    if is_aligned and target.is_contiguous() and values.is_contiguous():
+        target, values = target.flatten(1).view(wide), values.flatten(1).view(wide)
+    target.index_copy_(0, rows, values)
+
+
 class RowUpdate:
     """Stands in for the cohort of one table, and updates only the rows that a gradient lists."""
 
     def __init__(self, table: Cohort, hypers: Mapping[Ref, Tensor], groups: int, grad: Tensor):
         (whole,) = table.slots
         indices, values = private.sparse_entries(grad)
-        self._rows = indices[0].sort().values
+        self._rows, order = indices[0].sort()
         # A repeated row is summed into its first copy; the others are idle, and get its result.
         self._firsts = torch.searchsorted(self._rows, self._rows)
-        places = torch.searchsorted(self._rows, indices[0].contiguous())
+        places = torch.empty_like(order).index_copy_(0, order, self._firsts)
         self._grad = _add_rows(values.new_zeros(values.shape), places, values)
 
         weight = whole.weight.index_select(0, self._rows)
@@ -78,6 +87,6 @@ class RowUpdate:
                 # The gradient's memory is free again, and new pages cost more than the copy.
                 spare = self._grad.to(home.dtype)
                 torch.index_select(updated, 0, self._firsts, out=spare)
-                home.index_copy_(0, self._rows, spare)
+                _put_rows(home, self._rows, spare)
             else:
                 home.copy_(updated)
