@@ -15,7 +15,6 @@ from .planner import Draft, Nonzero, setting_of
 from .program import keep_gradient
 from .recipe import Job, Recipe
 from .roll_call import RollCall, library
-from .rota import Rota
 from .sharding import is_distributed
 from .state import State, StateWindows, state_holds
 
@@ -61,8 +60,6 @@ class Plan:
         self._solos = [slot for slot in self.slots.values() if slot.alone]
         writes_weights = recipe.rule is not keep_gradient
         self._roll_call = self._enrol() if compiled and writes_weights else None
-        # After a roll call, `fits` is asked only if something is unusual, so it checks everything.
-        self._rota = Rota(0 if self._roll_call else len(self._members))
         holds = self._roll_call.state_holds if self._roll_call else state_holds
         self.windows = StateWindows(list(self.slots.values()), job.state, holds)
         self.was_captured = False
@@ -76,8 +73,8 @@ class Plan:
         tensors = self._locals()
         if list(map(Tensor.data_ptr, tensors)) != self._addresses:
             return False
-        # This only finds another view at the same address, as after `p.data = p.data.t()`.
-        return self._rota.matches(Tensor.is_set_to, [True] * len(tensors), tensors, self._placed)
+        # There may be another view at the same address, as after `p.data = p.data.t()`.
+        return all(map(Tensor.is_set_to, tensors, self._placed))
 
     def gather_if_usual(self, job: Job, nonzero: Nonzero) -> Gathered | None:
         """Take the gradients by roll call, if the plan fits and the same tensors have one again."""

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -119,9 +118,9 @@ def load_native(source: str) -> ctypes.CDLL:
     return ctypes.PyDLL(built._name)
 
 
-def native_handles(tensors: Iterable[Tensor]) -> list[int]:
-    """The address of each tensor's `c10::TensorImpl`."""
-    return list(map(attrgetter("_cdata"), tensors))
+def native_handle(tensor: Tensor) -> int:
+    """The address of the tensor's `c10::TensorImpl`."""
+    return tensor._cdata
 
 
 def is_sole_user(tensor: Tensor) -> bool:

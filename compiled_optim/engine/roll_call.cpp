@@ -8,17 +8,28 @@
 
 namespace {
 
+// The head of torch's THPVariable, whose own header is slow to compile. `wraps` confirms it.
+struct PythonTensor {
+  PyObject_HEAD
+  c10::TensorImpl* impl;
+};
+
+// Looked up each time, since torch.utils.swap_tensors exchanges it.
+c10::TensorImpl* impl_of(PyObject* tensor) { return reinterpret_cast<PythonTensor*>(tensor)->impl; }
+
 struct Row {
-  c10::TensorImpl* param;
-  // Both null for a parameter without buffers; `home` alone for one whose gradient is not copied.
-  c10::TensorImpl* weight;
-  c10::TensorImpl* home;
-  // Noted once from those two, which a step then has no need to touch.
+  PyObject* param;
+  // Whether the parameter has buffers, and whether its gradient is copied to one.
+  uint64_t has_weight, has_home;
   const void* address;
   uint64_t form;
   void* home_address;
   uint64_t home_form;
 };
+
+const void* address_of(const c10::TensorImpl* tensor) {
+  return tensor->has_storage() && tensor->storage_initialized() ? tensor->data() : nullptr;
+}
 
 // A hash of the dtype, sizes and strides, or 0 unless the tensor is plain CPU memory.
 uint64_t form_of(const c10::TensorImpl* tensor) {
@@ -38,28 +49,39 @@ uint64_t form_of(const c10::TensorImpl* tensor) {
 }
 
 bool answers(const Row& row, bool& present) {
-  const auto& grad = reinterpret_cast<const at::TensorBase&>(row.param->grad());
+  c10::TensorImpl* param = impl_of(row.param);
+  const auto& grad = reinterpret_cast<const at::TensorBase&>(param->grad());
   present = grad.defined();
-  if (!row.weight) return !present;
-  if (!row.form || form_of(row.param) != row.form || row.param->data() != row.address) return false;
+  if (!row.has_weight) return !present;
+  if (!row.form || form_of(param) != row.form || param->data() != row.address) return false;
   if (!present) return true;
   const c10::TensorImpl* source = grad.unsafeGetTensorImpl();
   const uint64_t form = form_of(source);
-  if (!form || (row.home && form != row.home_form)) return false;
-  if (row.home && source->numel()) {
+  if (!form || (row.has_home && form != row.home_form)) return false;
+  if (row.has_home && source->numel()) {
     std::memcpy(row.home_address, source->data(), source->numel() * source->itemsize());
   }
-  if (!row.param->is_inference()) row.param->bump_version();
+  if (!param->is_inference()) param->bump_version();
   return true;
 }
 
 }  // namespace
 
-extern "C" void enrol(Row* rows, int64_t count) {
-  for (Row* row = rows; row < rows + count; ++row) {
-    if (row->weight && (row->form = form_of(row->weight))) row->address = row->weight->data();
-    if (row->home && (row->home_form = form_of(row->home))) {
-      row->home_address = row->home->mutable_data();
+extern "C" int wraps(PyObject* tensor, const c10::TensorImpl* impl) {
+  return impl_of(tensor) == impl;
+}
+
+// `tensors` is a list of (parameter, its weight or None, its gradient's home or None).
+extern "C" void enrol(Row* rows, PyObject* tensors) {
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tensors); ++index) {
+    PyObject* item = PyList_GET_ITEM(tensors, index);
+    PyObject *weight = PyTuple_GET_ITEM(item, 1), *home = PyTuple_GET_ITEM(item, 2);
+    Row& row = rows[index] = {PyTuple_GET_ITEM(item, 0), weight != Py_None, home != Py_None};
+    if (row.has_weight && (row.form = form_of(impl_of(weight)))) {
+      row.address = impl_of(weight)->data();
+    }
+    if (row.has_home && (row.home_form = form_of(impl_of(home)))) {
+      row.home_address = impl_of(home)->mutable_data();
     }
   }
 }
@@ -73,9 +95,15 @@ extern "C" int take(const Row* rows, int64_t count, bool* present) {
   return usual;
 }
 
-// Whether the entries of `state`, a dict of dicts, hold just the objects in the list `values`.
-extern "C" int holds(PyObject* state, PyObject* values) {
+// As `state_holds` in state.py. `state` is a dict of dicts, and the next two are lists.
+extern "C" int holds(PyObject* state, PyObject* values, PyObject* windows, const void** addresses) {
   if (!PyDict_Check(state)) return 0;
+  int in_place = 1;
+  const Py_ssize_t count = PyList_GET_SIZE(windows);
+#pragma omp parallel for reduction(& : in_place) if (count > 256)
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    in_place &= address_of(impl_of(PyList_GET_ITEM(windows, index))) == addresses[index];
+  }
   PyObject *entry, *value;
   Py_ssize_t seen = 0;
   for (Py_ssize_t outer = 0; PyDict_Next(state, &outer, nullptr, &entry);) {
@@ -84,5 +112,5 @@ extern "C" int holds(PyObject* state, PyObject* values) {
       if (seen == PyList_GET_SIZE(values) || PyList_GET_ITEM(values, seen) != value) return 0;
     }
   }
-  return seen == PyList_GET_SIZE(values);
+  return in_place && seen == PyList_GET_SIZE(values);
 }

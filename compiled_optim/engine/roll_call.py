@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from . import private
+from .state import Seen, State
 
 _ROW_FIELDS = 7
 
@@ -24,7 +25,11 @@ def library() -> ctypes.CDLL | None:
     source = resources.files(__package__).joinpath("roll_call.cpp").read_text("utf-8")
     try:
         # Its cache key must change with torch, whose structures it reads.
-        return private.load_native(f"// torch {torch.__version__}\n{source}")
+        native = private.load_native(f"// torch {torch.__version__}\n{source}")
+        probe = torch.empty(0, device="cpu")
+        if not native.wraps(ctypes.py_object(probe), ctypes.c_void_p(private.native_handle(probe))):
+            raise RuntimeError(f"torch {torch.__version__} lays its tensors out in an unknown way")
+        return native
     except Exception as error:
         cause = str(error).strip()[-300:]
         warnings.warn(
@@ -43,27 +48,18 @@ class RollCall:
         homes: Mapping[int, Tensor],
     ) -> None:
         """`weights` are as the plan found them, and `homes` take the gathered gradients."""
-        self._params, self._count = params, ctypes.c_int64(len(params))
-        self._handles = private.native_handles(params)
+        self._native, self._count = native, ctypes.c_int64(len(params))
+        # The rows point at these.
+        self._tensors = [(p, weights.get(n), homes.get(n)) for n, p in enumerate(params)]
         self._rows = (ctypes.c_uint64 * (_ROW_FIELDS * len(params)))()
-        self._rows[::_ROW_FIELDS] = [*self._handles]
-        for column, tensors in enumerate((weights, homes), 1):
-            for ordinal, handle in zip(
-                tensors, private.native_handles(tensors.values()), strict=True
-            ):
-                self._rows[ordinal * _ROW_FIELDS + column] = handle
-        self._native = native
-        native.enrol(self._rows, self._count)
+        native.enrol(self._rows, ctypes.py_object(self._tensors))
         self._present = ctypes.create_string_buffer(len(params))
 
-    def state_holds(self, state: object, values: list[object]) -> bool:
-        """Whether the entries of `state` hold just these objects, in this order."""
-        return bool(self._native.holds(ctypes.py_object(state), ctypes.py_object(values)))
+    def state_holds(self, state: State, seen: Seen) -> bool:
+        objects = map(ctypes.py_object, (state, seen.values, seen.windows))
+        return bool(self._native.holds(*objects, seen.addresses))
 
     def take(self) -> bytes | None:
         """Gather the gradients and say which parameters have one; None if anything is unusual."""
-        # torch.utils.swap_tensors would leave the rows pointing at tensors that are gone.
-        if private.native_handles(self._params) != self._handles:
-            return None
         usual = self._native.take(self._rows, self._count, self._present)
         return self._present.raw if usual else None

@@ -5,11 +5,12 @@ in their place is copied in before the next step.
 """
 
 import weakref
+from array import array
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from itertools import chain
 from numbers import Real
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +18,18 @@ from torch import Tensor
 from . import memory, private
 from .program import Program
 from .recorder import StateSpec
-from .rota import Rota
 from .sharding import distribute_like, is_distributed, local_part
 from .slot import Slot
 
 State = MutableMapping[Tensor, Any]
+
+
+class Seen(NamedTuple):
+    """All the objects in the state's entries, and where the windows among them had their memory."""
+
+    values: list[Any]
+    windows: list[Tensor]
+    addresses: bytes
 
 
 def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:
@@ -65,22 +73,16 @@ def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
 
 class StateWindows:
     def __init__(
-        self, slots: Sequence[Slot], state: State, holds: Callable[[State, list[Any]], bool]
+        self, slots: Sequence[Slot], state: State, holds: Callable[[State, Seen], bool]
     ) -> None:
         """`holds` is `state_holds`, or a faster equivalent."""
         self._slots, self._holds = slots, holds
         # What each slot has put in its entry, with the address that it had then.
         self._shown: dict[Slot, dict[str, tuple[Tensor, int]]] = {slot: {} for slot in slots}
-        self._values: list[Any] = []
-        self._windows: list[Tensor] = []
-        self._addresses: list[int] = []
         self._adopt(state, slots, buffers_are_new=True)
 
     def unchanged(self, state: State) -> bool:
-        if not self._holds(state, self._values):
-            return False
-        # This only finds a tensor that has been given other memory, as by `.data = `.
-        return self._rota.matches(Tensor.data_ptr, self._addresses, self._windows)
+        return self._holds(state, self._seen)
 
     def take_edits(self, state: State, show_again: bool) -> None:
         """Copy replaced tensors in, and reset deleted ones, without moving any buffer.
@@ -89,7 +91,7 @@ class StateWindows:
         """
         edited = [slot for slot in self._slots if self._is_edited(slot, state.get(slot.param, {}))]
         check_entries(edited, state)
-        self._values, self._windows = [], []
+        self._seen = Seen([], [], b"")
         for slot in edited:
             self._release_replaced(slot, state.get(slot.param, {}))
         self._adopt(state, edited, buffers_are_new=False)
@@ -164,12 +166,10 @@ class StateWindows:
                 shown[key] = (window, address)
 
     def _remember(self, state: State) -> None:
-        self._values = _values_of(state)
         windows = [window for shown in self._shown.values() for window, _ in shown.values()]
         self._ids = set(map(id, windows))
-        self._windows = list(map(private.local_shard, windows))
-        self._addresses = list(map(Tensor.data_ptr, self._windows))
-        self._rota = Rota(len(windows))
+        windows = list(map(private.local_shard, windows))
+        self._seen = Seen(_values_of(state), windows, _addresses_of(windows))
 
 
 def _values_of(state: State) -> list[Any]:
@@ -177,9 +177,18 @@ def _values_of(state: State) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, entries)))
 
 
-def state_holds(state: State, values: list[Any]) -> bool:
+def _addresses_of(tensors: list[Tensor]) -> bytes:
+    return array("Q", map(Tensor.data_ptr, tensors)).tobytes()
+
+
+def state_holds(state: State, seen: Seen) -> bool:
+    """Whether no entry has changed, and no window has been given other memory, as by `.data =`."""
     found = _values_of(state)
-    return len(found) == len(values) and all(map(is_, found, values))
+    return (
+        len(found) == len(seen.values)
+        and all(map(is_, found, seen.values))
+        and _addresses_of(seen.windows) == seen.addresses
+    )
 
 
 def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:

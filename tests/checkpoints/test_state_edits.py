@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from tests.engine.models import large_shape, mixed_params, refused
-from tests.support import assert_identical, assert_matches, make_params, run_steps, snapshot
+from tests.support import (
+    assert_identical,
+    assert_matches,
+    both_modes,
+    make_params,
+    run_steps,
+    snapshot,
+)
 from tests.table import over
 
 
@@ -45,6 +52,25 @@ def test_edits_take_effect(config, device, edit, large):
         run_steps(config, opt, params, [1, 2])
         edit(opt, *params, MOMENTS[config.name])
         run_steps(config, opt, params, [3, 5])
+        runs.append(opt)
+    assert_matches(*runs)
+
+
+@over(["adamw"])
+@both_modes
+@pytest.mark.parametrize("edited", ["state", "weight"])
+def test_one_edit_through_data_among_many_tensors_is_seen_at_once(config, device, compile, edited):
+    runs = []
+    for build in (lambda params: config.build(params, compile), config.build_torch):
+        params = make_params([(3, 3)] * 200, torch.float32, device)
+        opt = build(params)
+        for p in params[100:103]:
+            run_steps(config, opt, params, [1])
+            if edited == "state":
+                opt.state[p]["exp_avg"].data = torch.ones_like(p)
+            else:
+                p.data = p.data.t()
+            run_steps(config, opt, params, [3])
         runs.append(opt)
     assert_matches(*runs)
 

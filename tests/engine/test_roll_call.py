@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.engine import geometry, pack, plan, private, roll_call, rota
+from compiled_optim.engine import geometry, pack, plan, private, roll_call
 from tests.support import assert_identical, make_grads, make_params, snapshot
 from tests.table import set_grads
 
@@ -40,6 +40,10 @@ BEFORE_GRADIENTS = {
     "swapped": swap,
     "unfrozen": unfreeze,
     "state-replaced": lambda params, opt: opt.state[params[1]].update(exp_avg=torch.ones(7)),
+    "state-moved": lambda params, opt: opt.state[params[9]]["exp_avg"].set_(torch.ones(3, 5)),
+    "state-swapped": lambda params, opt: torch.utils.swap_tensors(
+        opt.state[params[9]]["exp_avg"], torch.ones(3, 5)
+    ),
     "state-deleted": lambda params, opt: opt.state.pop(params[5]),
 }
 
@@ -65,7 +69,6 @@ def run(change):
 def test_it_notices(change, monkeypatch):
     native = run(change)
     monkeypatch.setattr(plan, "library", lambda: None)
-    monkeypatch.setattr(rota, "CHECKED_PER_STEP", 1000)
     assert_identical(native, run(change))
 
 
