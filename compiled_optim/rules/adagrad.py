@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common import descent_gradient
+from .common import decayed, descent_gradient
 from .step import FullStep, Step
 
 
@@ -25,7 +25,7 @@ def delta_adagrad(x: FullStep) -> Tensor:
 
 
 def _gradient(x: Step) -> Tensor:
-    return descent_gradient(x) + x.hyper("weight_decay") * x.weight
+    return decayed(descent_gradient(x), x.weight, x.hyper("weight_decay"))
 
 
 def _squares(x: Step) -> Tensor:

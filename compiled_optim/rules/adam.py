@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common import average, descent_gradient
+from .common import average, decayed, descent_gradient
 from .step import Step
 
 
@@ -14,7 +14,7 @@ def adam(x: Step) -> Tensor:
     if x.option("decoupled_weight_decay"):
         p = p * (1 - lr * decay)
     else:
-        g = g + decay * p
+        g = decayed(g, p, decay)
 
     m = average(x.state("exp_avg"), g, beta1)
     v = average(x.state("exp_avg_sq"), g * g, beta2)

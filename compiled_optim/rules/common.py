@@ -10,6 +10,11 @@ def descent_gradient(x: Step) -> Tensor:
     return -x.grad if x.option("maximize") else x.grad
 
 
+def decayed(g: Tensor, p: Tensor, decay: Tensor) -> Tensor:
+    """`g + decay·p`. Without decay, a weight of −inf, such as a masked logit, gives no NaN."""
+    return g + decay * torch.where(decay == 0, 0.0, p)
+
+
 def average(old: Tensor, new: Tensor, beta: Tensor) -> Tensor:
     """One update of an exponential moving average."""
     return beta * old + (1 - beta) * new

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common import average
+from .common import average, decayed
 from .step import FullStep, Step
 
 
@@ -40,4 +40,4 @@ def adalite(x: FullStep) -> Tensor:
 
 
 def _descend(x: Step, u: Tensor) -> Tensor:
-    return x.weight - x.hyper("lr") * (u + x.hyper("decay") * x.weight)
+    return x.weight - x.hyper("lr") * decayed(u, x.weight, x.hyper("decay"))

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .common import descent_gradient
+from .common import decayed, descent_gradient
 from .step import FullStep
 
 
 def sgd(x: FullStep) -> Tensor:
-    g = descent_gradient(x) + x.hyper("weight_decay") * x.weight
+    g = decayed(descent_gradient(x), x.weight, x.hyper("weight_decay"))
 
     if x.ever_nonzero("momentum"):
         momentum, old = x.hyper("momentum"), x.state("momentum_buffer")
