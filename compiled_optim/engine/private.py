@@ -138,6 +138,15 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def wrap_shard(local: Tensor, like: Any) -> Tensor:
+    """A DTensor over this very memory; `from_local` would copy an offloaded shard to the GPU."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(like.shape, like.stride(), local.dtype)
+    return DTensor(local, DTensorSpec(like.device_mesh, like.placements, meta), requires_grad=False)
+
+
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor, without the host read of coalescing it."""
     return tensor._indices(), tensor._values()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import private
-from .geometry import Form, contiguous_strides
+from .geometry import Form
 
 
 def is_distributed(tensor: Any) -> bool:
@@ -20,12 +20,19 @@ class Sharding(NamedTuple):
 
     def add_shards(self, sums: Tensor) -> None:
         for dim in self.split:
-            dist.all_reduce(sums, group=self.mesh.get_group(dim))
+            self._all_reduce(sums, dist.ReduceOp.SUM, dim)
 
     def agree_across_replicas(self, values: Tensor) -> None:
         for dim in range(self.mesh.ndim):
             if dim not in self.split and self.mesh.size(dim) > 1:
-                dist.all_reduce(values, dist.ReduceOp.MAX, group=self.mesh.get_group(dim))
+                self._all_reduce(values, dist.ReduceOp.MAX, dim)
+
+    def _all_reduce(self, values: Tensor, op: Any, dim: int) -> None:
+        # Offloaded shards are on the CPU, where the backend of a CUDA mesh cannot reach them.
+        sent = values.to(self.mesh.device_type) if values.is_cpu else values
+        dist.all_reduce(sent, op, group=self.mesh.get_group(dim))
+        if sent is not values:
+            values.copy_(sent)
 
 
 def sharding_of(param: Any, form: Form, name: str) -> Sharding | None:
@@ -62,11 +69,4 @@ def local_part(value: Any, param: Any) -> Tensor:
 
 
 def distribute_like(local: Tensor, param: Any) -> Tensor:
-    if not is_distributed(param):
-        return local
-    from torch.distributed.tensor import DTensor
-
-    shape, mesh = param.shape, param.device_mesh
-    return DTensor.from_local(
-        local, mesh, param.placements, shape=shape, stride=contiguous_strides(shape)
-    )
+    return private.wrap_shard(local, param) if is_distributed(param) else local
