@@ -56,8 +56,9 @@ class Batch(ABC):
     # The first tile of each slot, and the number of tiles in all.
     first_tiles: list[int]
     tiles: int
-    # Whether any of the slots has a gradient, and whether all have.
-    active = complete = False
+    # Which of the slots have a gradient, and whether all have.
+    present: Sequence[bool] = ()
+    complete = False
 
     def __init__(self, slots: Sequence[Slot], first: int, compiled: bool) -> None:
         self.slots, self.first = slots, first

@@ -62,9 +62,9 @@ class Cohort:
         """Say, by ordinal, which parameters have a gradient from now on."""
         self._present = [present[slot.ordinal] for slot in self.slots]
         for batch in self.batches:
-            flags = self._present[batch.first : batch.first + len(batch.slots)]
-            batch.active, batch.complete = any(flags), all(flags)
-        self._running = [batch for batch in self.batches if batch.active]
+            batch.present = self._present[batch.first : batch.first + len(batch.slots)]
+            batch.complete = all(batch.present)
+        self._running = [batch for batch in self.batches if any(batch.present)]
 
     def load(self, grads: Grads) -> None:
         if self._has_work():

@@ -66,7 +66,9 @@ class Pack(Batch):
     def load(self, grads: Grads) -> None:
         if not isinstance(grads, Gathered):
             self._gather(grads)
-        weights = [(self._weights[index], self.slots[index].weight) for index in self._borrowed]
+        # Writing the others back would tell autograd that they have changed.
+        updated = (index for index in self._borrowed if self.present[index])
+        weights = [(self._weights[index], self.slots[index].weight) for index in updated]
         memory.copy_pairs(weights)
         if self.program.target == "grad":
             self._written = self._with_grads(self._grads, range(len(self.slots)), grads)
