@@ -32,8 +32,9 @@ def load(
     entries = read_entries(engine, job._replace(groups=merged), checkpoint, optional)
 
     with torch.inference_mode(False), torch.no_grad():
+        filled: dict[Tensor, float] = {}
         for group, saved in zip(job.groups, options, strict=True):
-            group.update({key: _keep_form(group.get(key), value) for key, value in saved.items()})
+            group.update({k: _keep_form(group.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
             number.fill_(options[0].get(name, 0))
         job.state.clear()
@@ -43,7 +44,8 @@ def load(
         plan = engine.plan
         if plan is not None and engine.fits(job._replace(transforms=plan.transforms)):
             engine.take_edits(job)
-            engine.push(job)
+            if not any(map(_has_overshot, job.groups)):
+                engine.push(job)
             if not plan.covers([bool(job.state.get(param)) for param in plan.params]):
                 engine.plan = None
         else:
@@ -121,17 +123,27 @@ def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> lis
                 f"and {len(group['params'])} in the optimizer"
             )
         options.append(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
-        engine.recipe.check_group({**group, **options[-1]})
+        merged = {**group, **options[-1]}
+        engine.recipe.check_group({**merged, "lr": 0.0} if _has_overshot(merged) else merged)
     for name in engine.carried:
         if not isinstance(options[0].get(name, 0), Real):
             raise ValueError(f"the checkpoint's {name!r} is not a number: {options[0][name]!r}")
     return options
 
 
-def _keep_form(live: Any, saved: Any) -> Any:
+def _has_overshot(group: Group) -> bool:
+    """A finished schedule can leave lr below 0. That loads, and only a step refuses it."""
+    return isinstance(group.get("lr"), Real) and group["lr"] < 0
+
+
+def _keep_form(live: Any, saved: Any, filled: dict[Tensor, float]) -> Any:
     """The saved value as the user keeps it: in the same tensor, or as a float."""
     if isinstance(live, Tensor) and isinstance(saved, Tensor | Real):
-        return live.fill_(float(saved)) if live.numel() == 1 else saved
+        if live.numel() != 1:
+            return saved
+        # Groups share the constructor's tensor, which can hold only one of their values.
+        is_free = filled.setdefault(live, float(saved)) == float(saved)
+        return (live if is_free else live.clone()).fill_(float(saved))
     if isinstance(live, Real) and isinstance(saved, Tensor) and saved.numel() == 1:
         return saved.item()
     if (
@@ -139,7 +151,7 @@ def _keep_form(live: Any, saved: Any) -> Any:
         and isinstance(saved, tuple | list)
         and len(live) == len(saved)
     ):
-        return type(live)(map(_keep_form, live, saved))
+        return type(live)(_keep_form(*pair, filled) for pair in zip(live, saved, strict=True))
     return saved
 
 

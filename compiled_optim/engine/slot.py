@@ -94,7 +94,8 @@ def check_dtype(param: Tensor, name: str, allow_complex: bool) -> None:
         raise TypeError(f"{name} is complex ({param.dtype}), which this optimizer does not support")
     if param.dtype.to_real() not in _DTYPES:
         raise TypeError(
-            f"{name} has dtype {param.dtype}; only floating-point tensors can be trained"
+            f"{name} has dtype {param.dtype}, which cannot be trained; leave such weights out, "
+            "as by [p for p in model.parameters() if p.requires_grad]"
         )
 
 

@@ -196,7 +196,9 @@ def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
         home.fill_(value)
     elif spec.per == "element":
         source = memory.as_real(local_part(value.to_dense() if value.is_sparse else value, param))
-        if source.data_ptr() != home.data_ptr() or source.stride() != home.stride():
-            home.copy_(source)
+        offset = source.data_ptr() - home.data_ptr()
+        if offset or source.stride() != home.stride():
+            # It may be another view of the same memory, such as the transpose.
+            home.copy_(source.clone() if 0 <= offset < home.nbytes else source)
     else:
         home.copy_(private.local_shard(value).detach().reshape(home.shape))

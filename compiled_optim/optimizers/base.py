@@ -62,6 +62,16 @@ class BaseOptimizer(Optimizer):
         engine, job = self._engine_and_job()
         engine.prepare(job)
 
+    def release_buffers(self) -> None:
+        """Let go of weights and state, so that offloading or deleting them frees their memory.
+
+        No value changes, and the next step builds the buffers again. Those that a CUDA graph has
+        captured stay.
+        """
+        engine, _ = self._engine_and_job()
+        if engine.plan is not None and not engine.plan.was_captured:
+            engine.plan = None
+
     def sync_hyperparameters(self) -> None:
         """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
         engine, job = self._engine_and_job()

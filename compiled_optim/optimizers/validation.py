@@ -14,6 +14,8 @@ _NON_NEGATIVE = {
     *("initial_accumulator_value", "clamp_value", "min_scale", "grad_clip", "beta_decay"),
 }
 _FRACTIONS = {"betas", "momentum_beta"}
+# A schedule that subtracts its way to 0 can end this far below it.
+_ROUNDING = 1e-9
 _OPTIMIZER_WIDE = ("compile", "max_grad_norm", "skip_nonfinite", "fused_unscale")
 
 
@@ -57,6 +59,8 @@ def check_options(group: Mapping[str, Any], defaults: Mapping[str, Any], read: b
                 check_number(f"betas[{index}]", beta, below=1, read=read)
         elif value is None and default is None:
             continue
+        elif name == "lr" and not read and isinstance(value, float) and value > -_ROUNDING:
+            check_number(name, abs(value))
         elif name in _NON_NEGATIVE or name in _FRACTIONS:
             check_number(name, value, below=1 if name in _FRACTIONS else None, read=read)
         elif isinstance(default, float):
@@ -74,4 +78,7 @@ def refuse_optimizer_wide(group: Mapping[str, Any], compile: bool | None) -> Non
     for name in _OPTIMIZER_WIDE:
         # ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
         if name in group and not (name == "compile" and group[name] is compile):
-            raise ValueError(f"{name} holds for the whole optimizer: pass it to the constructor")
+            raise ValueError(
+                f"{name} holds for the whole optimizer: pass it to the constructor, and not "
+                "through ZeroRedundancyOptimizer, whose ranks each see a part of the gradients"
+            )

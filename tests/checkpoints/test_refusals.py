@@ -27,7 +27,7 @@ DAMAGE = {
     "no 'betas'": lambda saved: saved["param_groups"][1].pop("betas"),
     "no 'params'": lambda saved: saved["param_groups"][1].pop("params"),
     "no 'state'": lambda saved: saved.pop("state"),
-    "lr must be": group(lr=-1.0),
+    "lr must be": group(lr=float("nan")),
     "format_version 1000.*upgrade": group(format_version=1000),
 }
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.checkpoints.files import through_file, to_bytes
-from tests.engine.models import mixed_params
+from tests.engine.models import mixed_params, refused
 from tests.support import (
     assert_identical,
     assert_matches,
@@ -129,3 +129,36 @@ def test_a_checkpoint_costs_only_its_own_bytes(config, device):
     # Pickle's own bookkeeping varies by a few bytes.
     assert len(to_bytes(state)) <= len(to_bytes(clones)) + 128
     assert len(to_bytes(state[0])) <= len(to_bytes(clones[0])) + 128
+
+
+@over(["adamw"])
+def test_groups_that_share_a_tensor_lr_each_get_their_own_value(config, device):
+    lr = torch.tensor(0.5, device=device)
+    params = make_params(device=device)
+    saved = config.build_torch([{"params": params[:2]}, {"params": params[2:], "lr": 0.25}], lr=1)
+    opt = config.build([{"params": params[:2]}, {"params": params[2:]}], lr=lr)
+    opt.load_state_dict(saved.state_dict())
+    assert [group["lr"] for group in opt.param_groups] == [1, 0.25]
+    assert opt.param_groups[0]["lr"] is lr
+
+
+@over(["adamw"])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_the_last_checkpoint_of_a_schedule_that_ends_below_zero(config, device, prepared):
+    params = make_params(device=device)
+    opt = config.build(params)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, 10, anneal_strategy="linear")
+    for step in range(10):
+        config.step(opt, params, make_grads(params, step))
+        scheduler.step()
+    assert opt.param_groups[0]["lr"] < -1e-3
+
+    resumed = config.build(clone_params(params))
+    if prepared:
+        resumed.prepare()
+    resumed.load_state_dict(through_file(opt.state_dict()))
+    with refused(resumed, ValueError, "lr must be at least 0"):
+        config.step(resumed, params_of(resumed), make_grads(params, 0))
+    for each in (opt, resumed):
+        run_steps(config, each, params_of(each), [1])
+    assert_identical(snapshot(resumed), snapshot(opt))

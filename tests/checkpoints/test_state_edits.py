@@ -4,6 +4,7 @@ import collections
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.engine.models import large_shape, mixed_params, refused
 from tests.support import (
@@ -11,6 +12,7 @@ from tests.support import (
     assert_matches,
     both_modes,
     make_params,
+    params_of,
     run_steps,
     snapshot,
 )
@@ -120,3 +122,38 @@ def test_state_of_the_wrong_shape_is_refused(config, device):
     opt.state[params[0]]["exp_avg"] = torch.ones(3, device=device)
     with refused(opt, ValueError, "'exp_avg' of parameter 0"):
         opt.step()
+
+
+@over(["adamw"])
+def test_state_replaced_by_its_own_transpose(config, device):
+    (p,) = params = make_params([(5, 5)], device=device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    turned = opt.state[p]["exp_avg"] = opt.state[p]["exp_avg"].t()
+    expected = turned.clone()
+    opt.prepare()
+    assert_identical(opt.state[p]["exp_avg"], expected)
+
+
+@over(["adamw", "lars-adamw"])
+def test_offloading_frees_the_memory_and_loses_nothing(config, device):
+    def move(opt, to):
+        for p in params_of(opt):
+            p.data = p.data.to(to, copy=True)
+            opt.state[p] = {key: value.to(to, copy=True) for key, value in opt.state[p].items()}
+
+    opt, undisturbed = (config.build(mixed_params(device)) for _ in range(2))
+    for each in (opt, undisturbed):
+        run_steps(config, each, params_of(each), [1])
+    cohorts = opt._engine_and_job()[0].plan.cohorts
+    buffers = [t for cohort in cohorts for batch in cohort.batches for t in batch.buffers.values()]
+    memory = [StorageWeakRef(buffer.untyped_storage()) for buffer in buffers]
+    del cohorts, buffers
+
+    opt.release_buffers()
+    move(opt, "cpu")
+    assert memory and all(storage.expired() for storage in memory)
+    move(opt, device)
+    for each in (opt, undisturbed):
+        run_steps(config, each, params_of(each), [2, 3])
+    assert_identical(snapshot(opt), snapshot(undisturbed))

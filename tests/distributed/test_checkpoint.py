@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
+import compiled_optim as co
 from tests.distributed.common import (
     assert_all_near,
     each,
@@ -22,7 +23,15 @@ from tests.distributed.common import (
     train,
 )
 from tests.distributed.ranks import one_worker
-from tests.support import assert_identical, make_grads, make_params, run_steps, snapshot
+from tests.support import (
+    assert_identical,
+    assert_matches,
+    make_grads,
+    make_params,
+    run_steps,
+    scale_lr,
+    snapshot,
+)
 from tests.table import MAIN
 
 pytestmark = [one_worker, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -35,10 +44,10 @@ def save(model, opt, path, options=None):
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path)
 
 
-def load(model, opt, path, options=None):
+def load(model, opt, path, options=None, planner=None):
     weights, state = get_state_dict(model, opt, options=options)
     saved = {"model": weights, "optimizer": state}
-    dcp.load(saved, checkpoint_id=path)
+    dcp.load(saved, checkpoint_id=path, planner=planner)
     set_state_dict(
         model,
         opt,
@@ -152,3 +161,28 @@ def test_the_count_of_skipped_steps_resumes(config, tmp_path):
     _, model, resumed = start_alone(config, seed=1, skip_nonfinite=True)
     load(model, resumed, tmp_path)
     assert resumed.skipped_steps == 1
+
+
+@pytest.mark.parametrize("way", ["load-then-convert", "partial-load"])
+@each(["adamw"])
+def test_a_checkpoint_of_torchs_optimizer_resumes(config, way, tmp_path):
+    def start_torch(seed):
+        params = make_params(seed=seed)
+        opt = config.build_torch(params)
+        scale_lr(opt, 1)
+        return params, nn.ParameterList(params), opt
+
+    params, model, opt = start_torch(seed=0)
+    run_steps(config, opt, params, [1, 3])
+    save(model, opt, tmp_path)
+    run_steps(config, opt, params, [2, 5])
+
+    params, model, resumed = start_torch(seed=1)
+    if way == "partial-load":
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        load(model, co.convert(resumed, compile=False), tmp_path, planner=planner)
+    else:
+        load(model, resumed, tmp_path)
+        co.convert(resumed, compile=False)
+    run_steps(config, resumed, params, [2, 5])
+    assert_matches(resumed, opt)

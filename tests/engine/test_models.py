@@ -259,3 +259,50 @@ def test_momentum_that_starts_after_a_pause(config, device):
     for step, (momentum, missing) in enumerate([(0.9, [1]), (0.0, []), (0.5, [])]):
         pair.set(momentum=momentum)
         pair.step(make_grads(pair.params, step, missing))
+
+
+@over(["sgd-plain"])
+def test_one_of_many_equal_tensors_is_pruned_in_place(config, device):
+    runs = []
+    for build in (config.build, config.build_torch):
+        params = make_params([(16, 16)] * 100, device=device)
+        opt = build(params)
+        for p in params[20:23]:
+            run_steps(config, opt, params, [1])
+            p.data = p.data[:8]
+        run_steps(config, opt, params, [1])
+        runs.append(opt)
+    assert_matches(*runs)
+
+
+@over(["sgd", "adam", "adamw", "adagrad", "lamb", "overlap-sgd"])
+def test_a_masked_logit_stays_masked_without_decay(config, device):
+    (p,) = make_params([(4,)], device=device)
+    p.data[1] = -torch.inf
+    before = p.detach().clone()
+    opt = config.build([p], **{"decay" if config.in_backward else "weight_decay": 0.0})
+    config.step(opt, [p], [torch.ones_like(p)])
+    assert p[1] == -torch.inf
+    assert (p < before).sum() == 3
+
+
+@over(["adamw"])
+def test_one_head_steps_while_the_other_awaits_its_backward(config, device):
+    heads = make_params([(3, 3)] * 2, device=device)
+    opt = config.build(heads)
+    for _ in range(2):
+        for loss in [(head * head).sum() for head in heads]:
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    assert [opt.state[head]["step"] for head in heads] == [2, 2]
+
+
+@over(["sgd-plain"])
+def test_a_schedule_may_miss_zero_by_rounding(config, device):
+    params = make_params(device=device)
+    opt = config.build(params)
+    opt.param_groups[0]["lr"] = 0.3 - 0.1 - 0.1 - 0.1
+    assert opt.param_groups[0]["lr"] < 0
+    config.step(opt, params, make_grads(params, 0))
+    torch.testing.assert_close(params, make_params(device=device), rtol=0, atol=1e-15)
