@@ -39,14 +39,13 @@ class Launch:
         }
 
     def __call__(self, late: Mapping[Ref, Tensor] | None = None) -> None:
-        arguments = self._arguments
+        # A copy: the kernel empties it, and no gradient may be kept alive after the step.
+        arguments = self._arguments.copy()
         if late:
-            # A copy, so that no gradient is kept alive after the step.
-            arguments = arguments.copy()
             for ref, operand in late.items():
                 if ref in self._places:
                     arguments[self._places[ref]] = operand
-        self._function(*arguments)
+        self._function(arguments)
 
 
 class Batch(ABC):

@@ -33,7 +33,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Kernel:
-    function: Callable[..., Any]
+    function: Callable[[list[Any]], Any]
     # For each argument, the operand that it is, and the dimension if it is only that one's size.
     arguments: tuple[tuple[int, int | None], ...]
 
@@ -52,7 +52,8 @@ def compile_count() -> int:
 
 def get_kernel(source: Source, device: torch.device, compiled: bool) -> Kernel:
     if not compiled:
-        return Kernel(source.function, tuple((i, None) for i in range(len(source.operands))))
+        operands = tuple((i, None) for i in range(len(source.operands)))
+        return Kernel(lambda arguments: source.function(*arguments), operands)
     with _lock:
         if (source, device) not in _compiled:
             _compiled[source, device] = _compile(source, device)

@@ -57,14 +57,17 @@ def compile_unguarded(
     dynamic_dims: Sequence[Iterable[int]],
     *,
     threaded: bool,
-) -> tuple[Callable[..., Any], list[Tensor | int]]:
+) -> tuple[Callable[[list[Any]], Any], list[Tensor | int]]:
     """Compile with torch.compile, and return Inductor's callable with the arguments it took.
 
-    Calling that directly skips Dynamo's guards, which cost more than a small kernel and would
-    recompile for sizes 0 and 1, storage offsets, autocast and the thread count. The caller
-    vouches for dtypes, contiguity and alignment in their place.
+    The callable takes them as one list, which it empties. Calling it directly skips AOTAutograd's
+    wrappers and Dynamo's guards, which cost more than a small kernel and would recompile for sizes
+    0 and 1, storage offsets, autocast and the thread count. The caller vouches for dtypes,
+    contiguity and alignment in their place.
     """
-    from torch import _dynamo, _inductor
+    from torch import _dynamo
+    from torch._functorch import config as aot_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     options: dict[str, Any] = {
         # Choices made by timing would let two runs, or two ranks, sum in different orders.
@@ -89,13 +92,20 @@ def compile_unguarded(
         # Inductor would keep a long expression's parts in whole tensors between separate loops.
         limits = ("reads", "opcount", "acc_reads")
         options.update({f"realize_{limit}_threshold": 1000 for limit in limits})
-    results = []
+    results: list[tuple[Any, list[Tensor | int]]] = []
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         taken = [item if isinstance(item, Tensor) else item.node.hint for item in inputs]
-        compiled = _inductor.compile(graph, inputs, options)
-        results.append((compiled, taken))
-        return compiled
+
+        def generate(aten: torch.fx.GraphModule, aten_inputs: Any, **keywords: Any) -> Any:
+            if aten.graph.output_node().all_input_nodes or len(aten_inputs) != len(inputs):
+                raise RuntimeError("AOTAutograd has moved a part of the kernel into its wrappers")
+            results.append((compile_fx_inner(aten, aten_inputs, **keywords), taken))
+            return results[-1][0]
+
+        # A hit in this cache would skip `generate`. Inductor's own cache still serves.
+        with aot_config.patch(enable_autograd_cache=False):
+            return compile_fx(graph, inputs, generate, options)
 
     for example, dims in zip(examples, dynamic_dims, strict=True):
         _dynamo.mark_dynamic(example, list(dims))
@@ -103,7 +113,7 @@ def compile_unguarded(
     if not results:
         raise RuntimeError("torch.compile is switched off, as by TORCHDYNAMO_DISABLE or a stance")
     compiled, taken = results.pop()
-    return compiled, taken
+    return compiled.current_callable, taken
 
 
 def load_native(source: str) -> ctypes.CDLL:
