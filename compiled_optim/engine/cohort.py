@@ -45,18 +45,18 @@ class Cohort:
         for sums in self._sums.values():
             self.vectors.update(sums.totals)
         self._terms: dict[int, list[Tensor]] = {}
-        self._carries = bool(self.program.named("carried"))
         self._decisions: dict[int, Launch] = {}
         for number, stage in enumerate(self.program.stages):
             self._bind(number, stage)
         # Passes with no decision between them run batch by batch, while its data is in cache.
         phases = groupby(range(len(self.program.stages)), self._decisions.__contains__)
         self._phases = [(decides, list(numbers)) for decides, numbers in phases]
-        self._present: list[bool] = []
+        # Whether it takes part in a step in which none of its tensors has a gradient.
+        self.always_runs = bool(self._terms or self.program.named("carried"))
         self._mask = self._pushed_mask = self.vectors[ACTIVE]
         self._captured_masks: list[Tensor] = []
         self._pushed_present = [True] * len(self.slots)
-        self._running: list[Batch] = []
+        self.select({slot.ordinal: True for slot in self.slots})
 
     def select(self, present: Sequence[bool] | Mapping[int, bool]) -> None:
         """Say, by ordinal, which parameters have a gradient from now on."""
@@ -67,15 +67,12 @@ class Cohort:
         self._running = [batch for batch in self.batches if any(batch.present)]
 
     def load(self, grads: Grads) -> None:
-        if self._has_work():
-            self._choose_mask()
+        self._choose_mask()
         for batch in self._running:
             batch.load(grads)
 
     def run(self) -> Iterator[list[Tensor]]:
         """Run the stages, pausing wherever terms must be summed with those of other cohorts."""
-        if not self._has_work():
-            return
         for decides, numbers in self._phases:
             if not decides:
                 jobs = [partial(batch.run, numbers) for batch in self._running]
@@ -91,9 +88,6 @@ class Cohort:
     def finish(self) -> None:
         for batch in self._running:
             batch.finish()
-
-    def _has_work(self) -> bool:
-        return bool(self._running or self._terms or self._carries)
 
     def _choose_mask(self) -> None:
         """Masks are never written twice, so a graph keeps the one that it was captured with."""

@@ -119,7 +119,7 @@ class Engine:
         assert plan is not None
         if present is not plan.present and present != plan.present:
             plan.select(present, job.state)
-        runners: list[Runner] = list(plan.cohorts)
+        runners: list[Runner] = list(plan.running)
         if not plan.is_plain:
             for ordinal, slot in plan.slots.items():
                 if present[ordinal] and ordinal not in sparse:
@@ -144,8 +144,6 @@ class Engine:
         """Update the only tensor of a cohort, from a dense gradient."""
         assert self.plan is not None
         (slot,) = cohort.slots
-        cohort.select({slot.ordinal: True})
-        self.plan.present = None
         self.plan.windows.show(job.state, [slot])
         run_in_lockstep([cohort], {slot.ordinal: memory.as_real(grad)})
         torch.autograd.graph.increment_version(slot.param)

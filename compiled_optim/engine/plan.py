@@ -64,6 +64,7 @@ class Plan:
         self.windows = StateWindows(list(self.slots.values()), job.state, holds)
         self.was_captured = False
         self.present: list[bool] | None = None
+        self.running: list[Cohort] = []
         self.updated: list[Tensor] = []
 
     def fits(self, job: Job, nonzero: Nonzero) -> bool:
@@ -104,7 +105,12 @@ class Plan:
 
     def select(self, present: list[bool], state: State) -> None:
         """Say, by ordinal, which parameters have a gradient from now on."""
-        for cohort in self.cohorts:
+        self.running = [
+            cohort
+            for cohort in self.cohorts
+            if cohort.always_runs or any(present[slot.ordinal] for slot in cohort.slots)
+        ]
+        for cohort in self.running:
             cohort.select(present)
         self.windows.show(state, (slot for n, slot in self.slots.items() if present[n]))
         self.present, self.updated = present, list(compress(self.params, present))

@@ -21,6 +21,7 @@ class Solo(Batch):
         self._slot, self._order = slot, memory_order(weight)
         self._grad: Tensor | None = None
         self._given_grad: Tensor | None = None
+        self._grad_spans: dict[Span, Tensor] = {}
 
         self.buffers[WEIGHT] = weight
         for name, spec in program.states.items():
@@ -46,6 +47,8 @@ class Solo(Batch):
         self._grad = grad
         if not self._can_use(grad, dtype):
             self._grad = torch.empty_like(self._slot.weight, dtype=dtype).copy_(grad)
+        # Made now, since Python is several times slower after a kernel has swept the caches.
+        self._grad_spans = {span: span.of(self._grad) for span in self.spans if span != self._tail}
         if self._tail:
             memory.copy_pairs([self._tail_pair(ref) for ref in self._tail_blocks])
 
@@ -54,8 +57,6 @@ class Solo(Batch):
             self._run_stage(number, self.program.stages[number])
 
     def _run_stage(self, number: int, stage: Stage) -> None:
-        grad = self._grad
-        assert grad is not None
         # Column sums of each tile are added up at once, so their memory is only borrowed.
         partials = {
             Ref("column_partial", name): self._new_partials()
@@ -65,7 +66,8 @@ class Solo(Batch):
             if span is None or span is self._tail:
                 launch()
             else:
-                launch({GRAD: span.of(grad), **{r: span.tiles_of(p) for r, p in partials.items()}})
+                tiles = {ref: span.tiles_of(partial) for ref, partial in partials.items()}
+                launch({GRAD: self._grad_spans[span], **tiles})
         for ref, partial in partials.items():
             torch.sum(partial, 0, keepdim=True, out=self.buffers[Ref("column_total", ref.name)])
 
@@ -78,6 +80,7 @@ class Solo(Batch):
         if target == "grad" and self._grad is not self._given_grad:
             self._given_grad.copy_(self._grad)
         self._grad = self._given_grad = None
+        self._grad_spans = {}
 
     def _lay_out(self) -> tuple[list[Span], Span | None]:
         form = self.program.form

@@ -64,7 +64,6 @@ class RowUpdate:
         }
         part = Slot(weight, whole.ordinal, whole.group, whole.name, whole.program)
         self._cohort = Cohort([part], hypers, groups, {weight: state}, None, table.compiled)
-        self._cohort.select({whole.ordinal: True})
         self.program, self.vectors = table.program, self._cohort.vectors
         self.sharding = table.sharding
 
