@@ -19,6 +19,8 @@ ALIGNMENT = 16
 
 # From this many elements, a launch of its own costs a tensor less than copying its gradient.
 LARGE = {"cpu": 2**18, "cuda": 2**19}
+# A DTensor's shard cannot move, so staying small would also cost a copy in and a copy out.
+LARGE_SHARD = {"cpu": 2**16, "cuda": 2**19}
 # From this many, a tensor goes through all its passes by itself. On a CPU the later ones then
 # find part of it in cache. On CUDA its tiles would be too many for one thread block to add up.
 APART = {"cpu": 3 * 2**19, "cuda": 2**23}

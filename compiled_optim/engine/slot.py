@@ -43,7 +43,8 @@ class Slot:
         self.weight = weight = memory.as_real(private.local_shard(param).detach())
         fits = form.fits(weight)
         self.strides = weight.stride() if fits else geometry.contiguous_strides(weight.shape)
-        self.alone = fits and is_large(weight) and is_aligned(weight)
+        limits = geometry.LARGE_SHARD if is_distributed(param) else geometry.LARGE
+        self.alone = fits and weight.numel() >= limits[weight.device.type] and is_aligned(weight)
 
         if self.alone:
             self.reason = "it is large, so it is its own buffer and its gradient is not copied"

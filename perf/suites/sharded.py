@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from compiled_optim.bench.rules import RULES
 from compiled_optim.bench.shapes import Workload, drop_gradients, specs_from_tensors
 from compiled_optim.bench.timing import Contender, Timing, measure
 from perf import peers
@@ -17,6 +18,8 @@ from perf.case import Case, Row, Suite, speedup
 from perf.isolated import in_processes
 
 RANKS, ROUNDS = 2, 7
+# It makes one of Lamb's two passes and needs no collective, so no Lamb can be faster.
+ONE_PASS = "torch's fused AdamW"
 
 
 def rank_samples(case: Case, rank: int, store: str) -> dict[str, tuple[float, ...]]:
@@ -41,7 +44,8 @@ def rank_samples(case: Case, rank: int, store: str) -> dict[str, tuple[float, ..
 
         return Contender(make_optimizer(params).step, before, lambda: drop_gradients(params))
 
-    factories = {"ours": case.rule.optimizer} | peers.timm_peers(case.rule)
+    factories = {"ours": case.rule.optimizer, ONE_PASS: peers.torch_fused(RULES["AdamW"])}
+    factories |= peers.timm_peers(case.rule)
     contenders = {name: contender(make) for name, make in factories.items()}
     # A fixed number of rounds, or the ranks could disagree on when to stop.
     timings = measure(contenders, case.device, min_rounds=ROUNDS, max_rounds=ROUNDS, warmup=1)
@@ -57,8 +61,9 @@ def run(case: Case) -> Iterator[Row]:
         ranks = in_processes(rank_samples, case, [(rank, store) for rank in range(RANKS)], env)
     # A step is over when its slowest rank is.
     timings = {name: Timing(tuple(map(max, *(rank[name] for rank in ranks)))) for name in ranks[0]}
-    rivals = [name for name in timings if name != "ours"]
+    rivals = [name for name in timings if name not in ("ours", ONE_PASS)]
     yield speedup("timm", timings, rivals, targets=(5,) if case.set == "resnet50" else ())
+    yield speedup(f"timm, of {ONE_PASS}", timings, rivals, ONE_PASS)
 
 
 SHARDED = Suite(

@@ -15,9 +15,6 @@ from tests.distributed.ranks import WORLD
 from tests.support import LR_FACTORS, assert_near, params_of, scale_lr
 from tests.table import BY_NAME
 
-# Two rows of this length make a large tensor, and one row a small one.
-WIDE = LARGE["cpu"] // 2 + 3
-
 
 def each(names):
     """Like `table.over`, but leaves the choice of xdist worker to the module."""
@@ -31,8 +28,8 @@ def mesh(*shape):
 
 
 def make_model(dtype=torch.float64, wide=False):
-    """Sharded by rows, its tensors are uneven and empty, and if `wide`, large on some ranks."""
-    width = WIDE if wide else 7
+    """Sharded by rows, its tensors are uneven and empty; if `wide`, some are large."""
+    width = LARGE["cpu"] // 4 + 3 if wide else 7
     torch.manual_seed(0)
     layers = [nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3), nn.Tanh(), nn.Linear(3, 1)]
     return nn.Sequential(*layers).to(dtype)

@@ -84,7 +84,7 @@ def test_a_peer_does_what_our_rule_does(rule):
         ("sparse", "SparseLamb", "200x4", ["≥ 10x", ""]),
         ("scaling", "AdamW", SHAPES, ["≤ 11x", "≤ 11x"]),
         ("iterations", "AdamW", "small", [""]),
-        pytest.param("sharded", "Lamb", "6x5,7", [""], marks=needs_peers),
+        pytest.param("sharded", "Lamb", "6x5,7", ["", ""], marks=needs_peers),
     ],
 )
 def test_a_suite_gives_its_rows(suite, rule, shapes, targets):
