@@ -89,14 +89,14 @@ def test_any_model_groups_and_schedule(config, device, compile, monkeypatch, dat
         ]
 
     pair = Pair(config, params, compile, groups, tolerance=1e-8)
-    for step in range(data.draw(st.integers(2, 4), "steps")):
-        index = data.draw(st.integers(0, len(set(labels)) - 1), "rescheduled group")
+    for step in range(data.draw(st.integers(2, 4), label="steps")):
+        index = data.draw(st.integers(0, len(set(labels)) - 1), label="rescheduled group")
         reschedule(pair, index, data.draw(schedule_values))
-        missing = data.draw(st.sets(st.integers(0, len(params) - 1), max_size=2), "missing")
+        missing = data.draw(st.sets(st.integers(0, len(params) - 1), max_size=2), label="missing")
         grads = make_grads(params, step, missing)
-        if layout := data.draw(st.none() | layouts, "layout of the gradients"):
+        if layout := data.draw(st.none() | layouts, label="layout of the gradients"):
             grads = [g if g is None else laid_out(g, layout) for g in grads]
-        pair.step(grads, loss=data.draw(st.sampled_from([0.5, 0.3, 2.0, 0.1]), "loss"))
+        pair.step(grads, loss=data.draw(st.sampled_from([0.5, 0.3, 2.0, 0.1]), label="loss"))
     assert strides(params) == initial_strides
 
 
