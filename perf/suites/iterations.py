@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 from compiled_optim.bench.timing import Contender
 from perf.case import Case, Row, Suite, speedup
@@ -30,7 +31,9 @@ def run(case: Case) -> Iterator[Row]:
         for name, make in peer_factories(case).items()
         if name == "torch fused" or name.endswith("foreach") == foreach
     }
-    timings = case.measure({"ours": contender(case.rule.optimizer), **rivals})
+    # Forward and backward vary by more than a step takes, so five rounds would only show noise.
+    longer = replace(case, seconds=40 * case.seconds)
+    timings = longer.measure({"ours": contender(case.rule.optimizer), **rivals})
     yield speedup(f"the fastest peer, {batch[:, 1:].numel()} tokens a batch", timings, rivals)
 
 
