@@ -34,18 +34,24 @@ def _resnet50() -> list[Shape]:
     return [*shapes, (1000, inputs), (1000,)]
 
 
-def _gpt2() -> list[Shape]:
-    width = 768
+def _gpt(tokens: int, context: int, width: int, layers: int) -> list[Shape]:
     norm: list[Shape] = [(width,), (width,)]
     attention: list[Shape] = [(width, 3 * width), (3 * width,), (width, width), (width,)]
     mlp: list[Shape] = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
-    return [(50257, width), (1024, width), *(norm + attention + norm + mlp) * 12, *norm]
+    return [(tokens, width), (context, width), *(norm + attention + norm + mlp) * layers, *norm]
+
+
+def _ppo() -> list[Shape]:
+    network: list[Shape] = [(64, 4), (64,), (64, 64), (64,), (2, 64), (2,)]
+    return network * 2
 
 
 SHAPE_SETS: dict[str, Callable[[], list[Shape]]] = {
     "small": _small,
     "resnet50": _resnet50,
-    "gpt2": _gpt2,
+    "gpt2": lambda: _gpt(tokens=50257, context=1024, width=768, layers=12),
+    "ppo": _ppo,
+    "nanogpt": lambda: _gpt(tokens=65, context=64, width=128, layers=4),
 }
 
 

@@ -30,7 +30,13 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "tensors", "elements"),
-    [("small", 1000, 528_000), ("resnet50", 161, 25_557_032), ("gpt2", 148, 124_439_808)],
+    [
+        ("small", 1000, 528_000),
+        ("resnet50", 161, 25_557_032),
+        ("gpt2", 148, 124_439_808),
+        ("ppo", 12, 9_220),
+        ("nanogpt", 52, 809_856),
+    ],
 )
 def test_shape_sets_have_the_published_sizes(name, tensors, elements):
     specs = shape_set(name)
