@@ -45,16 +45,12 @@ def run(args: argparse.Namespace) -> int:
         f"{args.steps} steps under OneCycleLR on {device}."
     )
     first_steps, timings = train(runs, args.steps, device)
-    print_results(console, runs, first_steps, timings)
+    peers = {name: recipe.peer for name, recipe in recipes.items() if recipe.peer}
+    print_results(console, runs, first_steps, timings, peers)
     if args.precision:
         reference = runs.pop("float32").recent_loss
         for name, other in runs.items():
             console.print(f"{name} ends {other.recent_loss - reference:+.4f} from float32's loss.")
-    else:
-        names = list(runs)
-        for ours, peer in zip(names[::2], names[1::2], strict=True):
-            speed = timings[peer].median / timings[ours].median
-            console.print(f"{ours} steps at {speed:.1f}x the speed of {peer}.")
     return 0
 
 
@@ -88,11 +84,16 @@ def print_results(
     runs: dict[str, Run],
     first_steps: dict[str, float],
     timings: dict[str, Timing],
+    peers: dict[str, str],
 ) -> None:
     table = make_table(
         console, "optimizer", "runs", "first step", "step", "first loss", "final loss", left=2
     )
+    if peers:
+        table.add_column("speed-up", justify="right", overflow="fold")
+        table.columns[0].no_wrap, table.collapse_padding = True, console.is_terminal  # 80 columns
     for name, result in runs.items():
+        speed = [timings[peers[name]].median / timings[name].median] if name in peers else []
         compiled = getattr(result.optimizer, "compiled", None)
         table.add_row(
             name,
@@ -101,6 +102,7 @@ def print_results(
             f"{timings[name].median * 1000:.3f} ms",
             f"{result.losses[0]:.4f}",
             f"{result.recent_loss:.4f}",
+            *(f"{ratio:.2f}x" for ratio in speed),
         )
     console.print()
     console.print(table)
@@ -108,3 +110,6 @@ def print_results(
         f"step: median time of optimizer.step(); final loss: mean of the last {RECENT_STEPS} steps",
         style="dim",
     )
+    if peers:
+        pairs = "; ".join(f"{name} over {peer}" for name, peer in peers.items())
+        console.print(f"speed-up: {pairs}", style="dim")

@@ -24,9 +24,9 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A causal language model over bytes."""
+    """A causal language model over bytes, by default with the blocks of the `nanogpt` shape set."""
 
-    def __init__(self, width: int = 96, layers: int = 3, heads: int = 4) -> None:
+    def __init__(self, width: int = 128, layers: int = 4, heads: int = 4) -> None:
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, width)
         self.position = nn.Parameter(torch.empty(CONTEXT, width))

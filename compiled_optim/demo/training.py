@@ -27,12 +27,13 @@ class Recipe:
     options: Mapping[str, Any]
     max_lr: float
     dtype: torch.dtype = torch.float32
+    peer: str | None = None  # the recipe whose step this one's is compared with
 
 
 SPEED_RECIPES = {
-    "Lamb": Recipe(Lamb, {}, 2e-2),
+    "Lamb": Recipe(Lamb, {}, 2e-2, peer="Lamb, compile=False"),
     "Lamb, compile=False": Recipe(Lamb, {"compile": False}, 2e-2),
-    "AdamW": Recipe(AdamW, {}, 6e-3),
+    "AdamW": Recipe(AdamW, {}, 6e-3, peer="torch AdamW, fused"),
     "torch AdamW, fused": Recipe(torch.optim.AdamW, {"fused": True}, 6e-3),
 }
 # At a fine-tuning learning rate, many updates are smaller than bfloat16 can hold.

@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 
+from compiled_optim.bench.shapes import shape_set
 from compiled_optim.demo.model import Transformer
 from compiled_optim.demo.text import WINDOW, read_text
 from compiled_optim.engine.kernels import compile_count
@@ -41,6 +42,18 @@ def test_precision_comparison_on_a_users_file(cli, eager, tmp_path, device):
     assert list(rows) == ["float32", "bfloat16, native", "bfloat16, stochastic", "bfloat16, master"]
     assert all(final < first for _, first, final in rows.values())
     assert out.count("from float32's loss") == 3
+
+
+def test_the_table_gives_adamws_speed_up_over_torchs_fused_step(cli, eager):
+    _, out, _ = cli("train", "--steps", 2, "--device", "cpu")
+    ours, ratio = re.search(r"^AdamW .* ([\d.]+) ms .* ([\d.]+)x *$", out, re.M).groups()
+    theirs = re.search(r"^torch AdamW, fused .* ([\d.]+) ms", out, re.M)[1]
+    assert float(ratio) == pytest.approx(float(theirs) / float(ours), rel=0.01, abs=0.01)
+
+
+def test_the_model_has_the_blocks_of_the_nanogpt_set():
+    blocks = shape_set("nanogpt")[2:-2]
+    assert [p.numel() for p in Transformer().blocks.parameters()] == [s.numel() for s in blocks]
 
 
 def test_the_shortest_text_and_the_fewest_steps(cli, eager, tmp_path):
