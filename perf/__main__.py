@@ -46,7 +46,9 @@ def _plan(args: argparse.Namespace, device: torch.device) -> list[tuple[str, Cas
     names = args.suites or (["captured"] if device.type == "cuda" else list(valid))
     for name in names:
         require_known(f"{device.type} suite", name, valid)
-    known_sets = dict.fromkeys(s for suite in valid.values() for s in suite.sets)
+    known_sets = dict.fromkeys(
+        s for suite in valid.values() for rule in suite.rules for s in suite.sets_of(rule)
+    )
     for name in args.sets or ():
         require_known("set", name, known_sets)
     rules = [find_rule(name).name for name in args.rules or ()]
@@ -55,8 +57,8 @@ def _plan(args: argparse.Namespace, device: torch.device) -> list[tuple[str, Cas
         for name in names
         for rule in valid[name].rules
         if not rules or rule in rules
-        for set_name in valid[name].sets + valid[name].sets_on_request
-        if set_name in (args.sets or valid[name].sets)
+        for set_name in valid[name].sets_of(rule) + valid[name].sets_on_request
+        if set_name in (args.sets or valid[name].sets_of(rule))
     ]
     if not plan:
         raise BenchError("none of these suites has a case with those rules and sets")
@@ -86,8 +88,11 @@ def _run(args: argparse.Namespace) -> int:
         gc.collect()
         try:
             rows = list(SUITES[suite].run(case))
-        except Exception:  # one broken case should not cost the rest of a long run
-            traceback.print_exc()
+        except Exception as error:  # one broken case should not cost the rest of a long run
+            if isinstance(error, BenchError):
+                print(f"perf: error: {error}", file=sys.stderr)
+            else:
+                traceback.print_exc()
             failed.append(label)
             continue
         for row in rows:

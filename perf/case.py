@@ -13,7 +13,7 @@ from compiled_optim.bench.rules import RULES, Rule
 from compiled_optim.bench.shapes import SHAPE_SETS, Workload, parse_shapes, shape_set
 from compiled_optim.bench.timing import Contender, Timing, measure
 
-ALL_SETS = tuple(SHAPE_SETS)
+USUAL_SETS = ("small", "resnet50", "gpt2")
 Timings = Mapping[str, Timing]
 
 
@@ -131,7 +131,11 @@ class Suite:
     title: str
     run: Callable[[Case], Iterable[Row]]
     rules: tuple[str, ...]
-    sets: tuple[str, ...] = ALL_SETS
+    sets: tuple[str, ...] = USUAL_SETS
     sets_on_request: tuple[str, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda")
     packages: tuple[str, ...] = ()
+    more_sets: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by rule
+
+    def sets_of(self, rule: str) -> tuple[str, ...]:
+        return self.sets + self.more_sets.get(rule, ())

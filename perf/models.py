@@ -1,4 +1,4 @@
-"""Real models for whole iterations: a GPT in two sizes, with random weights and tokens."""
+"""Real models with random weights: a GPT in two sizes, with random tokens, and ResNet-50."""
 
 import torch
 from torch import Tensor, nn
@@ -41,3 +41,35 @@ def model_and_batch(size: str, device: torch.device) -> tuple[GPT, Tensor]:
     torch.manual_seed(0)
     with device:
         return GPT(*config), torch.randint(config[0], (sequences, length + 1))
+
+
+def _conv_and_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return [conv, nn.BatchNorm2d(outputs)]
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int):
+        super().__init__()
+        self.main = nn.Sequential(
+            *_conv_and_norm(inputs, width, 1),
+            relu := nn.ReLU(),
+            *_conv_and_norm(width, width, 3, stride),
+            relu,
+            *_conv_and_norm(width, 4 * width, 1),
+        )
+        self.shortcut = None
+        if inputs != 4 * width:
+            self.shortcut = nn.Sequential(*_conv_and_norm(inputs, 4 * width, 1, stride))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.main(x) + (x if self.shortcut is None else self.shortcut(x))).relu()
+
+
+def resnet50() -> nn.Module:
+    layers, inputs = [*_conv_and_norm(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+        for block in range(blocks):
+            layers.append(Bottleneck(inputs, width, stride if block == 0 else 1))
+            inputs = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))

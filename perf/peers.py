@@ -65,6 +65,10 @@ def pytorch_optimizer_peers(rule: Rule) -> dict[str, Factory]:
     return _both_forms("pytorch_optimizer", factory)
 
 
+def torch_default(rule: Rule) -> Factory:
+    return partial(getattr(torch.optim, rule.name), **rule.options)
+
+
 def torch_fused(rule: Rule, **keywords: bool) -> Factory:
     return partial(getattr(torch.optim, rule.name), **rule.options, fused=True, **keywords)
 

@@ -1,12 +1,25 @@
 """Every suite by name, the quick ones first."""
 
-from perf.suites import backward, captured, extras, iterations, memory, sharded, startup, steps
+from perf.suites import (
+    backward,
+    captured,
+    extras,
+    iterations,
+    memory,
+    sharded,
+    situations,
+    startup,
+    steps,
+)
 
 SUITES = {
     "steps": steps.STEPS,
     "captured": captured.CAPTURED,
     "backward": backward.BACKWARD,
     "clipping": extras.CLIPPING,
+    "eager": situations.EAGER,
+    "reassigned": situations.REASSIGNED,
+    "experts": situations.EXPERTS,
     "precision": extras.PRECISION,
     "sparse": extras.SPARSE,
     "scaling": extras.SCALING,

@@ -1,14 +1,21 @@
 """On CUDA: the captured step beside captured peers, and both without a graph."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from unittest import mock
 
 import torch
+from torch.nn.functional import cross_entropy
 
+import compiled_optim as co
 from compiled_optim.bench.graphs import replaying
-from compiled_optim.bench.timing import Contender, time_once
+from compiled_optim.bench.rules import RULES
+from compiled_optim.bench.timing import Contender, measure, synchronize, time_once
 from perf import peers
-from perf.case import Case, Row, Suite, speedup
+from perf.case import Case, Row, Suite, Timings, speedup, timed_row
+from perf.models import resnet50
+from perf.suites.extras import clip_and_step
 from perf.suites.steps import peer_contender, peer_factories
 
 
@@ -27,7 +34,7 @@ def _waits_for_device(contender: Contender, device: torch.device) -> bool:
     return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def run(case: Case) -> Iterator[Row]:
+def replays(case: Case) -> Iterator[Row]:
     is_adamw, workload = case.rule_name == "AdamW", case.workload
     factories = peer_factories(case)
     plain = {name: peer_contender(case, make) for name, make in factories.items()}
@@ -58,10 +65,67 @@ def run(case: Case) -> Iterator[Row]:
     yield from floor_rows
 
 
+def clipped_replays(case: Case) -> Row:
+    ours, theirs = case.workload.parameters(), case.workload.parameters()
+    fused = peers.torch_fused(case.rule, capturable=True)(theirs)
+    timings = case.measure(
+        {
+            "ours": replaying(case.rule.step(ours, max_grad_norm=1.0), ours, case.workload),
+            "torch": replaying(clip_and_step(fused, theirs), theirs, case.workload),
+        }
+    )
+    against = "clip_grad_norm_ and torch's fused step, both clipped and captured"
+    return speedup(against, timings, ["torch"], targets=(1.2,))
+
+
+def _host_timings(case: Case, contenders: Mapping[str, Contender]) -> Timings:
+    """From an idle device until the call returns. Timing as for a CPU omits the final wait."""
+
+    def from_idle(contender: Contender) -> Contender:
+        return replace(contender, before=lambda: (contender.before(), synchronize(case.device)))
+
+    waiting = {name: from_idle(contender) for name, contender in contenders.items()}
+    return measure(waiting, torch.device("cpu"), seconds=case.seconds)
+
+
+def host_time(case: Case) -> Row:
+    clipped = case.rule_name == "Lamb"
+    ours = case.contender(case.rule.contender, max_grad_norm=1.0 if clipped else None)
+    fused = peer_contender(case, peers.torch_fused(RULES["AdamW"]))
+    timings = _host_timings(case, {"ours": ours, "torch fused": fused})
+    ratio = timings["ours"].median / timings["torch fused"].median
+    what = f"host time of {'a clipped' if clipped else 'a'} step over that of torch's fused AdamW"
+    return timed_row(what, ratio, "x", timings, targets=(1.0,), at_most=True)
+
+
+def capture_step_overhead(case: Case) -> Row:
+    model = resnet50().to(case.device)
+    images = torch.randn(2, 3, 64, 64, device=case.device)
+    labels = torch.arange(2, device=case.device)
+    optimizer = case.rule.optimizer(list(model.parameters()))
+    step = co.capture_step(lambda x, y: cross_entropy(model(x), y), model, optimizer)
+    step(images, labels)  # this one captures
+    # Without the replay itself, all that is left of a call is what `capture_step` adds.
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: None):
+        timings = _host_timings(case, {"ours": Contender(lambda: step(images, labels))})
+    what, added = "host time that capture_step adds to a replay", 1e3 * timings["ours"].median
+    return timed_row(what, added, "ms", timings, targets=(0.3,), at_most=True)
+
+
+def run(case: Case) -> Iterator[Row]:
+    yield from replays(case)
+    if case.rule_name == "AdamW":
+        yield clipped_replays(case)
+    if case.rule_name in ("AdamW", "Lamb") and case.set in ("resnet50", "gpt2"):
+        yield host_time(case)
+    if (case.rule_name, case.set) == ("AdamW", "resnet50"):
+        yield capture_step_overhead(case)
+
+
+# No `packages`: AdamW's cases run without timm, and the others then say what to install.
 CAPTURED = Suite(
     "The step in a CUDA graph",
     run,
     rules=("AdamW", "Lamb", "SGDLARS"),
     devices=("cuda",),
-    packages=("timm",),
 )

@@ -1,25 +1,28 @@
 """Clipping, bf16 precisions, sparse rows and many tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from compiled_optim.bench.shapes import Workload, drop_gradients
-from compiled_optim.bench.timing import Contender, stepping
+from compiled_optim.bench.timing import Action, Contender, stepping
 from perf import peers
 from perf.case import Case, Row, Suite, speedup, timed_row
 
 
+def clip_and_step(optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor]) -> Action:
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+
+    return step
+
+
 def clipping(case: Case) -> Iterator[Row]:
     params = case.workload.parameters()
-    fused = peers.torch_fused(case.rule)(params)
-
-    def clip_and_step() -> None:
-        torch.nn.utils.clip_grad_norm_(params, 1.0)
-        fused.step()
-
+    theirs = clip_and_step(peers.torch_fused(case.rule)(params), params)
     ours = case.contender(case.rule.contender, max_grad_norm=1.0)
-    timings = case.measure({"ours": ours, "torch": stepping(clip_and_step, params, case.workload)})
+    timings = case.measure({"ours": ours, "torch": stepping(theirs, params, case.workload)})
     targets = () if case.set == "small" else case.on_cpu(1.3)
     yield speedup("clip_grad_norm_ and torch's fused step", timings, ["torch"], targets=targets)
 

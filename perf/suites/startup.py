@@ -1,50 +1,82 @@
-"""Start-up time, and the peers that compile. Both take minutes, nearly all of it the peers'."""
+"""Start-up time, and the peers that compile. Both take minutes, nearly all of it compilation."""
 
+import json
+import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
-from compiled_optim.bench.timing import Contender, stepping, time_once
+from compiled_optim.bench.errors import BenchError
+from compiled_optim.bench.timing import stepping, time_once
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
-from perf.isolated import in_process
 from perf.suites.steps import peer_contender
 
-
-def first_steps_seconds(case: Case, ours: bool) -> float:
-    """Construction and three steps."""
-    params, steps = case.workload.parameters(), []
-
-    def construct() -> None:
-        steps.append(
-            case.rule.step(params) if ours else peers.torch_compiled_step(case.rule, params)
-        )
-
-    seconds = time_once(Contender(construct), case.device)
-    contender = stepping(steps[0], params, case.workload)
-    return seconds + sum(time_once(contender, case.device) for _ in range(3))
+ROOT = Path(__file__).parents[2]
+BASELINE = "b0e9e1f"  # the last commit without a kernel store
+# Inductor keeps its precompiled headers under TMPDIR, whatever its cache folder is.
+CACHES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME")
 
 
-def _in_new_cache(case: Case, ours: bool, runs: int) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder:
-        # Inductor keeps its precompiled headers under TMPDIR, whatever its cache folder is.
-        caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME")
-        env = dict.fromkeys(caches, folder)
-        return [in_process(first_steps_seconds, case, ours, env=env) for _ in range(runs)]
+def export_baseline(folder: Path) -> Path:
+    command = ["git", "archive", BASELINE, "compiled_optim"]
+    try:
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BenchError(
+            f"the cold start is compared with commit {BASELINE}, which needs git and a clone "
+            "that holds that commit; in a shallow clone, run: git fetch --unshallow"
+        ) from error
+    folder.mkdir()
+    subprocess.run(["tar", "-xf", "-"], cwd=folder, input=archive, check=True)
+    return folder
+
+
+def _python(arguments: list[str], caches: Path, store: Path, root: Path = ROOT) -> str:
+    """The output of a new process that imports the package in `root`."""
+    caches.mkdir(mode=0o700, exist_ok=True)
+    path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    env = os.environ | dict.fromkeys(CACHES, str(caches))
+    env |= {"COMPILED_OPTIM_CACHE_DIR": str(store), "PYTHONPATH": path}
+    return subprocess.check_output([sys.executable, "-P", *arguments], env=env, text=True)
+
+
+def first_steps(case: Case, caches: Path, store: Path, root: Path = ROOT, **keywords: str) -> float:
+    shapes = [list(spec.shape) for spec in case.specs]
+    payload = json.dumps([case.rule_name, shapes, case.device_name, keywords])
+    output = _python([str(ROOT / "perf/first_steps.py"), payload], caches, store, root)
+    return float(output.split()[-1])
 
 
 def startup(case: Case) -> Iterator[Row]:
-    cold, warm = _in_new_cache(case, ours=True, runs=2)
-    yield Row("first three steps, empty cache", cold, "s", detail="one run, in a new process")
-    yield Row("first three steps, warm cache", warm, "s", detail="one run, in a new process")
-    if case.rule_name == "AdamW":
-        (theirs,) = _in_new_cache(case, ours=False, runs=1)
-        yield Row(
-            "speed-up over torch.compile(AdamW.step), empty cache",
-            theirs / cold,
-            "x",
-            targets=case.on_cpu(3),
-            detail=f"ours {cold:.1f} s; torch.compile {theirs:.1f} s",
-        )
+    def row(start: str, seconds: float, *targets: float) -> Row:
+        measure, detail = f"construction and three steps, {start}", "one run, in a new process"
+        return Row(measure, seconds, "s", case.on_cpu(*targets), at_most=True, detail=detail)
+
+    # A background build may still be writing when its parent has gone.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        package = export_baseline(folder / "package") if case.set == "nanogpt" else None
+        store = folder / "store"
+        cold = first_steps(case, folder / "cold", store)
+        yield row("nothing cached", cold)
+        if package:
+            before = first_steps(case, folder / "baseline", folder / "unused", package)
+            yield Row(
+                f"time over that of commit {BASELINE}, nothing cached",
+                cold / before,
+                "x",
+                targets=case.on_cpu(0.5),
+                at_most=True,
+                detail=f"ours {cold:.1f} s; {BASELINE} {before:.1f} s",
+            )
+        # The first process does not wait for what its steps can do without.
+        _python(["-m", "compiled_optim", "cache", "build", case.rule_name], folder / "cold", store)
+        yield row("only the store warm", first_steps(case, folder / "warm", store), 0.3)
+        seconds = first_steps(case, folder / "background", folder / "empty", compile="background")
+        yield row('nothing cached, compile="background"', seconds, 0.5)
 
 
 def compiled_peers(case: Case) -> Iterator[Row]:
@@ -61,7 +93,7 @@ def compiled_peers(case: Case) -> Iterator[Row]:
         yield speedup(name, timings, [name])
 
 
-STARTUP = Suite("Start-up", startup, ("AdamW", "Lamb"), ("resnet50",), ("gpt2",))
+STARTUP = Suite("Start-up", startup, ("AdamW", "Lamb"), ("nanogpt", "resnet50"), ("gpt2",))
 COMPILED_PEERS = Suite(
     "Peers that compile",
     compiled_peers,

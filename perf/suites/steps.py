@@ -9,11 +9,10 @@ from perf.case import Case, Row, Suite, speedup
 from perf.loops import loop_step
 
 FLOOR_TARGET = 70
-# On the small set, then on the large ones. The first of each pair is the aim, the second the least.
 PEER_TARGETS = {
-    "AdamW": ((6, 4), (1.0, 0.9)),
-    "Lamb": ((20, 12), (2.3, 1.7)),
-    "SGDLARS": ((25,), (2.2,)),
+    "AdamW": {"ppo": 3, "nanogpt": 1.6, "small": 14, "resnet50": 1.1, "gpt2": 1.0},
+    "Lamb": {"small": 25, "resnet50": 2.3, "gpt2": 2.8},
+    "SGDLARS": {"small": 25, "resnet50": 2.2, "gpt2": 2.2},
 }
 
 
@@ -44,13 +43,16 @@ def run(case: Case) -> Iterator[Row]:
 
     if rivals:
         against = "torch's fused step" if "torch fused" in rivals else "the fastest peer"
-        targets = case.on_cpu(*PEER_TARGETS.get(rule, ((), ()))[0 if small else 1])
+        target = PEER_TARGETS.get(rule, {}).get(case.set)
+        targets = case.on_cpu(target) if target else ()
         yield speedup(against, timings, rivals, targets=targets, charted=bool(targets))
     if rule == "SGDLARS":
         targets = case.on_cpu(15 if small else 1.8)
         yield speedup("timm", timings, ["timm", "timm foreach"], targets=targets)
     if "loop" in contenders:
         target = 10 if small else 1.5 if rule == "RescaleAdam" else 2
+        if (rule, case.set) == ("SparseLamb", "resnet50"):  # a convolution's rows are very short
+            target = 1
         yield speedup("a per-tensor loop", timings, ["loop"], targets=case.on_cpu(target))
     yield from floor_rows
 
@@ -60,4 +62,5 @@ STEPS = Suite(
     run,
     rules=(*PEER_TARGETS, *(r for r in RULES if r not in (*PEER_TARGETS, *IN_BACKWARD))),
     packages=("timm", "pytorch_optimizer"),
+    more_sets=dict.fromkeys(("AdamW", "Lamb"), ("ppo", "nanogpt")),
 )

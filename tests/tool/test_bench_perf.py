@@ -11,13 +11,13 @@ from compiled_optim.bench.backward import backward_stepping
 from compiled_optim.bench.errors import BenchError
 from compiled_optim.bench.memory import can_track_peak
 from compiled_optim.bench.rules import IN_BACKWARD, RULES
-from compiled_optim.bench.shapes import Workload
+from compiled_optim.bench.shapes import Workload, shape_set
 from compiled_optim.bench.timing import stepping, time_once
 from perf import loops, peers, results
-from perf.__main__ import main
+from perf.__main__ import _parser, _plan, main
 from perf.case import Case, Row
-from perf.models import model_and_batch
-from perf.suites import SUITES, memory
+from perf.models import model_and_batch, resnet50
+from perf.suites import SUITES, captured, memory, situations, startup
 from perf.suites.backward import step_in_backward
 from perf.suites.steps import peer_factories
 
@@ -75,11 +75,15 @@ def test_a_peer_does_what_our_rule_does(rule):
 @pytest.mark.parametrize(
     ("suite", "rule", "shapes", "targets"),
     [
-        ("steps", "AdamW", SHAPES, ["≥ 1x"]),
+        ("steps", "AdamW", "ppo", ["≥ 3x"]),
+        ("steps", "AdamW", SHAPES, [""]),
         ("steps", "RescaleAdam", SHAPES, ["≥ 1.5x"]),
-        pytest.param("steps", "SGDLARS", SHAPES, ["≥ 2.2x", "≥ 1.8x"], marks=needs_peers),
+        pytest.param("steps", "SGDLARS", "small", ["≥ 25x", "≥ 15x"], marks=needs_peers),
         ("backward", "Adalite", SHAPES, ["≥ 1x"]),
         ("clipping", "AdamW", SHAPES, ["≥ 1.3x"]),
+        ("eager", "AdamW", SHAPES, ["≥ 1x"]),
+        ("reassigned", "AdamW", SHAPES, ["≤ 1.5x"]),
+        ("experts", "AdamW", "16*4x4", ["≥ 1x"]),
         ("precision", "AdamW", SHAPES, ["", "", ""]),
         ("sparse", "SparseLamb", "200x4", ["≥ 10x", ""]),
         ("scaling", "AdamW", SHAPES, ["≤ 11x", "≤ 11x"]),
@@ -91,6 +95,86 @@ def test_a_suite_gives_its_rows(suite, rule, shapes, targets):
     rows = list(SUITES[suite].run(Case(rule, shapes, seconds=0)))
     assert [row.target for row in rows] == targets
     assert all(row.value > 0 and len(row.times) >= 2 for row in rows)
+
+
+def test_only_adamw_and_lamb_step_on_the_tiny_sets(monkeypatch):
+    monkeypatch.setattr(peers, "require", lambda packages: None)
+    plan = _plan(_parser().parse_args(["steps", "clipping", "--sets", "ppo"]), torch.device("cpu"))
+    assert plan == [("steps", Case("AdamW", "ppo")), ("steps", Case("Lamb", "ppo"))]
+
+
+def seen_by_steps(make_contender, shapes, look):
+    """What `look(params)` gives at the start of each step."""
+    case, seen = Case("AdamW", shapes), []
+
+    def factory(params):
+        optimizer = torch.optim.SGD(params)
+        optimizer.register_step_pre_hook(lambda *_: seen.append(look(params)))
+        return optimizer
+
+    contender = make_contender(case, factory)
+    for _ in range(2):
+        time_once(contender, case.device)
+    return seen
+
+
+def test_reassigning_moves_every_weight():
+    seen = seen_by_steps(situations.reassigning, SHAPES, lambda ps: [p.detach() for p in ps])
+    assert all(old.data_ptr() != new.data_ptr() for old, new in zip(*seen, strict=True))
+
+
+def test_routing_steps_every_expert_and_then_the_same_few_for_each_contender():
+    def active(params):
+        return {index for index, param in enumerate(params) if param.grad is not None}
+
+    seen = seen_by_steps(situations.routing, "64*2x2", active)
+    assert [len(indices) for indices in seen] == [64, 8, 8] and seen[1] != seen[2]
+    assert seen == seen_by_steps(situations.routing, "64*2x2", active)
+
+
+def test_the_resnet_has_the_shapes_of_its_set():
+    with torch.device("meta"):
+        model = resnet50()
+        assert model(torch.empty(2, 3, 64, 64)).shape == (2, 1000)
+    assert [p.shape for p in model.parameters()] == [spec.shape for spec in shape_set("resnet50")]
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
+def test_host_time_is_held_to_torchs(rule, device):
+    row = captured.host_time(Case(rule, SHAPES, str(device), seconds=0))
+    assert row.target == "≤ 1x" and row.value > 0
+
+
+def test_first_steps_are_timed_in_a_new_process(tmp_path):
+    assert startup.first_steps(Case("AdamW", SHAPES), tmp_path, tmp_path / "store") > 0
+
+
+def test_only_the_warm_start_finds_a_store_and_none_finds_other_caches(monkeypatch, tmp_path):
+    used, starts = set(), []
+
+    def python(arguments, caches, store, root=startup.ROOT):
+        if "build" not in arguments:
+            starts.append((caches in used, store in used, root == startup.ROOT))
+        used.update((caches, store))
+        return "1.0" if root == startup.ROOT else "4.0"
+
+    monkeypatch.setattr(startup, "_python", python)
+    monkeypatch.setattr(startup, "export_baseline", lambda folder: tmp_path)
+    rows = [(row.value, row.target) for row in startup.startup(Case("Lamb", "nanogpt"))]
+    assert rows == [(1, ""), (0.25, "≤ 0.5x"), (1, "≤ 0.3 s"), (1, "≤ 0.5 s")]
+    cold, baseline, warm = (False, False, True), (False, False, False), (False, True, True)
+    assert starts == [cold, baseline, warm, cold]
+
+
+@pytest.mark.parametrize("missing", ["git", "commit"])
+def test_a_missing_baseline_is_explained(missing, monkeypatch, tmp_path, capsys):
+    if missing == "git":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    else:
+        monkeypatch.setattr(startup, "BASELINE", "0" * 40)
+    assert main(["startup", "--sets", "nanogpt", "--no-save"]) == 1
+    err = capsys.readouterr().err
+    assert "needs git and a clone" in err and "Traceback" not in err
 
 
 @pytest.mark.skipif(not can_track_peak(torch.device("cpu")), reason="needs Linux's /proc")
