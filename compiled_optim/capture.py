@@ -4,15 +4,14 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .engine import private
-from .engine.plan import Plan
-from .engine.program import keep_gradient
+from ._torch import private
 from .optimizers.base import BaseOptimizer
 from .optimizers.in_backward import InBackwardOptimizer
 from .optimizers.wrapper import Wrapper
@@ -20,6 +19,9 @@ from .optimizers.wrapper import Wrapper
 # Each graph keeps its own activations and gradients, so only a few batch shapes are remembered.
 _GRAPHS_KEPT = 4
 _GRAPH_DEVICE = "cuda"
+_get_device, _get_grad, _is_training, _requires_grad = map(
+    attrgetter, ("device", "grad", "training", "requires_grad")
+)
 
 
 def capture_step(
@@ -54,6 +56,40 @@ class _Graph:
     inputs: list[Any]
     loss: Tensor
     grads: list[Tensor | None]
+    memory: list[object]
+
+
+class _ModuleWatch:
+    """A model's modules and tensors. A walk takes milliseconds, so it waits for a change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._walk()
+
+    def describe(self, params: list[Tensor]) -> list[Any]:
+        found = self._contents()
+        if len(found) != len(self._seen) or not all(map(is_, found, self._seen)):
+            self._walk()
+        if len(params) != len(self._params) or not all(map(is_, params, self._params)):
+            tensors = chain(params, self._model.parameters(), self._model.buffers())
+            self._params, self._tensors = params, list({id(t): t for t in tensors}.values())
+        return [
+            self._ids,
+            list(map(_is_training, self._modules)),
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(_requires_grad, self._tensors)),
+        ]
+
+    def _walk(self) -> None:
+        self._modules = list(self._model.modules())
+        self._ids = list(map(id, self._modules))
+        self._registries = [d for module in self._modules for d in private.registries(module)]
+        self._seen = self._contents()
+        self._params: list[Tensor] = []
+        self._tensors: list[Tensor] = []
+
+    def _contents(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
 
 
 class _TrainingStep:
@@ -67,7 +103,7 @@ class _TrainingStep:
         warmup: int,
     ) -> None:
         if not isinstance(optimizer, BaseOptimizer) or (
-            optimizer._engine_and_job()[0].recipe.rule is keep_gradient
+            isinstance(optimizer, Wrapper) and optimizer._core is None
         ):
             raise TypeError("capture_step needs an optimizer from compiled_optim: see convert()")
         for name, count in (("accumulate", accumulate), ("warmup", warmup)):
@@ -88,7 +124,7 @@ class _TrainingStep:
         if isinstance(core := self._layers[-1], InBackwardOptimizer) and not core._backward_hooks:
             core.init()
         self._graphs: dict[Hashable, _Graph] = {}
-        self._plan: Plan | None = None
+        self._modules = _ModuleWatch(model)
         self._captured_for: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -97,7 +133,7 @@ class _TrainingStep:
         leaves, structure = private.tree_flatten((args, kwargs))
         engine, job = self._optimizer._engine_and_job()
         params = job.params()
-        if len(devices := {param.device for param in params}) != 1:
+        if len(devices := set(map(_get_device, params))) != 1:
             raise ValueError(f"capture_step needs all parameters on one device, not on {devices}")
         device = devices.pop()
         # Made on every device, so that a batch that a graph cannot take is always refused.
@@ -107,12 +143,10 @@ class _TrainingStep:
 
         if not engine.fits(job):
             self._graphs.clear()
-            self._plan = None
-        plan = engine.prepare(job)
-        circumstances = self._circumstances(params, plan.hypers.tensors)
-        if plan is not self._plan or circumstances != self._captured_for:
+        circumstances = [engine.fingerprint(job), *self._circumstances(params)]
+        if circumstances != self._captured_for:
             self._graphs.clear()
-            self._plan, self._captured_for = plan, circumstances
+            self._captured_for = circumstances
 
         with torch.cuda.device(device):
             captured = self._graphs.pop(key, None) or self._capture(leaves, structure, device)
@@ -121,20 +155,17 @@ class _TrainingStep:
                 if isinstance(leaf, Tensor):
                     static.detach().copy_(leaf.detach(), non_blocking=True)
             captured.graph.replay()
-        for param, grad in zip(params, captured.grads, strict=True):
-            param.grad = grad
+        if not all(map(is_, map(_get_grad, params), captured.grads)):
+            for param, grad in zip(params, captured.grads, strict=True):
+                param.grad = grad
         torch.autograd.graph.increment_version(params)
         private.note_step_for_schedulers(self._optimizer)
         return captured.loss.clone()
 
-    def _circumstances(self, params: list[Tensor], live: dict[int, Tensor]) -> list[Any]:
-        """All that a graph has frozen, beyond the optimizer's plan and the batch's form."""
-        modules = list(self._model.modules())
-        tensors = chain(params, self._model.parameters(), self._model.buffers())
+    def _circumstances(self, params: list[Tensor]) -> list[Any]:
+        """All that a graph has frozen, beyond the engine and the batch's form."""
         return [
-            [(id(module), module.training) for module in modules],
-            [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors],
-            [(cell, tensor.data_ptr()) for cell, tensor in live.items()],
+            self._modules.describe(params),
             [layer._steps_in_backward() for layer in self._layers],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         ]
@@ -152,14 +183,12 @@ class _TrainingStep:
         torch.cuda.current_stream().wait_stream(stream)
 
         self._zero_grad()
-        held_for_others = set(engine.captured)
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a DataLoader's that pins memory, may go on using CUDA.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with engine.lending_to_graph() as memory, capturing:
             loss = self._train(inputs, structure)
-        # This object holds the plan for as long as it holds the graph.
-        engine.captured = held_for_others
-        return _Graph(graph, inputs, loss, [param.grad for param in job.params()])
+        return _Graph(graph, inputs, loss, [param.grad for param in job.params()], memory)
 
     @contextmanager
     def _leaving_no_trace(self, device: torch.device) -> Iterator[None]:
@@ -181,7 +210,7 @@ class _TrainingStep:
         if self._scaler is None:
             return self._optimizer.step(lambda: self._backward(leaves, structure))  # type: ignore
         loss = self._backward(leaves, structure)
-        takes_loss = "previous_loss" in self._optimizer._engine_and_job()[0].carried
+        takes_loss = self._layers[-1]._takes_loss
         self._scaler.step(self._optimizer, **({"loss": loss} if takes_loss else {}))
         self._scaler.update()
         return loss

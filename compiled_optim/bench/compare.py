@@ -9,6 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from compiled_optim.backends.kernels import kernel_count
+from compiled_optim.backends.target import compiler_problem
 from compiled_optim.bench import memory
 from compiled_optim.bench.bandwidth import PROBE_BYTES, Bandwidth
 from compiled_optim.bench.errors import BenchError
@@ -16,8 +18,6 @@ from compiled_optim.bench.graphs import replaying
 from compiled_optim.bench.rules import IN_BACKWARD, Rule
 from compiled_optim.bench.shapes import Workload, byte_count, element_count
 from compiled_optim.bench.timing import Contender, measure, stepping, synchronize
-from compiled_optim.engine.kernels import compile_count
-from compiled_optim.engine.private import compiler_problem
 
 PATHS = ("compiled", "eager", "captured", "torch")
 COMPILED_PATHS = ("compiled", "captured")
@@ -159,9 +159,9 @@ class Bench:
         self, rule: Rule, build: Builder, workload: Workload
     ) -> tuple[Contender, int | None]:
         """If a start compiles, start again: the difference in time is the compiler's."""
-        kernels = compile_count()
+        kernels = kernel_count()
         contender, first, peak = _start(build, workload)
-        if compile_count() > kernels:
+        if kernel_count() > kernels:
             del contender
             contender, second, peak = _start(build, workload)
             spent = self._compile_seconds.get(rule.name, 0.0)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from compiled_optim.backends.orders import orders
 from compiled_optim.bench.shapes import Workload, drop_gradients
 
 Action = Callable[[], object]
@@ -104,6 +105,7 @@ def measure(
     that don't count, rounds go on for `seconds`, within `min_rounds` and `max_rounds`.
     """
     for _ in range(warmup):
+        orders.wait()  # a build would take a core from whoever is timed
         for contender in contenders.values():
             time_once(contender, device)
 

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
+from compiled_optim.backends.target import compiler_problem
 from compiled_optim.bench.shapes import Workload, specs_from_shapes
-from compiled_optim.engine.private import compiler_problem
 from compiled_optim.optimizers import AdamW, Lamb
 
 Factory = Callable[[list[nn.Parameter]], Optimizer]
 
-# Small tensors are gathered and large ones are read in place, so both kinds are here.
+# Small tensors move into a flat buffer and large ones do not, so both kinds are here.
 SHAPES = [(), (7,), (33, 31), (4, 3, 5, 5), (1500, 1500)]
 STEPS = 6
 TOLERANCE = 1e-4

@@ -3,10 +3,9 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..engine import private
-from ..engine.hypers import Group, is_zero
-from ..engine.recipe import Job, SparseSupport
+from .._torch import private
 from ..rules.adagrad import adagrad, delta_adagrad
+from ..runtime import Group, Job, SparseSupport, is_zero
 from .base import Closure, evaluate
 from .rule_optimizer import Extras, Number, RuleOptimizer
 
@@ -57,6 +56,7 @@ class DeltaAdaGrad(RuleOptimizer):
     """
 
     _carries = ("previous_loss",)
+    _takes_loss = True
 
     def __init__(
         self,

@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..engine.hypers import Group
-from ..engine.program import Transform
 from ..rules.agc import agc, unit_of
+from ..runtime import Compile, Group, Transform
 from .rule_optimizer import Number
 from .validation import check_choice, check_number
 from .wrapper import Wrapper
@@ -49,7 +48,7 @@ class AGC(Wrapper):
         eps: Number = 1e-3,
         *,
         units: Units = "legacy",
-        compile: bool | None = None,
+        compile: Compile = None,
     ) -> None:
         self._clipped = list(dict.fromkeys(_tensors(params)))
         if not self._clipped:

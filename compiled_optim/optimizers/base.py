@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..engine import private
-from ..engine.backward import BackwardHooks
-from ..engine.engine import Engine
-from ..engine.explain import explain
-from ..engine.recipe import Job
+from .._torch import private
+from ..runtime import BackwardHooks, Engine, Job, explain
 
 Closure = Callable[[], Any]
 
 
 class BaseOptimizer(Optimizer):
     _backward_hooks: BackwardHooks | None = None
+    # Whether `step` needs the keyword `loss` when it has no closure.
+    _takes_loss = False
 
     def _engine_and_job(self) -> tuple[Engine, Job]:
         raise NotImplementedError
@@ -38,20 +37,20 @@ class BaseOptimizer(Optimizer):
 
     @property
     def compiled(self) -> bool:
-        """Whether steps run compiled. With `compile=None` it turns False if compiling fails."""
-        return self._engine_and_job()[0].eager_reason is None
+        """Whether steps run compiled: not after compiling has failed, nor in the background."""
+        return self._engine_and_job()[0].compiled
 
     @property
     def grad_norm(self) -> Tensor | None:
         """With `max_grad_norm`, the last step's gradient norm before clipping, on the device."""
         norm = self._engine_and_job()[0].carried.get("grad_norm")
-        return None if norm is None else norm.clone()
+        return None if norm is None else norm.float()
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps a non-finite gradient has cancelled, on the device."""
         count = self._engine_and_job()[0].carried.get("skipped_steps")
-        return torch.tensor(0) if count is None else count.clone()
+        return torch.tensor(0) if count is None else count.long()
 
     def prepare(self) -> None:
         """Compile and build the buffers now, not in the first step. No value changes.
@@ -60,7 +59,7 @@ class BaseOptimizer(Optimizer):
         addresses, as `torch.cuda.make_graphed_callables` does.
         """
         engine, job = self._engine_and_job()
-        engine.prepare(job)
+        engine.prepare(job, wait=True)
 
     def release_buffers(self) -> None:
         """Let go of weights and state, so that offloading or deleting them frees their memory.
@@ -68,9 +67,7 @@ class BaseOptimizer(Optimizer):
         No value changes, and the next step builds the buffers again. Those that a CUDA graph has
         captured stay.
         """
-        engine, _ = self._engine_and_job()
-        if engine.plan is not None and not engine.plan.was_captured:
-            engine.plan = None
+        self._engine_and_job()[0].release()
 
     def sync_hyperparameters(self) -> None:
         """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
@@ -80,6 +77,11 @@ class BaseOptimizer(Optimizer):
     def explain(self) -> str:
         """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""
         return explain(*self._engine_and_job())
+
+    def _anticipate(self) -> None:
+        """Start building kernels, so that this overlaps whatever comes before the first step."""
+        engine, job = self._engine_and_job()
+        engine.anticipate(job)
 
     def _steps_in_backward(self) -> bool:
         return self._backward_hooks is not None and self._backward_hooks.attached

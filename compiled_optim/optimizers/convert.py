@@ -6,7 +6,8 @@ from typing import Unpack, cast
 import torch
 from torch.optim import Optimizer
 
-from ..engine import checkpoint, private
+from .._torch import private
+from ..runtime import checkpoint
 from .adagrad import Adagrad
 from .adam import Adam, AdamW
 from .base import BaseOptimizer

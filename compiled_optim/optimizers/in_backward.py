@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..engine import private
-from ..engine.backward import BackwardHooks
-from ..engine.engine import STEPS_TAKEN
-from ..engine.program import AnyRule
+from .._torch import private
 from ..rules.overlap import adalite, overlap_sgd
+from ..runtime import AnyRule, BackwardHooks
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import Extras, Number, RuleOptimizer
 from .validation import check_number
@@ -32,7 +30,8 @@ def step_in_backward(optimizer: Optimizer) -> Removable:
     is_new = not optimizer._steps_in_backward()
     hooks = _attach(optimizer)
     if is_new and all(group.get("lr", 0) is not None for group in optimizer.param_groups):
-        optimizer.prepare()
+        engine, job = optimizer._engine_and_job()
+        engine.prepare(job)
     return hooks
 
 
@@ -133,7 +132,7 @@ class Adalite(InBackwardOptimizer):
     Call `init()` once, then `step(loss, lr)`. It takes `compile`, `precision` and `seed`.
     """
 
-    _carries = (STEPS_TAKEN,)
+    _carries = _counters = ("steps_taken",)
 
     def __init__(
         self,

@@ -3,9 +3,8 @@ from typing import Any, Literal, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..engine.hypers import Group
-from ..engine.recipe import SparseSupport
 from ..rules.lamb import lamb
+from ..runtime import Group, SparseSupport
 from .rule_optimizer import Extras, Number, RuleOptimizer
 from .validation import check_choice, check_pair
 

@@ -5,9 +5,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..engine.hypers import Group
-from ..engine.program import Transform
 from ..rules.lars import lars
+from ..runtime import Compile, Group, Transform
 from .rule_optimizer import Number
 from .sgd import SGD
 from .validation import check_number
@@ -34,7 +33,7 @@ class LARS(Wrapper):
         clip: bool = True,
         eps: Number = 1e-8,
         *,
-        compile: bool | None = None,
+        compile: Compile = None,
     ) -> None:
         self.trust_coef, self.clip, self.eps = trust_coef, clip, eps
         super().__init__(optimizer, compile)

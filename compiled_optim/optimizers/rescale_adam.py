@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from ..engine import private
+from .._torch import private
 from ..rules.rescale_adam import rescale_adam
 from .base import Closure, evaluate
 from .rule_optimizer import Extras, Number, RuleOptimizer

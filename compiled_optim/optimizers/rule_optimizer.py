@@ -4,33 +4,41 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..engine import checkpoint, private
-from ..engine.engine import Engine
-from ..engine.hypers import Group
-from ..engine.planner import program_for
-from ..engine.program import AnyRule, Transform, given_to
-from ..engine.recipe import Job, Recipe, SparseSupport
-from ..engine.slot import check_dtype, parameter_name
-from ..engine.state import initial_entry
+from .._torch import private
 from ..rules.guard import guard
+from ..runtime import (
+    AnyRule,
+    Compile,
+    Engine,
+    Group,
+    Job,
+    Recipe,
+    SparseSupport,
+    Transform,
+    check_dtype,
+    checkpoint,
+    given_to,
+    parameter_name,
+)
 from .base import BaseOptimizer, Closure, evaluate
 from .validation import check_number, check_options, refuse_optimizer_wide
 
 Precision = Literal["native", "stochastic", "master"]
 Number = float | Tensor
+SPARSE_ADVICE = "; SGD, Adagrad and the sparse=True groups of SparseLamb take torch.sparse_coo"
 
 
 class Extras(TypedDict, total=False):
     """The keywords that every optimizer takes; see `RuleOptimizer`."""
 
-    compile: bool | None
+    compile: Compile
     max_grad_norm: Number | None
     skip_nonfinite: bool
     fused_unscale: bool
+    flatten: bool
     precision: Precision
     seed: int
 
@@ -46,8 +54,10 @@ class RuleOptimizer(BaseOptimizer):
         params: Parameters, named parameters or groups, as for torch.optim.
         rule: The update, in plain tensor maths.
         defaults: The groups' numbers and options, which the rule reads by name.
-        compile: True compiles or raises, and False runs eagerly. None reads
-            COMPILED_OPTIM_COMPILE, and else compiles, or warns once and runs eagerly.
+        compile: True compiles or raises, and False runs eagerly. "background" runs eagerly until
+            the kernels are built. None reads COMPILED_OPTIM_COMPILE, and else compiles, or warns
+            once and runs eagerly.
+        flatten: Move small weights into a flat buffer. False leaves every weight where it is.
         max_grad_norm: Clip the gradients' total norm inside the step.
         skip_nonfinite: Write nothing in a step that has an inf or NaN gradient.
         fused_unscale: Let GradScaler leave unscaling and skipping to the step, with no host sync.
@@ -60,7 +70,18 @@ class RuleOptimizer(BaseOptimizer):
     _optional_keys: ClassVar[tuple[str, ...]] = ()
     # Numbers for the whole optimizer, which checkpoints keep in the first group.
     _carries: ClassVar[tuple[str, ...]] = ()
-    _SETTINGS = ("_rule", "_compile", "max_grad_norm", "skip_nonfinite", "fused_unscale")
+    # Those of them that count the steps.
+    _counters: ClassVar[tuple[str, ...]] = ()
+    _SETTINGS = (
+        "_rule",
+        "_compile",
+        "_flatten",
+        "max_grad_norm",
+        "skip_nonfinite",
+        "fused_unscale",
+    )
+    # For pickles that do not have it.
+    _flatten = True
 
     def __init__(
         self,
@@ -68,10 +89,11 @@ class RuleOptimizer(BaseOptimizer):
         rule: AnyRule,
         defaults: Mapping[str, Any],
         *,
-        compile: bool | None = None,
+        compile: Compile = None,
         max_grad_norm: Number | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
+        flatten: bool = True,
         precision: Precision = "native",
         seed: int = 0,
     ) -> None:
@@ -79,7 +101,7 @@ class RuleOptimizer(BaseOptimizer):
         self._check_group(defaults, defaults, read=True)
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, read=True)
-        self._rule, self._compile = rule, compile
+        self._rule, self._compile, self._flatten = rule, compile, flatten
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
         self.fused_unscale = fused_unscale
         super().__init__(params, defaults)
@@ -88,7 +110,12 @@ class RuleOptimizer(BaseOptimizer):
     def _start_engine(self) -> None:
         cls = type(self)
         check = partial(cls._check_group, defaults=self.defaults)
-        recipe = Recipe(cls.__name__, self._rule, check, cls._sparse_support, cls._allow_complex)
+        recipe = Recipe(
+            *(cls.__name__, self._rule, check, cls._sparse_support, cls._allow_complex),
+            flatten=self._flatten,
+            counters=cls._counters,
+            sparse_advice=SPARSE_ADVICE,
+        )
         self._engine = Engine(recipe, self._compile)
         self._wrappers: list[Wrapping] = []
         setattr(self, private.AMP_SCALING_FLAG, self.fused_unscale)
@@ -98,6 +125,7 @@ class RuleOptimizer(BaseOptimizer):
         if self.max_grad_norm is not None:
             self._engine.carry("grad_norm")
         self._stamp_groups()
+        self._anticipate()
 
     @classmethod
     def _check_group(cls, group: Group, defaults: Mapping[str, Any], read: bool = False) -> None:
@@ -129,8 +157,7 @@ class RuleOptimizer(BaseOptimizer):
         return loss
 
     def _update(self, **arguments: Any) -> None:
-        with torch.no_grad():
-            self._engine.step(self._job(arguments))
+        self._engine.step(self._job(arguments))
 
     def _engine_and_job(self) -> tuple[Engine, Job]:
         return self._engine, self._job({})
@@ -161,16 +188,13 @@ class RuleOptimizer(BaseOptimizer):
         )
 
     def _fill_state(self) -> None:
-        job = self._job({})
-        for group in self.param_groups:
-            for param in group["params"]:
-                program = program_for(self._engine.recipe, job, group, param)
-                self.state[param] = initial_entry(param.detach(), program)
+        self._engine.fill_state(self._job({}))
 
     def _stamp_groups(self) -> None:
         """torch.distributed.checkpoint keeps only those keys that the live groups have."""
         numbers = {k: v.item() for k, v in self._engine.carried.items() if k != "grad_norm"}
-        self.param_groups[0].update(numbers)
+        counts = {*self._counters, "skipped_steps"}
+        self.param_groups[0].update({k: int(v) if k in counts else v for k, v in numbers.items()})
         for group in self.param_groups:
             group[checkpoint.VERSION_KEY] = checkpoint.FORMAT_VERSION
 

@@ -2,9 +2,8 @@ from typing import Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..engine.hypers import Group, is_zero
-from ..engine.recipe import SparseSupport
 from ..rules.sgd import sgd
+from ..runtime import Group, SparseSupport, is_zero
 from .rule_optimizer import Extras, Number, RuleOptimizer
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engine.precision import PRECISIONS
+from ..runtime import PRECISIONS, Compile
 
 _NON_NEGATIVE = {
     *("lr", "eps", "weight_decay", "momentum", "dampening", "lr_decay", "decay", "Lambda"),
@@ -74,7 +74,7 @@ def check_options(group: Mapping[str, Any], defaults: Mapping[str, Any], read: b
         raise ValueError("differentiable=True is not supported: a step records no autograd graph")
 
 
-def refuse_optimizer_wide(group: Mapping[str, Any], compile: bool | None) -> None:
+def refuse_optimizer_wide(group: Mapping[str, Any], compile: Compile) -> None:
     for name in _OPTIMIZER_WIDE:
         # ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
         if name in group and not (name == "compile" and group[name] is compile):

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ..engine import compile_mode, private
-from ..engine.engine import Engine
-from ..engine.hypers import Group
-from ..engine.program import Transform, given_to, keep_gradient
-from ..engine.recipe import Job, Recipe, SparseSupport
+from .._torch import private
+from ..rules.step import Step
+from ..runtime import GRAD, Compile, Engine, Group, Job, Recipe, SparseSupport, Transform, given_to
 from .base import BaseOptimizer, Closure, evaluate
-from .rule_optimizer import RuleOptimizer
+from .rule_optimizer import SPARSE_ADVICE, RuleOptimizer
 from .validation import check_number
 
 
@@ -23,7 +21,7 @@ class Wrapper(BaseOptimizer):
     # The attributes that a pickle keeps.
     _SETTINGS: tuple[str, ...] = ("optim", "_compile")
 
-    def __init__(self, optim: Optimizer, compile: bool | None) -> None:
+    def __init__(self, optim: Optimizer, compile: Compile) -> None:
         if not isinstance(optim, Optimizer):
             raise TypeError(f"{type(self).__name__} wraps an optimizer, not {type(optim).__name__}")
         self.optim, self._compile = optim, compile
@@ -31,8 +29,9 @@ class Wrapper(BaseOptimizer):
             check_number(name, value, read=True)
         self.__setstate__({})
         if self._core is not None and compile is not None:
-            self._core._compile = compile_mode.resolve(compile)
             self._core._engine.set_compile(compile)
+            self._core._compile = compile
+        self._anticipate()
 
     def _transform(self) -> tuple[Transform, dict[str, Any]]:
         """The change to the gradient, and its current numbers."""
@@ -97,8 +96,7 @@ class Wrapper(BaseOptimizer):
     ) -> Any:
         loss = evaluate(closure)
         engine, job = self._engine_and_job()
-        with torch.no_grad():
-            engine.step(job if groups is None else job._replace(groups=groups))
+        engine.step(job if groups is None else job._replace(groups=groups))
         return loss
 
     @contextmanager
@@ -151,12 +149,21 @@ class Wrapper(BaseOptimizer):
         core = inner._core if isinstance(inner, Wrapper) else inner
         self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
         if self._core is None:
-            recipe = Recipe(type(self).__name__, keep_gradient, _accept, _no_sparse, True)
+            recipe = Recipe(
+                *(type(self).__name__, _keep_gradient, _accept, _no_sparse, True),
+                target=GRAD,
+                flatten=False,
+                sparse_advice=SPARSE_ADVICE,
+            )
             self._engine = Engine(recipe, self._compile)
         setattr(self, private.AMP_SCALING_FLAG, self._core is not None and self._core.fused_unscale)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.optim!r})"
+
+
+def _keep_gradient(x: Step) -> Tensor:
+    return x.grad
 
 
 def _accept(group: Group) -> None:

@@ -18,8 +18,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from compiled_optim._torch.private import dynamo_compile_count, untraced
 from compiled_optim.bench.timing import synchronize
-from compiled_optim.engine.private import dynamo_compile_count, untraced
 from compiled_optim.profiler.record import Record, Sample, public_name
 from compiled_optim.profiler.sites import Site
 from compiled_optim.profiler.snapshot import take_snapshot

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from compiled_optim._torch.private import local_shard
 from compiled_optim.bench.shapes import byte_count, specs_from_tensors
-from compiled_optim.engine.private import local_shard
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Every use of torch's private APIs, so that a new torch release has one folder to check."""

@@ -1,0 +1,38 @@
+"""Inductor's instruction set and C++ flags, without its probes. Only the worker imports this."""
+
+import shlex
+
+from torch._inductor import cpp_builder, cpu_vec_isa
+
+PREFIX_HEADER = "torch/csrc/inductor/cpp_prefix.h"
+
+
+def choose_instructions(capability: str, compiler: str) -> list[str]:
+    """Make Inductor write code for torch's CPU `capability`, and return the flags to build it.
+
+    Inductor would compile and run a test program for each instruction set. It would also build for
+    this very CPU, and the kernel could not move to another one of the same vector width.
+    """
+    known = {
+        "AVX512": (cpu_vec_isa.VecAVX512, "-march=skylake-avx512"),
+        "AVX2": (cpu_vec_isa.VecAVX2, "-march=haswell"),
+    }
+    kind, *march = known.get(capability, [None])
+    if kind is not None:
+        kind.__bool__ = lambda self: True  # type: ignore[method-assign,assignment]
+    if kind is not None or capability in ("DEFAULT", "NO AVX", "any CPU"):
+        cpu_vec_isa.valid_vec_isa_list = lambda: [kind()] if kind else []  # type: ignore[assignment]
+    isa = cpu_vec_isa.pick_vec_isa()
+    options = cpp_builder.CppTorchDeviceOptions(vec_isa=isa, device_type="cpu")
+    line = cpp_builder.CppBuilder(name="o", sources="i", BuildOption=options).get_command_line()
+    # The line is split by hand where a folder's name may hold spaces.
+    flags = [word for word in shlex.split(line) if word.startswith(("-f", "-m", "-O", "-std"))]
+    return [
+        compiler,
+        *(flag for flag in flags if flag != "-march=native"),
+        *march,
+        "-w",
+        "-DNDEBUG",
+        *(f"-D{name.strip()}" for name in options.get_definitions()),
+        *(f"-I{folder}" for folder in options.get_include_dirs()),
+    ]

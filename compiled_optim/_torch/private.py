@@ -1,0 +1,181 @@
+"""The private APIs of tensors, optimizers and autograd."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Hooks = list[Callable[..., Any]]
+
+copy_each = torch._foreach_copy_
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+
+# GradScaler hands its scale to an optimizer that has this attribute, instead of reading it.
+AMP_SCALING_FLAG = "_step_supports_amp_scaling"
+
+
+def untraced(function: Function) -> Function:
+    """Keep a user's torch.compile out of `function`, without importing Dynamo now."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def dynamo_compile_count() -> int:
+    """The number of graphs that Dynamo has compiled in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Run our own scratch work outside the user's modes: autocast, FLOP counters and the like."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def raw_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def reinterpret(tensor: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
+    """What the wrappers that Inductor writes call `reinterpret_tensor`."""
+    return torch._C._dynamo.guards._reinterpret_tensor(tensor, size, stride, offset)  # type: ignore
+
+
+def shared_store() -> Any:
+    """The key-value store of the default process group, if that has several ranks."""
+    dist = torch.distributed
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return dist.distributed_c10d._get_default_store()
+    return None
+
+
+def registries(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold a module's children, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory simply holds its values."""
+    return not (
+        intercepts_operations(tensor)
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or tensor._is_zerotensor()
+    )
+
+
+def native_handle(tensor: Tensor) -> int:
+    """The address of the tensor's `c10::TensorImpl`."""
+    return tensor._cdata
+
+
+def is_sole_user(tensor: Tensor) -> bool:
+    """Whether no other tensor uses this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and `storage`
+
+
+def intercepts_operations(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """A DTensor's own part, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def wrap_shard(local: Tensor, like: Any) -> Tensor:
+    """A DTensor over this very memory; `from_local` would copy an offloaded shard to the GPU."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(like.shape, like.stride(), local.dtype)
+    return DTensor(local, DTensorSpec(like.device_mesh, like.placements, meta), requires_grad=False)
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, without the host read of coalescing it."""
+    return tensor._indices(), tensor._values()
+
+
+def save_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
+    """The hooks to run before and after making a state dict."""
+    return (
+        list(optimizer._optimizer_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_state_dict_post_hooks.values()),
+    )
+
+
+def load_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
+    """The hooks to run before and after loading a state dict."""
+    return (
+        list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_load_state_dict_post_hooks.values()),
+    )
+
+
+def note_step_for_schedulers(optimizer: Any) -> None:
+    """Stop a scheduler from warning that `step()` has not been called, on a wrapper or within."""
+    while optimizer is not None:
+        optimizer._opt_called = True
+        optimizer = getattr(optimizer, "optim", None)
+
+
+def has_foreign_step_patch(optimizer: Optimizer) -> bool:
+    """Whether something other than a scheduler has replaced `step` on the instance."""
+    patch = vars(optimizer).get("step")
+    return patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")
+
+
+def change_class(optimizer: Optimizer, cls: type[Optimizer]) -> None:
+    """Make `optimizer` a `cls`. A scheduler's patch of `step` would still call the old class."""
+    optimizer.__class__ = cls
+    optimizer._patch_step_function()
+    if "step" not in vars(optimizer):
+        return
+    reference = weakref.ref(optimizer)
+
+    @functools.wraps(cls.step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        target = cast(Optimizer, reference())
+        note_step_for_schedulers(target)
+        return cls.step(target, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    vars(optimizer)["step"] = step
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the outermost running backward pass ends; drop it if that fails."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def when_done() -> None:
+        # Reentrant checkpointing runs a backward pass of its own inside a node of the outer one.
+        outer_node = torch._C._current_autograd_node()
+        if outer_node is None:
+            callback()
+            return
+
+        def requeue(*_: Any) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = outer_node.register_hook(requeue)
+
+    queue(when_done)

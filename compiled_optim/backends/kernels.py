@@ -1,0 +1,75 @@
+"""The kernels that this process has loaded."""
+
+import threading
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from .._torch import cuda, private
+from . import target
+from .check import check
+from .launch import Kernel
+from .orders import CompileError, orders
+from .source import Source
+from .store import Store
+
+
+class Need(NamedTuple):
+    source: Source
+    device: torch.device
+
+    def key(self) -> str:
+        source = self.source
+        dtypes = [argument.dtype for argument in source.arguments]
+        described = (source.text, dtypes, source.kind, source.sizes, source.blocks)
+        return target.key_of(target.target_of(self.device), *described)
+
+
+_loaded: dict[Need, Kernel] = {}
+_by_key: dict[tuple[str, torch.device], Kernel] = {}
+_lock = threading.RLock()
+
+
+def kernel_count() -> int:
+    """The number of Inductor's kernels that this process has loaded."""
+    return len(_by_key)
+
+
+def order(needs: Collection[Need], label: str) -> list[str]:
+    """Start building whatever is missing, and return the keys to wait for."""
+    keys = {need.key(): need for need in needs if need not in _loaded}
+    missing = {key: need for key, need in keys.items() if (key, need.device) not in _by_key}
+    for key, (source, device) in missing.items():
+        orders.place(key, source, target.target_of(device), label)
+    return list(missing)
+
+
+def load(needs: Collection[Need], label: str) -> list[Kernel]:
+    """Wait for the kernels. Raises CompileError, whatever the cause of a failure."""
+    try:
+        with _lock:
+            orders.wait(order(needs, label))
+            return [_loaded.get(need) or _loaded.setdefault(need, _load(need)) for need in needs]
+    except (CompileError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}") from error
+
+
+def _load(need: Need) -> Kernel:
+    key, (source, device) = need.key(), need
+    if (key, device) not in _by_key:
+        entry, is_checked = orders.take(key)
+        with private.undisturbed(), cuda.outside_capture(device):
+            kernel = Kernel(entry, device)
+            if not is_checked:
+                try:
+                    check(kernel, source, device)
+                except (NameError, RuntimeError):
+                    Store.open().conclude(key, passed=False)
+                    orders.forget(key)
+                    raise
+                Store.open().conclude(key, passed=True)
+        _by_key[key, device] = kernel
+    return _by_key[key, device]

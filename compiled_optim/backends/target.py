@@ -1,0 +1,75 @@
+"""The kind of machine that a kernel is built for, and the key under which it is stored."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+# The files that hold the compile options, and all else of ours that shapes a built kernel.
+_BUILDERS = ("_torch/inductor.py", "_torch/cpp.py", "_torch/triton.py", "backends/build.py")
+_FORMAT = ("backends/launch.py", "backends/store.py")
+
+
+class Target(NamedTuple):
+    kind: str
+    # The CPU's vector instructions, or the GPU's compute capability.
+    architecture: str
+
+    def __str__(self) -> str:
+        return f"sm_{self.architecture}" if self.kind == "cuda" else self.architecture
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cuda":
+        return Target("cuda", "{}{}".format(*torch.cuda.get_device_capability(device)))
+    return Target("cpu", torch.backends.cpu.get_cpu_capability())
+
+
+def cpp_compiler() -> str:
+    return os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+
+
+def build_problem(target: Target) -> str | None:
+    """Why nothing can be built for `target` here, with what to install."""
+    if os.name != "posix" or (target.kind == "cuda" and torch.version.hip):
+        return "Windows and ROCm are not supported"
+    if target.kind == "cuda":
+        return None if _triton_file() else "Triton is missing: run `pip install triton`"
+    if shutil.which(cpp_compiler()):
+        return None
+    return (
+        "no C++ compiler was found: install g++ (`apt install g++`, `dnf install gcc-c++`) "
+        "or clang (`xcode-select --install`), or name one in the variable CXX"
+    )
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    return build_problem(target_of(device))
+
+
+def key_of(target: Target, *description: object) -> str:
+    return hashlib.sha256(repr((_environment(target), description)).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _environment(target: Target) -> str:
+    package = Path(__file__).parents[1]
+    files = [package / name for name in ("__init__.py", *_BUILDERS, *_FORMAT)]
+    if target.kind == "cuda" and (triton := _triton_file()):
+        files.append(triton)  # it states Triton's version, and importing it takes long
+    contents = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    versions = (torch.__version__, torch.version.git_version, sys.implementation.cache_tag)
+    return repr((target, contents, versions, platform.machine(), platform.libc_ver()))
+
+
+def _triton_file() -> Path | None:
+    spec = importlib.util.find_spec("triton")
+    return Path(spec.origin) if spec and spec.origin else None

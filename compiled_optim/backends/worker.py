@@ -1,0 +1,133 @@
+"""The process that builds kernels, away from the user's Dynamo state, threads and modes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from multiprocessing.connection import Connection, Pipe
+from typing import NamedTuple
+
+from .source import Source
+from .store import Entry, Store
+from .target import Target
+
+# It holds some hundreds of megabytes, but starting it again takes seconds.
+_IDLE_SECONDS = 90
+_THREADS = 3
+
+
+class Request(NamedTuple):
+    key: str
+    what: Source | str
+    target: Target
+    store: Store
+    label: str
+
+
+class Reply(NamedTuple):
+    key: str
+    entry: Entry | None
+    # Why there is no entry, or why the store could not keep it.
+    problem: str | None
+
+
+class Worker:
+    """The parent's end. It sends a `Request`, or a key to withdraw one, and gets `Reply`s."""
+
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        # These would change the code without changing its key.
+        shaping = ("TORCHINDUCTOR_", "TRITON_")
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(shaping) or name.endswith("_PATH")
+        }
+        environment.update(
+            PYTHONPATH=os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
+            # A context of its own would cost the GPU half a gigabyte.
+            CUDA_VISIBLE_DEVICES="",
+        )
+        start = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", start],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=None if "TORCH_LOGS" in environment else subprocess.DEVNULL,
+                # Ctrl-C in the terminal is for the parent, and the compilers end with the worker.
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        self.connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+
+
+def serve(descriptor: int, parent: int) -> None:
+    user = os.getuid()
+    os.environ["HEADER_DIR"] = os.path.join(tempfile.gettempdir(), f"compiled_optim_{user}")
+    # Inductor's own caches start empty, so nothing in them can be from another machine.
+    scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="compiled_optim_worker_")
+    os.environ.update(TMPDIR=scratch, TORCHINDUCTOR_CACHE_DIR=scratch, TRITON_CACHE_DIR=scratch)
+    try:
+        _Server(Connection(descriptor)).run(parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._sending = connection, threading.Lock()
+        self._waiting: dict[str, Request] = {}
+        self._running: dict[threading.Thread, Request] = {}
+
+    def run(self, parent: int) -> None:
+        last_work = time.monotonic()
+        # A forked child may hold the pipe open after the parent has gone.
+        while os.getppid() == parent and time.monotonic() < last_work + _IDLE_SECONDS:
+            while self._connection.poll(0.05):
+                message = self._connection.recv()
+                if isinstance(message, str):
+                    self._waiting.pop(message, None)
+                else:
+                    self._waiting[message.key] = message
+            self._running = {t: request for t, request in self._running.items() if t.is_alive()}
+            while len(self._running) < _THREADS and (request := self._next()):
+                thread = threading.Thread(target=self._answer, args=[request], daemon=True)
+                self._running[thread] = self._waiting.pop(request.key)
+                thread.start()
+            if self._running:
+                last_work = time.monotonic()
+
+    def _next(self) -> Request | None:
+        """Kernels come first: nothing waits for a library."""
+        kernels = (r for r in self._waiting.values() if isinstance(r.what, Source))
+        return next(kernels, None) or (
+            None if self._running else next(iter(self._waiting.values()), None)
+        )
+
+    def _answer(self, request: Request) -> None:
+        key, what, target, store, label = request
+        entry, problem = None, None
+        try:
+            with store.building(key):
+                if (entry := store.find(key)) is None:
+                    from .build import build
+
+                    entry = build(what, target)
+                    entry.meta.update(label=label, target=str(target))
+                    store.write(key, entry, checked=isinstance(what, str))
+        except Exception as error:
+            problem = f"{type(error).__name__}: {str(error).strip()[:600]}"
+        with self._sending:
+            self._connection.send(Reply(key, entry, problem))

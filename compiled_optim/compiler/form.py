@@ -1,0 +1,38 @@
+"""How a rule sees a tensor of any shape: as `[rows, middle, last]`, in the order of its memory."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Form:
+    """The units below the whole tensor that a rule uses."""
+
+    units: frozenset[str]
+
+    @property
+    def flat(self) -> bool:
+        return not self.units
+
+    @property
+    def columns(self) -> bool:
+        return "column" in self.units
+
+    @property
+    def middle(self) -> bool:
+        """Whether rows must be told apart from the slices that hold them."""
+        return "row" in self.units and len(self.units) > 1
+
+    def fold(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        if self.flat:
+            return 1, 1, math.prod(shape)
+        if self.middle:
+            return shape[0], math.prod(shape[1:-1]), shape[-1]
+        if "row" in self.units:
+            return math.prod(shape[:-1]), 1, shape[-1]
+        return shape[0], 1, math.prod(shape[1:])
+
+    def reduced_dims(self, ndim: int) -> Collection[int]:
+        dims = {"slice": range(1, ndim), "row": [ndim - 1], "column": [0]}
+        return {dim for unit in self.units for dim in dims[unit]}

@@ -1,0 +1,142 @@
+"""Cuts a rule's graph into stages: elementwise functions, with the sums left between them.
+
+Values that are the same for a whole tensor are computed by "tensor" stages, in float64 and out of
+the big loop. Values for every element are never kept between passes: each pass recomputes them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from .operands import ACTIVE, POSITION, Operand, Ref, Role
+from .recorder import shared_sum, unit_sum
+from .schedule import schedule
+from .scopes import scope
+
+SCOPES = ("tensor", "column", "element")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`forward(self, *inputs)`, in `code`, returns the outputs. For a sum it returns the terms."""
+
+    scope: str
+    code: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    graph: fx.Graph = field(compare=False)
+
+    def sums(self, unit: str) -> list[Ref]:
+        return [ref for ref, _ in self.outputs if ref.role is Role.SUM and ref.unit == unit]
+
+
+@dataclass
+class _Context:
+    compute: torch.dtype
+    dtypes: Mapping[Ref, torch.dtype]
+    numbers: dict[fx.Node, int] = field(default_factory=dict)
+    # The first level at which a finer stage needs each coarser value.
+    exports: dict[fx.Node, int] = field(default_factory=dict)
+
+    def stored(self, ref: Ref) -> Operand:
+        fixed = {ACTIVE: torch.bool, POSITION: torch.int32}
+        return Operand(ref, self.dtypes.get(ref) or fixed.get(ref, torch.float64))
+
+    def exported(self, node: fx.Node) -> Operand:
+        dtype = node.meta["dtype"]
+        ref = Ref(Role.VALUE, self._number(node), scope(node))
+        return Operand(ref, self.compute if dtype.is_floating_point else dtype)
+
+    def total(self, node: fx.Node) -> Operand:
+        role, unit = Role.SUM if node.target is unit_sum else Role.SHARED, str(node.args[1])
+        dtype = torch.float64 if scope(node) == "tensor" else self.compute
+        return Operand(Ref(role, self._number(node), unit), dtype)
+
+    def _number(self, node: fx.Node) -> int:
+        return self.numbers.setdefault(node, len(self.numbers))
+
+
+def lower(
+    graph: fx.Graph,
+    writes: Mapping[Ref, fx.Node],
+    compute: torch.dtype,
+    dtypes: Mapping[Ref, torch.dtype],
+) -> tuple[Stage, ...]:
+    """`writes` gives the new value of each buffer, and `dtypes` the type of those that persist."""
+    taken, ready, last = schedule(graph, list(writes.values()))
+    context = _Context(compute, dtypes)
+    builders: dict[tuple[int, int, str], _Builder] = {}
+
+    def builder(level: int, kind: str, unit: str = "") -> _Builder:
+        key = (level, SCOPES.index(kind), unit)
+        return builders.setdefault(key, _Builder(context, kind, level))
+
+    # Sums over different units get stages of their own. In one kernel Inductor would make a loop
+    # for each anyway, and pass whole tensors between them.
+    for node, level in taken.items():
+        if node.target is unit_sum:
+            builder(level, "element", str(node.args[1])).take_sum(node)
+    # The finest stages go first, since they say which values the coarser ones must export.
+    for kind in reversed(SCOPES):
+        exports = {node: level for node, level in context.exports.items() if scope(node) == kind}
+        written = {ref: node for ref, node in writes.items() if ref.unit == kind}
+        final = last
+        if kind == "tensor":
+            # Finishing early saves a stage.
+            terms = {node: level for node, level in taken.items() if node.target is shared_sum}
+            final = max((ready[node] for node in (*exports, *written.values(), *terms)), default=0)
+            for node, level in terms.items():
+                builder(level, kind).take_sum(node)
+        for node, level in exports.items():
+            builder(min(level, final), kind).put(context.exported(node), node)
+        for ref, node in written.items():
+            builder(final, kind).put(context.stored(ref), node)
+    return tuple(builders[key].finish() for key in sorted(builders))
+
+
+class _Builder:
+    def __init__(self, context: _Context, kind: str, level: int) -> None:
+        self._context, self._kind, self._level = context, kind, level
+        self._graph = fx.Graph()
+        self._inputs: dict[Operand, fx.Node] = {}
+        self._outputs: dict[Operand, fx.Node] = {}
+        self._values: dict[fx.Node, fx.Node] = {}
+
+    def finish(self) -> Stage:
+        self._graph.output(tuple(self._outputs.values()))
+        code = self._graph.python_code("self").src
+        return Stage(self._kind, code, tuple(self._inputs), tuple(self._outputs), self._graph)
+
+    def put(self, operand: Operand, node: fx.Node) -> None:
+        self._outputs[operand] = self._value(node)
+
+    def take_sum(self, node: fx.Node) -> None:
+        self.put(self._context.total(node), node.all_input_nodes[0])
+
+    def _value(self, node: fx.Node) -> Any:
+        if node not in self._values:
+            self._values[node] = self._compute(node)
+        return self._values[node]
+
+    def _compute(self, node: fx.Node) -> fx.Node:
+        context = self._context
+        if scope(node) != self._kind:
+            context.exports[node] = min(context.exports.get(node, self._level), self._level)
+            return self._read(context.exported(node))
+        if node.op == "placeholder":
+            return self._read(context.stored(node.meta["ref"]))
+        if node.target in (unit_sum, shared_sum):
+            return self._read(context.total(node))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)  # type: ignore[misc]
+        return self._graph.create_node(node.op, node.target, args, kwargs)
+
+    def _read(self, operand: Operand) -> fx.Node:
+        # FX lists placeholders as parameters in the order they were made, wherever they stand.
+        node = self._inputs[operand] = self._graph.placeholder(f"operand{len(self._inputs)}")
+        wanted = torch.float64 if self._kind == "tensor" else self._context.compute
+        if operand.dtype.is_floating_point and operand.dtype != wanted:
+            return self._graph.call_method("to", (node, wanted))
+        return node

@@ -1,0 +1,33 @@
+"""Plans and launches, behind one `Engine`. The public classes use only the names below."""
+
+from ..compiler.operands import GRAD
+from ..compiler.precision import PRECISIONS
+from ..compiler.program import AnyRule, Transform, given_to
+from ..storage.hypers import Group, is_zero
+from ..storage.slot import check_dtype, parameter_name
+from . import checkpoint
+from .backward import BackwardHooks
+from .compile_mode import Compile
+from .engine import Engine
+from .explain import explain
+from .job import Job, Recipe, SparseSupport
+
+__all__ = [
+    "GRAD",
+    "PRECISIONS",
+    "AnyRule",
+    "BackwardHooks",
+    "Compile",
+    "Engine",
+    "Group",
+    "Job",
+    "Recipe",
+    "SparseSupport",
+    "Transform",
+    "check_dtype",
+    "checkpoint",
+    "explain",
+    "given_to",
+    "is_zero",
+    "parameter_name",
+]

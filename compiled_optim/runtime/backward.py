@@ -1,0 +1,205 @@
+"""Stepping during the backward pass, from post-accumulate-grad hooks."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from .._torch import private
+from ..storage.sharding import is_distributed
+from ..storage.slot import parameter_name
+from .engine import Engine
+from .job import Job
+from .plan import Plan
+
+_REFUSAL = "cannot step in backward"
+
+
+class _Pass:
+    """One backward pass, which is one step. Autograd owns it, and drops it if the pass fails."""
+
+    def __init__(self, job: Job, plan: Plan, on_end: Callable[["_Pass"], None]) -> None:
+        self.job, self.plan, self._on_end = job, plan, on_end
+        self.waiting: list[Any] = [None] * len(plan.params)
+        self.fired: set[int] = set()
+        self.is_new_plan = False
+
+    def __call__(self) -> None:
+        self._on_end(self)
+
+
+class BackwardHooks:
+    """The hooks that make an optimizer step in backward. They go when it does."""
+
+    def __init__(
+        self, optimizer: Optimizer, engine_and_job: Callable[[Any], tuple[Engine, Job]]
+    ) -> None:
+        self._engine_and_job = engine_and_job
+        engine, job = engine_and_job(optimizer)
+        _refuse_global_rules(engine, job)
+        _refuse_data_parallel(job.params())
+        _refuse_second_optimizer(job.params())
+        engine.apart, engine.plan = True, None
+
+        self.paused = False
+        self.passes = 0
+        self._optimizer = weakref.ref(optimizer)
+        self._current: Callable[[], _Pass | None] = _no_pass
+        self._lock = threading.Lock()
+        self._handles: dict[int, Any] = {}
+        self._remove = weakref.finalize(optimizer, _remove_all, self._handles)
+        self._attach(job.params())
+        _all_hooks.add(self)
+
+    @property
+    def attached(self) -> bool:
+        return self._remove.alive
+
+    def remove(self) -> None:
+        """Detach the hooks. The optimizer then steps in the ordinary way."""
+        if self.attached:
+            self._remove()
+            engine, _ = self._engine_and_job(self._optimizer())
+            engine.apart, engine.plan = False, None
+
+    def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
+        new = [p for p in params if id(p) not in self._handles and not is_lazy(p)]
+        for param in new:
+            # A frozen parameter gets its hook too, for the day that it is unfrozen.
+            was_trainable = param.requires_grad
+            hook = param.requires_grad_().register_post_accumulate_grad_hook(self._fire)
+            self._handles[id(param)] = (param, hook)
+            param.requires_grad_(was_trainable)
+        return new
+
+    def _fire(self, param: Tensor) -> None:
+        if self.paused:
+            return
+        current = self._current() or self._open()
+        ordinal, grad = current.plan.ordinals.get(id(param)), param.grad
+        if ordinal is None:  # the user has taken it out of its group
+            return
+        if ordinal in current.fired:
+            param.grad, self._current = None, _no_pass
+            raise RuntimeError(
+                f"{_REFUSAL}: the gradient of {current.plan.slots[ordinal].name} arrived twice in "
+                "one backward pass, as when reentrant activation checkpointing meets a reused "
+                "weight; use checkpoint(..., use_reentrant=False)"
+            )
+        current.fired.add(ordinal)
+        param.grad = None
+        if ordinal in current.plan.independent and grad is not None and not grad.is_sparse:
+            self._update_now(current, ordinal, grad)
+        else:
+            # Small tensors wait for the end of the pass, where one launch updates them all.
+            current.waiting[ordinal] = grad
+
+    @private.untraced
+    def _update_now(self, current: _Pass, ordinal: int, grad: Tensor) -> None:
+        with torch.no_grad():
+            self._engine.update_one(current.job, ordinal, grad)
+
+    @private.untraced
+    def _open(self) -> _Pass:
+        # Backward runs one thread for each device.
+        with self._lock, torch.no_grad():
+            if (current := self._current()) is not None:
+                return current
+            engine, job = self._engine_and_job(self._optimizer())
+            old = engine.plan and weakref.ref(engine.plan)
+            if self.passes == 0:
+                _refuse_data_parallel(job.params())
+            if job.transforms:
+                _refuse_global_rules(engine, job)
+            current = _Pass(job, engine.prepare(job), self._close)
+            current.is_new_plan = not old or old() is not current.plan
+            engine.begin(job)
+            private.after_backward(current)
+            self._engine, self._current = engine, weakref.ref(current)
+            return current
+
+    @private.untraced
+    def _close(self, current: _Pass) -> None:
+        self._current = _no_pass
+        engine, job, grads = self._engine, current.job, current.waiting
+        if current.is_new_plan or len(self._handles) != len(grads):
+            # A parameter that has just been added has had no hook until now.
+            for param in self._attach(current.plan.params):
+                if param.grad is not None:
+                    grads[current.plan.ordinals[id(param)]], param.grad = param.grad, None
+        with torch.no_grad():
+            engine.update(job, grads, engine.check_layouts(job, grads))
+        self.passes += 1
+        private.note_step_for_schedulers(self._optimizer())
+        del self._engine, current.plan, current.waiting
+        if current.is_new_plan:
+            # Autograd held the weights while that plan was made, so none of them could move.
+            engine.plan = None
+            engine.prepare(job)
+
+
+_all_hooks: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+
+
+def _no_pass() -> None:
+    return None
+
+
+def _remove_all(handles: dict[int, Any]) -> None:
+    for _, handle in handles.values():
+        handle.remove()
+    handles.clear()
+
+
+def _refuse_second_optimizer(params: Sequence[Tensor]) -> None:
+    def clashes() -> bool:
+        return any(
+            h.attached and not h._handles.keys().isdisjoint(map(id, params)) for h in _all_hooks
+        )
+
+    if clashes():
+        gc.collect()  # the other may only be waiting to be collected
+    if clashes():
+        raise ValueError(
+            f"{_REFUSAL}: another optimizer already does for these parameters; remove its hooks, "
+            "or drop it and its scheduler"
+        )
+
+
+def _refuse_global_rules(engine: Engine, job: Job) -> None:
+    for index, group in enumerate(job.groups):
+        for place, param in enumerate(group["params"]):
+            if is_distributed(param):
+                name = parameter_name(group, index, place)
+                raise ValueError(
+                    f"{_REFUSAL}: {name} is a DTensor, and FSDP reduces gradients after hooks run"
+                )
+    if job.needs_all_gradients:
+        raise ValueError(
+            f"{_REFUSAL}: {job.needs_all_gradients} needs every gradient before the first update"
+        )
+
+
+def _refuse_data_parallel(params: Sequence[Tensor]) -> None:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    wrappers: list[type] = [torch.nn.parallel.DistributedDataParallel]
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        wrappers += [fsdp.FullyShardedDataParallel, fsdp.FSDPModule]
+    ours = set(map(id, params))
+    # A parameter does not know what wraps it, so the wrappers are looked for instead.
+    for found in gc.get_objects():
+        if issubclass(type(found), tuple(wrappers)) and not ours.isdisjoint(
+            map(id, found.parameters())
+        ):
+            raise ValueError(
+                f"{_REFUSAL} under {type(found).__name__}: DDP and FSDP average gradients after "
+                "the hooks have run, so the ranks would drift apart"
+            )

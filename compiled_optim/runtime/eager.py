@@ -1,0 +1,185 @@
+"""Runs a cohort's stages without a compiler, on ordinary views that are small enough for a cache."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import cuda, private
+from ..backends.eager import function_of
+from ..compiler.lowering import Stage
+from ..compiler.operands import ACTIVE, GRAD, GROUP, POSITION, SUMMED_DIMS, WEIGHT, Ref, Role
+from ..storage import memory
+from ..storage.slot import Slot
+from .passes import Passes
+
+# The elements that go through all of a stage's operations together.
+PIECE = {"cpu": 2**17, "cuda": 2**23}
+
+
+@dataclass
+class _Piece:
+    """Equal tensors that lie side by side, or a part of one, as `[tensors, rows, middle, last]`."""
+
+    members: slice
+    start: int
+    shape: tuple[int, ...]
+    views: dict[Ref, Tensor] = field(default_factory=dict)
+
+
+class EagerPasses(Passes):
+    def __init__(self, slots: Sequence[Slot], vectors: dict[Ref, Tensor]) -> None:
+        super().__init__(slots, vectors)
+        self._functions = [function_of(stage) for stage in self.program.stages]
+        self._totals: dict[int, Tensor] = {}
+        self._own: dict[Ref, Tensor] = {}
+        for number, stage in enumerate(self.program.stages):
+            if refs := stage.sums("tensor"):
+                shape = (len(refs), len(slots))
+                self._totals[number] = torch.zeros(shape, dtype=torch.float64, device=self.device)
+                self._own.update(zip(refs, self._totals[number], strict=True))
+        self._grads: Sequence[Any] = ()
+        self.follow_homes()
+
+    def follow_homes(self) -> None:
+        self._addresses: list[Any] = []
+        refs = [ref for ref in self.slots[0].homes if ref.unit == "tensor"]
+        self._cells = {ref: [slot.homes[ref] for slot in self.slots] for ref in refs}
+        self._joined = {ref: memory.stacked(cells, ()) for ref, cells in self._cells.items()}
+
+    def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
+        addresses = [weight if weight is None else weight.data_ptr() for weight in weights]
+        if addresses != self._addresses:
+            self._addresses = []
+            with cuda.outside_capture(self.device), torch.inference_mode(False), torch.no_grad():
+                self._pieces = list(self._cut(weights))
+                present = [weight is not None for weight in weights]
+                self._active = memory.upload(present, torch.bool, self.device)
+            self._addresses = addresses
+        self._grads = grads
+
+    def open(self, is_capturing: bool) -> object:
+        return self._pieces, self._active
+
+    def close(self) -> None:
+        self._grads = ()
+
+    def run(self, number: int) -> Tensor | None:
+        stage, function = self.program.stages[number], self._functions[number]
+        if stage.scope == "tensor":
+            self._decide(stage, function)
+            return None
+        if (totals := self._totals.get(number)) is not None:
+            totals.zero_()
+        written = [ref for ref, _ in stage.outputs if ref.role is not Role.SUM]
+        sums = [ref for ref, _ in stage.outputs if ref.role is Role.SUM]
+        refs = [*(ref for ref, _ in stage.inputs), *written]
+        for piece in self._pieces:
+            if stage.scope == "column" and piece.start:
+                continue
+            views = dict(piece.views)
+            if GRAD in refs:
+                views[GRAD] = self._gradient(piece)
+            if POSITION in refs:
+                count = math.prod(piece.shape[1:])
+                places = torch.arange(piece.start, piece.start + count, device=self.device)
+                views[POSITION] = places.int().view(piece.shape[1:]).expand(piece.shape)
+            terms = function(*map(views.__getitem__, refs))
+            for ref, term in zip(sums, terms, strict=True):
+                total = term.sum(SUMMED_DIMS[ref.unit], keepdim=True)
+                is_partial = piece.start and ref.unit in ("tensor", "column")
+                views[ref].add_(total) if is_partial else views[ref].copy_(total)
+            if GRAD in written and piece.shape[0] > 1:
+                grads = self._grads[piece.members]
+                private.copy_each(grads, views[GRAD].view(-1, *grads[0].shape).unbind())
+        return totals
+
+    def _decide(self, stage: Stage, function: Any) -> None:
+        count, groups = len(self.slots), self.vectors[GROUP]
+        written = [ref for ref, _ in stage.outputs if ref.role is not Role.SHARED]
+        refs = [*(ref for ref, _ in stage.inputs), *written]
+        values = {ref: self._per_tensor(ref, count, groups) for ref in dict.fromkeys(refs)}
+        terms = function(*map(values.__getitem__, refs))
+        shared = [ref for ref, _ in stage.outputs if ref.role is Role.SHARED]
+        for ref, term in zip(shared, terms, strict=True):
+            total = self.vectors[ref]
+            if ref.unit == "group":
+                # In a fixed order: `index_add` would use atomics.
+                numbers = torch.arange(len(total), device=self.device)
+                term = torch.where(groups == numbers[:, None], term, 0.0)
+            total.copy_(term.sum(-1))
+        for ref in written:
+            if ref.role is Role.STATE and self._joined[ref] is None:
+                private.copy_each(self._cells[ref], values[ref].unbind())
+
+    def _per_tensor(self, ref: Ref, count: int, groups: Tensor) -> Tensor:
+        if ref.role is Role.STATE:
+            joined = self._joined[ref]
+            return torch.stack(self._cells[ref]) if joined is None else joined
+        if ref == ACTIVE:
+            return self._active
+        vector = self._own[ref] if ref in self._own else self.vectors[ref]
+        if ref.unit == "tensor":
+            return vector
+        return vector.expand(count) if len(vector) == 1 else vector.index_select(0, groups)
+
+    def _gradient(self, piece: _Piece) -> Tensor:
+        first, *others = grads = self._grads[piece.members]
+        if others:
+            return (torch.cat if first.ndim else torch.stack)(grads).view(piece.shape)
+        _, rows, middle, last = piece.shape
+        strides = (rows * middle * last, middle * last, last, 1)
+        return first.as_strided(piece.shape, strides, first.storage_offset() + piece.start)
+
+    def _cut(self, weights: Sequence[Any]) -> Iterator[_Piece]:
+        limit = PIECE[self.device.type]
+        for members in self._runs(weights, limit):
+            slots = self.slots[members]
+            rows, middle, last = slots[0].folded
+            whole = {WEIGHT: memory.stacked(weights[members], slots[0].folded)}
+            for ref in slots[0].homes:
+                if ref.unit != "tensor":
+                    shape = (rows if ref.unit == "element" else 1, middle, last)
+                    whole[ref] = memory.stacked([slot.homes[ref] for slot in slots], shape)
+            dim, length, size = (3, last, 1) if self.program.form.flat else (1, rows, middle * last)
+            stride = max(limit // size, 1)
+            for done in range(0, length, stride):
+                part = (dim, done, min(stride, length - done))
+                views: Any = {
+                    ref: view.narrow(*part) if ref.unit == "element" else view  # type: ignore
+                    for ref, view in whole.items()
+                }
+                piece = _Piece(members, done * size, tuple(views[WEIGHT].shape), views)
+                self._add_coarse_views(piece)
+                yield piece
+
+    def _add_coarse_views(self, piece: _Piece) -> None:
+        for ref, dtype in self.program.dtypes.items():
+            if ref.unit == "tensor" and ref.role in (Role.VALUE, Role.SUM):
+                vector = self._own[ref] if ref in self._own else self.vectors[ref]
+                piece.views[ref] = vector[piece.members].view(-1, 1, 1, 1)
+            elif ref.unit in ("row", "slice"):
+                shape = [1 if d in SUMMED_DIMS[ref.unit] else n for d, n in enumerate(piece.shape)]
+                piece.views[ref] = torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _runs(self, weights: Sequence[Any], limit: int) -> Iterator[slice]:
+        """Neighbours of one shape, all of whose memory is evenly spaced."""
+        refs = [ref for ref in self.slots[0].homes if ref.unit != "tensor"]
+        first, spacing = 0, None
+        for index, slot in enumerate(self.slots):
+            if weights[index] is None or not slot.numel:
+                first = index + 1
+                continue
+            gaps = None
+            if index + 1 < len(self.slots) and (index + 2 - first) * slot.numel <= limit:
+                after, pair = self.slots[index + 1], weights[index : index + 2]
+                if pair[1] is not None and after.layout == slot.layout and pair[0].is_contiguous():
+                    pairs = [pair, *([slot.homes[ref], after.homes[ref]] for ref in refs)]
+                    gaps = [memory.distances(pair)[0] for pair in pairs]
+            if not gaps or not all(gaps) or (index > first and gaps != spacing):
+                yield slice(first, index + 1)
+                first = index + 1
+            spacing = gaps

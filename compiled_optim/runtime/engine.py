@@ -1,0 +1,318 @@
+"""Runs an optimizer's steps, and keeps its plan current."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import cuda
+from ..backends.kernels import Need
+from ..backends.orders import CompileError
+from ..compiler.operands import WEIGHT
+from ..storage.sharding import local_part
+from ..storage.slot import check_overlap, is_large, is_trainable, parameter_name
+from ..storage.state import check_entries, initial_entry
+from ..storage.tracker import Outcome
+from . import native
+from .cohort import Cohort, run_in_lockstep
+from .compile_mode import Compile, Mode
+from .compiled import needs_of
+from .job import Job, Recipe
+from .passes import Grads
+from .plan import Plan
+from .planner import Draft, Nonzero, draft, program_for
+from .sparse import RowUpdate, densify, lists_few_rows
+
+_get_grad = attrgetter("grad")
+
+
+class Engine:
+    def __init__(self, recipe: Recipe, compile: Compile) -> None:
+        self.recipe = recipe
+        self.mode = Mode(compile, recipe.name)
+        self.plan: Plan | None = None
+        self.nonzero: Nonzero = {}
+        # Whether large tensors must be able to step one by one, during backward.
+        self.apart = False
+        # Numbers that a step leaves for the next one, or for the user.
+        self.carried: dict[str, Tensor] = {}
+        # A CUDA graph may go on using these, so their memory is not handed back.
+        self._captured: list[object] = []
+        self._lock = threading.RLock()
+
+    @property
+    def compiled(self) -> bool:
+        return self.mode.eager_reason is None
+
+    def set_compile(self, compile: Compile) -> None:
+        self.mode, self.plan = Mode(compile, self.recipe.name), None
+
+    def carry(self, name: str) -> Tensor:
+        if name not in self.carried:
+            with torch.inference_mode(False):
+                self.carried[name] = torch.zeros((), dtype=torch.float64, device="cpu")
+        return self.carried[name]
+
+    def fill_state(self, job: Job) -> None:
+        """Show all state as it is before the first update."""
+        for group in job.groups:
+            for param in group["params"]:
+                program = program_for(self.recipe, job, group, param)
+                job.state[param] = initial_entry(param.detach(), program)
+
+    def anticipate(self, job: Job) -> None:
+        """Have the kernels built that a step would need now. What is wrong, that step will say."""
+        if self.mode.wants_kernels:
+            with contextlib.suppress(Exception):
+                self.mode.order(
+                    _needs(draft(self.recipe, job, {}, all_trainable=True, apart=False))
+                )
+
+    def step(self, job: Job) -> None:
+        with self._lock, torch.no_grad():
+            if self._step_if_usual(job):
+                return
+            fits = self.fits(job)
+            params = self.plan.params if self.plan and fits else job.params()
+            grads = list(map(_get_grad, params))
+            sparse = self.check_layouts(job, grads)
+            if not (fits and self._covers(job, grads, sparse)):
+                self._build(job, all_trainable=False)
+            elif self.mode.is_building:
+                self._change_over(wait=_is_capturing())
+            self._synchronise(job)
+            self.begin(job)
+            self.update(job, grads, sparse)
+
+    def prepare(self, job: Job, wait: bool = False) -> Plan:
+        """Have a plan for every trainable parameter, with current floats. No value changes.
+
+        `wait` ends a build in the background.
+        """
+        with self._lock:
+            plan = self.plan if self.fits(job) else None
+            is_new = plan is None or any(map(is_trainable, plan.outsiders))
+            if plan is None or is_new:
+                del plan
+                plan = self._build(job, all_trainable=True)
+            if self.mode.is_building and (wait or not is_new):
+                self._change_over(wait or _is_capturing())
+            self._synchronise(job)
+            return plan
+
+    def fingerprint(self, job: Job) -> list[object]:
+        """Prepare, and return what a graph would freeze of the engine. Compare it with `==`."""
+        plan = self.prepare(job, wait=True)
+        live = [(cell, tensor.data_ptr()) for cell, tensor in plan.hypers.tensors.items()]
+        return [plan.identity, self.compiled, live]
+
+    @contextlib.contextmanager
+    def lending_to_graph(self) -> Iterator[list[object]]:
+        """Whoever holds the graph of this block also holds the memory that it uses."""
+        kept, self._captured = self._captured, []
+        try:
+            yield self._captured
+        finally:
+            self._captured = kept
+
+    def release(self) -> None:
+        if self.plan is not None and not self.plan.was_captured:
+            self.plan = None
+
+    def fits(self, job: Job) -> bool:
+        return self.plan is not None and self.plan.fits(job, self.nonzero)
+
+    def push(self, job: Job) -> None:
+        if self.plan is not None:
+            self.plan.hypers.push(job.groups, job.settings)
+
+    def begin(self, job: Job) -> None:
+        """Open a step: write its own numbers on the devices."""
+        assert self.plan is not None
+        for name in self.recipe.counters:
+            self.carried[name].add_(1)
+        self.plan.hypers.write({**job.arguments, **self.carried})
+
+    def update(self, job: Job, grads: list[Any], sparse: list[int]) -> None:
+        """Update every tensor that has a gradient in `grads`, which go by ordinal."""
+        plan = self.plan
+        assert plan is not None
+        plan.select(grads, job.state)
+        if plan.is_distributed:
+            for ordinal, slot in plan.slots.items():
+                if grads[ordinal] is not None and ordinal not in sparse:
+                    grads[ordinal] = local_part(grads[ordinal], slot.param)
+        cohorts = list(plan.running)
+        for ordinal in sparse:
+            table = plan.cohort_of[ordinal]
+            if self._wants_rows(job, ordinal, grads[ordinal]) and len(table.slots) == 1:
+                cohorts[cohorts.index(table)] = RowUpdate(table, grads[ordinal])
+            else:
+                grads[ordinal] = densify(grads[ordinal])
+        self._load_and_run(cohorts, grads)
+        if self.recipe.target == WEIGHT:
+            plan.bump_versions()
+        if self.compiled:
+            native.poll()
+            plan.start_tracking()
+
+    def update_one(self, job: Job, ordinal: int, grad: Tensor) -> None:
+        """Update a tensor that has a cohort to itself, from a dense gradient."""
+        assert self.plan is not None
+        slot = self.plan.slots[ordinal]
+        self.plan.homes.show(job.state, [slot])
+        self._load_and_run([self.plan.cohort_of[ordinal]], {ordinal: grad})
+        torch.autograd.graph.increment_version(slot.param)
+
+    def check_layouts(self, job: Job, grads: Sequence[Any]) -> list[int]:
+        """Refuse the layouts that the rule cannot take, and return the ordinals of sparse ones."""
+        if {grad.layout for grad in grads if grad is not None} <= {torch.strided}:
+            return []
+        sparse = []
+        for ordinal, (index, place) in enumerate(job.places()):
+            grad, group = grads[ordinal], job.groups[index]
+            if grad is None or grad.layout == torch.strided:
+                continue
+            if not grad.is_sparse or self.recipe.sparse_support(group) == "refused":
+                raise RuntimeError(
+                    f"{parameter_name(group, index, place)} has a sparse gradient ({grad.layout}), "
+                    f"which {self.recipe.name} does not support{self.recipe.sparse_advice}"
+                )
+            sparse.append(ordinal)
+        return sparse
+
+    def _step_if_usual(self, job: Job) -> bool:
+        """The whole step, with no loop over tensors in Python; or nothing, and False."""
+        plan = self.plan
+        if plan is None or (tracker := plan.tracker) is None:
+            return False
+        if not (plan.fits_groups(job, self.nonzero) and plan.homes.unchanged(job.state)):
+            return False
+        was_written = False
+        try:
+            if (outcome := tracker.take()) == Outcome.UNUSUAL:
+                return False
+            plan.select_tracked(job.state, outcome == Outcome.MOVED)
+            self._open(plan.running)
+            self.push(job)
+            self.begin(job)
+            was_written = True
+            run_in_lockstep(plan.running)
+        except CompileError:
+            return False
+        finally:
+            tracker.release(was_written)
+        return True
+
+    def _load_and_run(self, cohorts: Sequence[Cohort], grads: Grads) -> None:
+        """Every gradient is taken before the first write, so a bad one leaves all as it was."""
+        assert self.plan is not None
+        try:
+            for cohort in cohorts:
+                cohort.load(grads)
+            self._open(cohorts)
+            run_in_lockstep(cohorts)
+        except CompileError as error:
+            # These gradients lie in a way that needs one more kernel.
+            self.mode.give_up(error)
+            self.plan.start(None)
+            for cohort in cohorts:
+                cohort.start(None)
+            self._load_and_run(cohorts, grads)
+        finally:
+            for cohort in cohorts:
+                cohort.close()
+
+    def _open(self, cohorts: Sequence[Cohort]) -> None:
+        for cohort in cohorts:
+            is_capturing = cuda.is_capturing(cohort.device)
+            used = cohort.passes.open(is_capturing)
+            if is_capturing:
+                assert self.plan is not None
+                self.plan.was_captured = True
+                # Holding a weight's memory also keeps it from being moved.
+                weights = [slot.param.detach() for slot in cohort.slots]
+                self._captured.append((self.plan, cohort.passes, used, weights))
+
+    def _synchronise(self, job: Job) -> None:
+        """Bring the state and the floats on the devices up to date."""
+        assert self.plan is not None
+        if not self.plan.homes.unchanged(job.state):
+            _refuse_capture("optimizer.state has been edited")
+            self.plan.take_edits(job.state)
+        self.push(job)
+
+    def _covers(self, job: Job, grads: list[Any], sparse: list[int]) -> bool:
+        plan = self.plan
+        assert plan is not None
+        return all(param.grad is None for param in plan.outsiders) and not any(
+            self._wants_rows(job, ordinal, grads[ordinal])
+            and len(plan.cohort_of[ordinal].slots) > 1
+            for ordinal in sparse
+        )
+
+    def _wants_rows(self, job: Job, ordinal: int, grad: Tensor) -> bool:
+        assert self.plan is not None
+        slot = self.plan.slots[ordinal]
+        return (
+            job.rows_suffice
+            and not self.apart
+            and is_large(slot.param)
+            and self.plan.cohort_of[ordinal].sharding is None
+            and self.recipe.sparse_support(job.groups[slot.group]) == "rows"
+            and not grad.is_complex()
+            and lists_few_rows(grad)
+        )
+
+    def _change_over(self, wait: bool) -> None:
+        assert self.plan is not None
+        self.mode.finish() if wait else self.mode.poll()
+        if self.compiled:
+            self.plan.start(self.recipe.name)
+
+    def _build(self, job: Job, *, all_trainable: bool) -> Plan:
+        _refuse_capture("the optimizer's buffers must be built, or its parameters have changed")
+        for group in job.groups:
+            self.recipe.check_group(group)
+        # The old plan's hold on the state would look like another owner's.
+        self.plan = None
+        self.nonzero = {id(g): self.nonzero[id(g)] for g in job.groups if id(g) in self.nonzero}
+        with torch.inference_mode(False), torch.no_grad():
+            layout = draft(
+                self.recipe, job, self.nonzero, all_trainable=all_trainable, apart=self.apart
+            )
+            slots = [slot for members, _ in layout.cohorts for slot in members]
+            check_overlap(slot for slot in slots if slot.param.grad is not None)
+            check_entries(slots, job.state)
+            if self.mode.wants_kernels:
+                codes = {stage.code for slot in slots for stage in slot.program.stages}
+                self.mode.begin(_needs(layout), "".join(sorted(codes)))
+            plan = Plan(layout, self.recipe, job)
+            plan.start(self.recipe.name if self.compiled else None)
+            for name in {*self.carried, *plan.carries} if plan.devices else ():
+                number = self.carry(name).to(plan.devices[0], non_blocking=self.carry(name).is_cpu)
+                # It lives where the program writes it, if that does.
+                home = plan.carries.get(name)
+                self.carried[name] = number if home is None else home.copy_(number)
+        self.plan = plan
+        return plan
+
+
+def _needs(layout: Draft) -> list[Need]:
+    return list(dict.fromkeys(need for slots, _ in layout.cohorts for need in needs_of(slots)))
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _refuse_capture(reason: str) -> None:
+    if _is_capturing():
+        raise RuntimeError(
+            f"{reason}, which cannot be dealt with during CUDA graph capture: "
+            "call optimizer.prepare(), or take one ordinary step, before capturing"
+        )

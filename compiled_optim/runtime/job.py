@@ -1,0 +1,53 @@
+"""What an optimizer tells the engine: once, and at every step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from ..compiler.operands import WEIGHT, Ref
+from ..compiler.program import AnyRule, Transform
+from ..storage.hypers import Group
+from ..storage.state import State
+
+# Sparse gradients are refused, made dense, or need only their "rows" since the others stay put.
+SparseSupport = Literal["refused", "dense", "rows"]
+
+
+class Recipe(NamedTuple):
+    """None of these may refer to the optimizer, which could then not be freed at once."""
+
+    name: str
+    rule: AnyRule
+    check_group: Callable[[Group], None]
+    sparse_support: Callable[[Group], SparseSupport]
+    allow_complex: bool
+    # What the rule's result replaces: the weight, or the gradient.
+    target: Ref = WEIGHT
+    # Whether small weights may move into a flat buffer.
+    flatten: bool = True
+    # The carried numbers that go up by one in every step.
+    counters: tuple[str, ...] = ()
+    # Ends the message that refuses a sparse gradient.
+    sparse_advice: str = ""
+
+
+class Job(NamedTuple):
+    groups: Sequence[Group]
+    state: State
+    transforms: tuple[Transform, ...]
+    # What rules read by `given`: numbers that last, like a wrapper's, and those for this step only.
+    settings: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+    # False where a transform can change rows that have no gradient, or depends on their weights.
+    rows_suffice: bool = True
+    # What, if anything, stops a tensor from being updated before the others have gradients.
+    needs_all_gradients: str | None = None
+
+    def params(self) -> list[Tensor]:
+        """All parameters. A parameter's place in this list is its ordinal."""
+        return [param for group in self.groups for param in group["params"]]
+
+    def places(self) -> list[tuple[int, int]]:
+        """For each ordinal, the index of its group and its place there."""
+        return [(i, j) for i, group in enumerate(self.groups) for j in range(len(group["params"]))]

@@ -1,0 +1,170 @@
+"""The buffers and launches for one arrangement of parameters. A plan can always be rebuilt."""
+
+from collections.abc import Sequence
+from itertools import chain, compress
+from operator import is_
+
+import torch
+from torch import Tensor
+
+from .._torch import cuda, private
+from ..compiler.operands import GRAD, WEIGHT, Role
+from ..storage import memory, tracker
+from ..storage.hypers import Hypers
+from ..storage.sharding import is_distributed
+from ..storage.slot import Slot, check_overlap, is_large
+from ..storage.state import State, StateHomes
+from ..storage.watch import Forms
+from .cohort import Cohort, allocate_vectors
+from .compiled import CompiledPasses
+from .job import Job, Recipe
+from .planner import Draft, Nonzero, setting_of
+
+
+class Plan:
+    def __init__(self, draft: Draft, recipe: Recipe, job: Job) -> None:
+        groups = job.groups
+        self.params, self.identity = job.params(), object()
+        self._group_sizes = [len(group["params"]) for group in groups]
+        self.transforms, self._answers = job.transforms, draft.answers
+
+        members = [slots for slots, _ in draft.cohorts]
+        self.slots = dict(sorted((s.ordinal, s) for slots in members for s in slots))
+        self.ordinals = {id(slot.param): ordinal for ordinal, slot in self.slots.items()}
+        self.outsiders = [p for ordinal, p in enumerate(self.params) if ordinal not in self.slots]
+        self.devices = list(dict.fromkeys(slots[0].device for slots in members))
+        refs = dict.fromkeys(ref for slots in members for ref in slots[0].program.dtypes)
+        self.hypers = Hypers(refs, len(groups), self.devices, recipe.check_group)
+
+        # Why each weight has not moved into a flat buffer, or None if it has.
+        self.left_in_place = {
+            ordinal: slot.why_unmovable() or (None if recipe.flatten else "flatten is off")
+            for ordinal, slot in self.slots.items()
+        }
+        self.cohorts = []
+        for slots, sharding in draft.cohorts:
+            _flatten([slot for slot in slots if self.left_in_place[slot.ordinal] is None])
+            vectors = allocate_vectors(slots, self.hypers.rows[slots[0].device], len(groups))
+            self.cohorts.append(Cohort(slots, vectors, sharding))
+        self.homes = StateHomes(members, job.state)
+        self.cohort_of = {slot.ordinal: cohort for cohort in self.cohorts for slot in cohort.slots}
+        # The large tensors that can step by themselves.
+        self.independent = {
+            n for n, c in self.cohort_of.items() if len(c.slots) == 1 and is_large(self.params[n])
+        }
+        self.carries = {
+            ref.name: cohort.vectors[ref][0]
+            for cohort in self.cohorts[:1]
+            for ref in cohort.program.refs(Role.CARRIED)
+        }
+
+        self._members = [slot.param for slot in self.slots.values()]
+        self.is_distributed = any(map(is_distributed, self._members))
+        self._forms = Forms(self.weights(), with_addresses=False)
+        self._can_track = recipe.target == WEIGHT and not any(
+            is_distributed(slot.param)
+            or slot.is_staged
+            or slot.param.is_complex()
+            or slot.program.dtypes[GRAD] != slot.program.dtypes[WEIGHT]
+            for slot in self.slots.values()
+        )
+        self._compiled: list[CompiledPasses] = []
+        self.was_captured = False
+        self._forget_selection()
+
+    def start(self, label: str | None) -> None:
+        """Choose between kernels and eager functions; see `Cohort.start`. All state stays."""
+        self._forget_selection()
+        for cohort in self.cohorts:
+            with cuda.outside_capture(cohort.device), torch.inference_mode(False), torch.no_grad():
+                cohort.start(label)
+        self._compiled = [c.passes for c in self.cohorts if isinstance(c.passes, CompiledPasses)]
+
+    def fits(self, job: Job, nonzero: Nonzero) -> bool:
+        """Whether the parameters, their forms and the options are still those it was built for."""
+        return self.fits_groups(job, nonzero) and self._forms.hold(self.weights())
+
+    def fits_groups(self, job: Job, nonzero: Nonzero) -> bool:
+        lists = [group["params"] for group in job.groups]
+        if (
+            job.transforms != self.transforms
+            or list(map(len, lists)) != self._group_sizes
+            or not all(map(is_, chain.from_iterable(lists), self.params))
+        ):
+            return False
+        for group, answers in zip(job.groups, self._answers, strict=True):
+            if list(map(setting_of(group, (), nonzero).answer, answers)) != [*answers.values()]:
+                return False
+        return True
+
+    def covers(self, present: Sequence[bool]) -> bool:
+        return all(map(self.slots.__contains__, compress(range(len(present)), present)))
+
+    def take_edits(self, state: State, in_place: bool = False) -> None:
+        self._forget_selection()
+        with torch.inference_mode(False), torch.no_grad():
+            pinned = self.was_captured
+            self.homes.take_edits(state, in_place=in_place or pinned, show_again=pinned)
+            for cohort in self.cohorts:
+                cohort.passes.follow_homes()
+
+    def start_tracking(self) -> None:
+        """Use the native loop from now on, if it can serve. The weights' forms must be known to fit."""
+        if self.tracker is None and self._can_track and self._compiled and tracker.library:
+            cells = dict(chain.from_iterable(passes.tracked_cells() for passes in self._compiled))
+            self.tracker = tracker.Tracker(self.params, cells)
+
+    def select_tracked(self, state: State, have_moved: bool) -> None:
+        """As `select`, from the marks that the tracker has left."""
+        marks = [passes.marks for passes in self._compiled]
+        if marks != self._marks:
+            chosen = (compress(p.slots, own) for p, own in zip(self._compiled, marks, strict=True))
+            self._select(list(chain.from_iterable(chosen)), state)
+            self._marks = marks
+        elif have_moved:
+            self._marks = None
+            check_overlap(self._present)
+            self._marks = marks
+
+    def select(self, grads: Sequence[Tensor | None], state: State) -> None:
+        """Say, by ordinal, which parameters have a gradient from now on."""
+        addresses = [
+            (ordinal, weight.data_ptr())
+            for ordinal, weight in zip(self.slots, self.weights(), strict=True)
+            if grads[ordinal] is not None
+        ]
+        if addresses != self._addresses:
+            self._select([self.slots[ordinal] for ordinal, _ in addresses], state)
+            self._addresses = addresses
+
+    def bump_versions(self) -> None:
+        """Kernels write by address, so autograd must be told of the change."""
+        updated = [slot.param for slot in self._present]
+        if self.is_distributed:
+            updated += map(private.local_shard, list(updated))
+        torch.autograd.graph.increment_version(updated)
+
+    def weights(self) -> list[Tensor]:
+        members = self._members
+        return list(map(private.local_shard, members)) if self.is_distributed else members
+
+    def _select(self, present: list[Slot], state: State) -> None:
+        self._marks = self._addresses = None
+        check_overlap(present)
+        self.homes.show(state, present)
+        busy = {self.cohort_of[slot.ordinal] for slot in present}
+        self.running = [cohort for cohort in self.cohorts if cohort.always_runs or cohort in busy]
+        self._present = present
+
+    def _forget_selection(self) -> None:
+        self.tracker: tracker.Tracker | None = None
+        self._marks: list[bytes] | None = None
+        self._addresses: list[tuple[int, int]] | None = None
+
+
+def _flatten(slots: Sequence[Slot]) -> None:
+    if slots := [slot for slot in slots if slot.numel]:
+        dtype, device = slots[0].program.dtypes[WEIGHT], slots[0].device
+        homes = memory.allocate([slot.layout for slot in slots], dtype, device)
+        for slot, home in zip(slots, homes, strict=True):
+            memory.move(slot.param, home)

@@ -1,0 +1,111 @@
+"""Chooses each parameter's program and cohort. Nothing here allocates, moves or writes."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._torch import private
+from ..compiler.program import Answers, Program, Variant, get_program
+from ..compiler.recorder import SHAPE_QUESTIONS, Setting
+from ..storage.hypers import Group, is_zero
+from ..storage.sharding import Sharding, sharding_of
+from ..storage.slot import Slot, check_dtype, check_storage, is_large, is_trainable, parameter_name
+from .job import Job, Recipe
+
+# By a group's id: that group, and which of its numbers have been in use. A schedule may pass 0.
+Nonzero = dict[int, tuple[Group, set[str]]]
+
+
+class Draft(NamedTuple):
+    cohorts: list[tuple[list[Slot], Sharding | None]]
+    # For each group, the answers that its programs depend on.
+    answers: list[Answers]
+
+
+def setting_of(group: Group, shape: Sequence[int], nonzero: Nonzero) -> Setting:
+    return Setting(group, shape, partial(_ever_nonzero, group, nonzero))
+
+
+def _ever_nonzero(group: Group, nonzero: Nonzero, name: str) -> bool:
+    _, names = nonzero.setdefault(id(group), (group, set()))
+    if not is_zero(group[name]):
+        names.add(name)
+    return name in names
+
+
+def variant_of(param: Tensor, recipe: Recipe, job: Job) -> Variant:
+    transforms = tuple(
+        # Which other parameters a transform covers is nothing to this one's program.
+        transform._replace(only=None)
+        if transform.only is None or id(param) in transform.only
+        else None
+        for transform in job.transforms
+    )
+    grad_dtype = getattr(param, "grad_dtype", None) if param.is_leaf else None
+    if grad_dtype is None:  # which allows a gradient of any dtype
+        grad_dtype = (param if not param.is_leaf or param.grad is None else param.grad).dtype
+    return Variant(transforms, param.dtype.to_real(), grad_dtype.to_real(), recipe.target)
+
+
+def program_for(
+    recipe: Recipe, job: Job, group: Group, param: Tensor, nonzero: bool = False
+) -> Program:
+    """The program if all numbers have been in use, or else the one that keeps the least state."""
+    setting = Setting(group, param.shape, lambda _: nonzero)
+    return get_program(recipe.rule, variant_of(param, recipe, job), setting)[1]
+
+
+def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, apart: bool) -> Draft:
+    """`apart` gives every large tensor a cohort that can step by itself."""
+    result = Draft([], [{} for _ in job.groups])
+    chosen: dict[Any, Program] = {}
+    cohorts: dict[Any, tuple[list[Slot], Sharding | None]] = {}
+    for ordinal, index, name, param in _members(job, all_trainable):
+        check_dtype(param, name, recipe.allow_complex)
+        check_storage(param, name)
+        grad = param.grad
+        if grad is not None and (grad.shape, grad.device) != (param.shape, param.device):
+            raise ValueError(
+                f"{name} is {tuple(param.shape)} on {param.device}, "
+                f"but its gradient is {tuple(grad.shape)} on {grad.device}"
+            )
+        variant = variant_of(param, recipe, job)
+        key = (index, variant, param.shape)
+        if key not in chosen:
+            setting = setting_of(job.groups[index], param.shape, nonzero)
+            answers, chosen[key] = get_program(recipe.rule, variant, setting)
+            result.answers[index].update(
+                item for item in answers.items() if item[0] not in SHAPE_QUESTIONS
+            )
+        program = chosen[key]
+        if param.is_complex() and not program.form.flat:
+            raise TypeError(f"{name} is complex, which rules with rows or columns do not support")
+
+        sharding = sharding_of(param, program.form, name)
+        is_table = grad is not None and grad.is_sparse
+        is_apart = (apart or is_table) and sharding is None and is_large(param)
+        device = private.local_shard(param).device
+        cohort = (id(program), device, sharding, ordinal if is_apart else None)
+        slot = Slot(param, ordinal, index, name, program)
+        cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
+    for slots, _ in cohorts.values():
+        # Equal rows share a launch, and equal tensors an eager operation.
+        slots.sort(key=lambda slot: (slot.folded[1:], slot.layout))
+    result.cohorts.extend(cohorts.values())
+    return result
+
+
+def _members(job: Job, all_trainable: bool) -> Iterator[tuple[int, int, str, Tensor]]:
+    """The parameters that get buffers: frozen ones never do, and large ones when first used."""
+    seen: dict[int, str] = {}
+    for index, group in enumerate(job.groups):
+        for place, param in enumerate(group["params"]):
+            name = parameter_name(group, index, place)
+            if id(param) in seen:
+                raise ValueError(f"{name} is listed twice: it is also {seen[id(param)]}")
+            seen[id(param)] = name
+            expected = is_trainable(param) and (all_trainable or not is_large(param))
+            if expected or param.grad is not None or job.state.get(param):
+                yield len(seen) - 1, index, name, param

@@ -1,0 +1,77 @@
+"""Sparse COO gradients, handled without coalescing, whose result has a data-dependent size."""
+
+import torch
+from torch import Tensor
+
+from .._torch import private
+from ..storage.memory import Layout
+from ..storage.slot import Slot
+from .cohort import Cohort
+from .passes import Grads
+
+
+def densify(grad: Tensor) -> Tensor:
+    indices, values = private.sparse_entries(grad)
+    leading, trailing = grad.shape[: len(indices)], grad.shape[len(indices) :]
+    rows = values.new_zeros(len(values), dtype=torch.int64)
+    for index, stride in zip(indices, Layout.contiguous(leading).strides, strict=True):
+        rows += index * stride
+    dense = values.new_zeros(leading.numel(), *trailing)
+    return _add_rows(dense, rows, values).view(grad.shape)
+
+
+def lists_few_rows(grad: Tensor) -> bool:
+    """Whether gathering the gradient's rows costs less than a pass over the whole table."""
+    indices, values = private.sparse_entries(grad)
+    return grad.ndim > 1 and len(indices) == 1 and 0 < 4 * len(values) <= len(grad)
+
+
+def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    # Each of these adds repeated rows in a fixed order only on its own kind of device.
+    if target.is_cuda:
+        return target.index_put_((rows,), values, accumulate=True)
+    return target.index_add_(0, rows, values)
+
+
+def _put_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    # index_copy_ moves one element at a time, so it is given the widest that there are.
+    wide = torch.complex128
+    is_aligned = all(n % wide.itemsize == 0 for n in (values[0].nbytes, target.data_ptr()))
+    if is_aligned and target.is_contiguous() and values.is_contiguous():
+        target, values = target.flatten(1).view(wide), values.flatten(1).view(wide)
+    target.index_copy_(0, rows, values)
+
+
+class RowUpdate(Cohort):
+    """Stands in for the cohort of one table, and updates only the rows that a gradient lists."""
+
+    def __init__(self, table: Cohort, grad: Tensor) -> None:
+        (whole,) = table.slots
+        indices, values = private.sparse_entries(grad)
+        self._rows, order = indices[0].sort()
+        # A repeated row is summed into its first copy; the others are idle, and get its result.
+        self._firsts = torch.searchsorted(self._rows, self._rows)
+        places = torch.empty_like(order).index_copy_(0, order, self._firsts)
+        self._grad = _add_rows(values.new_zeros(values.shape), places, values)
+
+        weight = whole.param.detach().index_select(0, self._rows).contiguous()
+        part = Slot(weight, whole.ordinal, whole.group, whole.name, whole.program)
+        self._pairs = [(whole.param.detach(), weight)]
+        for ref, home in whole.homes.items():
+            part.homes[ref] = home
+            if ref.unit == "element":
+                part.homes[ref] = home.index_select(0, self._rows).contiguous()
+                self._pairs.append((home, part.homes[ref]))
+        super().__init__([part], table.vectors, None)
+        self.start(table.label)
+
+    def load(self, grads: Grads) -> None:
+        super().load({self.slots[0].ordinal: self._grad})
+
+    def finish(self) -> None:
+        super().finish()
+        for home, updated in self._pairs:
+            # The gradient's memory is free again, and new pages cost more than the copy.
+            spare = self._grad.to(home.dtype)
+            torch.index_select(updated, 0, self._firsts, out=spare)
+            _put_rows(home, self._rows, spare)

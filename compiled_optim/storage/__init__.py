@@ -1,0 +1,1 @@
+"""Where weights, state and hyper-parameters lie, and the tables that say so."""

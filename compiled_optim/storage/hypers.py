@@ -1,0 +1,113 @@
+"""Keeps the groups' numbers, and those given to a step, in float64 tables on the devices.
+
+Floats that a scheduler may change are pushed outside any graph. Tensors, and the arguments of one
+call of `step`, are written by the step itself, so that a graph repeats that.
+"""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import cuda
+from ..compiler.operands import Ref, Role, given
+from . import memory
+
+Group = dict[str, Any]
+
+# Stands in the host's list for a number that the step writes.
+_IN_STEP = object()
+
+
+class Hypers:
+    def __init__(
+        self,
+        refs: Collection[Ref],
+        groups: int,
+        devices: Collection[torch.device],
+        check_group: Callable[[Group], None],
+    ) -> None:
+        hypers, givens = ([r for r in refs if r.role is role] for role in (Role.HYPER, Role.GIVEN))
+        self._names = [ref.name for ref in hypers]
+        self._settings: dict[str, Any] = {ref.name: _IN_STEP for ref in givens}
+        self._check_group = check_group
+        self._pushed: list[Any] | None = None
+        # The numbers that were tensors at the last push, by their place in a table.
+        self.tensors: dict[int, Tensor] = {}
+
+        # Every row has an even length, which keeps it aligned.
+        self._padding = [0.0] * (groups % 2)
+        sizes = dict.fromkeys(hypers, groups) | dict.fromkeys(givens, 1)
+        lengths = [memory.round_up(size, 2) for size in sizes.values()]
+        self._tables = [torch.zeros(sum(lengths), dtype=torch.float64, device=d) for d in devices]
+        self.rows = {
+            table.device: {
+                ref: row[:size]
+                for (ref, size), row in zip(sizes.items(), table.split(lengths), strict=True)
+            }
+            for table in self._tables
+        }
+
+    def push(self, groups: Sequence[Group], settings: Mapping[str, Any]) -> None:
+        """Send changed floats to the devices. A setting that is left out keeps its value."""
+        values: list[Any] = []
+        for name, item in self._names:
+            column = [group.get(name) for group in groups]
+            values += column if item is None else [value and value[item] for value in column]
+            values += self._padding
+        for name, last in self._settings.items():
+            self._settings[name] = settings.get(name, last)
+            values += (self._settings[name], 0.0)
+
+        tensors = {cell: value for cell, value in enumerate(values) if isinstance(value, Tensor)}
+        for cell in tensors:
+            values[cell] = _IN_STEP
+        if values != self._pushed or any(tensor.numel() != 1 for tensor in tensors.values()):
+            for group in groups:
+                self._check_group(group)
+        if values != self._pushed:
+            self._upload(values)
+        self.tensors = tensors
+
+    def write(self, arguments: Mapping[str, Any]) -> None:
+        """The step's own part: copy in the numbers that are tensors, and its arguments."""
+        for table in self._tables:
+            rows = self.rows[table.device]
+            for cell, tensor in self.tensors.items():
+                _write(table[cell], tensor)
+            for name, value in arguments.items():
+                if (row := rows.get(given(name))) is not None:
+                    _write(row, value)
+
+    def _upload(self, values: list[Any]) -> None:
+        if any(cuda.is_capturing(table.device) for table in self._tables):
+            # A copy made now would be replayed for ever.
+            warnings.warn(
+                "hyper-parameters have changed since the last step, and the graph will see that "
+                "only after optimizer.sync_hyperparameters(): call it before capture or replay",
+                stacklevel=2,
+            )
+            return
+        numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
+        for table in self._tables:
+            memory.overwrite(table, numbers)
+        self._pushed = values
+
+
+def _write(cell: Tensor, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        cell.fill_(value)
+    elif value.is_cpu and not cell.is_cpu and cuda.is_capturing(cell.device):
+        raise RuntimeError(
+            "a CUDA graph cannot follow a CPU tensor: give lr and the other "
+            "hyper-parameters as floats, or as tensors on the parameters' device"
+        )
+    else:
+        cell.copy_(value.detach().reshape(()), non_blocking=cell.is_cuda)
+
+
+def is_zero(number: Any) -> bool:
+    """Whether the host knows the number to be 0; it never reads a tensor to find out."""
+    return not isinstance(number, Tensor) and number == 0

@@ -1,0 +1,72 @@
+"""Parameters that are DTensors: their local parts, and the collectives that complete their sums."""
+
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._torch import private
+from ..compiler.form import Form
+
+
+def is_distributed(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+class Sharding(NamedTuple):
+    mesh: Any
+    # The mesh dimensions along which ranks hold different elements.
+    split: tuple[int, ...]
+
+    def add_shards(self, sums: Tensor) -> None:
+        for dim in self.split:
+            self._all_reduce(sums, dist.ReduceOp.SUM, dim)
+
+    def agree_across_replicas(self, values: Tensor) -> None:
+        for dim in range(self.mesh.ndim):
+            if dim not in self.split and self.mesh.size(dim) > 1:
+                self._all_reduce(values, dist.ReduceOp.MAX, dim)
+
+    def _all_reduce(self, values: Tensor, op: Any, dim: int) -> None:
+        # Offloaded shards are on the CPU, where the backend of a CUDA mesh cannot reach them.
+        sent = values.to(self.mesh.device_type) if values.is_cpu else values
+        dist.all_reduce(sent, op, group=self.mesh.get_group(dim))
+        if sent is not values:
+            values.copy_(sent)
+
+
+def sharding_of(param: Any, form: Form, name: str) -> Sharding | None:
+    if not is_distributed(param):
+        return None
+    split = []
+    for mesh_dim, placement in enumerate(param.placements):
+        if placement.is_replicate() or param.device_mesh.size(mesh_dim) == 1:
+            continue
+        if placement.is_partial():
+            raise ValueError(f"{name} has the placement {placement!r}, which cannot be updated")
+        if form.columns or placement.dim in form.reduced_dims(param.ndim):
+            units = " and ".join(f"{unit}s" for unit in sorted(form.units))
+            raise ValueError(
+                f"{name} has the placement {placement!r}, but this optimizer sums over its "
+                f"{units}, which must each lie on one rank"
+            )
+        split.append(mesh_dim)
+    return Sharding(param.device_mesh, tuple(split))
+
+
+def local_part(value: Any, param: Any) -> Tensor:
+    """This rank's part of a tensor that has the parameter's whole shape."""
+    if not is_distributed(param):
+        return value.full_tensor() if is_distributed(value) else value
+    if not is_distributed(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
+    if value.placements != param.placements:
+        # Kernels read raw memory, so the result may not stay a pending collective.
+        return value.redistribute(placements=param.placements).to_local().clone()
+    return private.local_shard(value)
+
+
+def distribute_like(local: Tensor, param: Any) -> Tensor:
+    return private.wrap_shard(local, param) if is_distributed(param) else local

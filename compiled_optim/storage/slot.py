@@ -1,0 +1,147 @@
+"""One parameter as the engine lays it out."""
+
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from .._torch import private
+from ..compiler.form import Form
+from ..compiler.operands import WEIGHT, Ref
+from ..compiler.program import Program
+from . import memory
+from .memory import Layout
+from .sharding import is_distributed
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Slot:
+    """`ordinal` is the parameter's place among all of the optimizer's, and `group` its group's."""
+
+    def __init__(self, param: Tensor, ordinal: int, group: int, name: str, program: Program):
+        self.param, self.ordinal, self.group, self.name = param, ordinal, group, name
+        self.program = program
+        local = private.local_shard(param)
+        weight = memory.as_real(local)
+        self.device, self.numel = weight.device, weight.numel()
+        self.folded = program.form.fold(weight.shape)
+        is_readable = _reads_in_order(weight, program.form)
+        self.layout = (
+            Layout(tuple(weight.shape), weight.stride())
+            if is_readable
+            else Layout.contiguous(weight.shape)
+        )
+        # Whether the rule needs a copy of the weight, as it cannot read that where it lies.
+        self.is_staged = not (is_readable and self.can_read(local, WEIGHT))
+        self.is_dense = memory.is_dense(weight)
+        # The memory of its state, and of the scratch that it needs for columns.
+        self.homes: dict[Ref, Tensor] = {}
+
+    def layout_of(self, unit: str) -> Layout:
+        shape, strides = self.layout
+        skipped = {"element": 0, "column": 1, "tensor": len(shape)}[unit]
+        return Layout(shape[skipped:], strides[skipped:])
+
+    def can_read(self, tensor: Tensor, ref: Ref) -> bool:
+        """Whether a kernel may take the tensor's memory as `ref`."""
+        if tensor.layout != torch.strided or not private.is_plain(tensor):
+            return False
+        real = memory.as_real(tensor)
+        return (
+            real.dtype == self.program.dtypes[ref]
+            and real.device == self.device
+            and (self.layout if ref.unit == "element" else self.layout_of(ref.unit)).describes(real)
+            and real.data_ptr() % real.itemsize == 0
+        )
+
+    def is_aligned(self, size: int) -> bool:
+        return self.is_staged or private.local_shard(self.param).data_ptr() % size == 0
+
+    def staged(self, tensor: Tensor, ref: Ref) -> Tensor:
+        """A copy that a kernel can read."""
+        copy = torch.empty_strided(*self.layout, dtype=self.program.dtypes[ref], device=self.device)
+        if not private.is_plain(copy.copy_(memory.as_real(tensor))):
+            raise TypeError(f"{self.name} cannot be updated from a {type(tensor).__name__}")
+        return copy
+
+    def why_unmovable(self) -> str | None:
+        if self.is_staged:
+            return "the rule cannot read its memory in order, so it is copied in and out"
+        if is_distributed(self.param):
+            return "it is a DTensor shard"
+        return memory.why_unmovable(self.param)
+
+    def size(self, unit: str) -> int:
+        shape = self.param.shape
+        dims = {"tensor": shape, "slice": shape[1:], "row": shape[-1:], "column": shape[:1]}
+        return math.prod(dims[unit])
+
+
+def _reads_in_order(tensor: Tensor, form: Form) -> bool:
+    """Whether the tensor's memory, read in order, is the rows that the rule sees."""
+    if tensor.is_contiguous():
+        return True
+    if not memory.is_dense(tensor):
+        return False
+    if form.flat:
+        return True
+    if "row" in form.units and tensor.stride(-1) != 1:
+        return False
+    is_first_outermost = tensor.shape[0] == 1 or tensor.stride(0) == tensor[0].numel()
+    return is_first_outermost or form.units == {"row"}
+
+
+def is_trainable(param: Tensor) -> bool:
+    return param.requires_grad and not is_lazy(param)
+
+
+def is_large(tensor: Tensor) -> bool:
+    return tensor.numel() >= memory.LARGE.get(tensor.device.type, 0)
+
+
+def parameter_name(group: dict[str, Any], group_index: int, index: int) -> str:
+    names = group.get("param_names", ())
+    if index < len(names):
+        return f"parameter {names[index]!r}"
+    return f"parameter {index} of group {group_index}"
+
+
+def check_dtype(param: Tensor, name: str, allow_complex: bool) -> None:
+    if param.is_complex() and not allow_complex:
+        raise TypeError(f"{name} is complex ({param.dtype}), which this optimizer does not support")
+    if param.dtype.to_real() not in _DTYPES:
+        raise TypeError(
+            f"{name} has dtype {param.dtype}, which cannot be trained; leave such weights out, "
+            "as by [p for p in model.parameters() if p.requires_grad]"
+        )
+
+
+def check_overlap(slots: Iterable[Slot]) -> None:
+    """Two updates of the same memory would run at once, or from the same old values."""
+    locals_ = ((slot, private.local_shard(slot.param)) for slot in slots if slot.is_dense)
+    extents = sorted(
+        (local.get_device(), local.data_ptr(), local.nbytes, slot.name)
+        for slot, local in locals_
+        if slot.numel
+    )
+    for (device, start, size, name), (next_device, next_start, _, other) in pairwise(extents):
+        if device == next_device and next_start < start + size:
+            raise ValueError(
+                f"{name} overlaps {other} in memory; tie weights by sharing one Parameter"
+            )
+
+
+def check_storage(param: Tensor, name: str) -> None:
+    if param.layout != torch.strided:
+        raise TypeError(f"{name} has layout {param.layout}; only dense parameters are supported")
+    if param.device.type not in memory.LARGE:
+        raise ValueError(f"{name} is on {param.device}; only the CPU and CUDA are supported")
+    if private.intercepts_operations(private.local_shard(param)):
+        raise TypeError(
+            f"{name} is a {type(param).__name__}, a tensor subclass with no plain memory"
+        )
