@@ -119,6 +119,11 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def assert_ran_compiled(opt):
+    """This very optimizer has launched Inductor's kernels, and still would."""
+    assert opt.compiled and opt._engine_and_job()[0].launches > 0
+
+
 class Pair:
     """Our optimizer and the oracle over equal weights, stepped together and compared."""
 
@@ -144,6 +149,8 @@ class Pair:
         self.config.step(self.ours, self.params, grads, loss, **arguments)
         self.config.step(self.oracle, self.oracle_params, grads, loss, **arguments)
         self.check()
+        if self.compile and any(grad is not None for grad in grads):
+            assert_ran_compiled(self.ours)
 
     def run(self, steps):
         """The steps of `run_steps`, compared after each."""

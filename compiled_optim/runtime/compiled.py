@@ -26,7 +26,6 @@ _SELECTIONS_KEPT = 4
 
 
 class _Launch(NamedTuple):
-    kernel: Kernel
     call: Callable[[list[Any]], object]
     arguments: list[Any]
     # The arguments whose memory is new in every step: each one's place, its name and an offset.
@@ -120,7 +119,7 @@ class CompiledPasses(Passes):
             # These are a sixteenth of the weights, so their memory is only borrowed.
             dtype = self.program.dtypes[ref]
             self._late[ref] = torch.empty(self._column_length, dtype=dtype, device=self.device)
-        for _, call, arguments, late in self._selection.launches[number]:
+        for call, arguments, late in self._selection.launches[number]:
             for place, ref, offset in late:
                 arguments[place] = self._late[ref].data_ptr() + offset
             call(arguments)
@@ -138,9 +137,9 @@ class CompiledPasses(Passes):
         self._late.update(dict.fromkeys(tensor_sums, totals))
         return totals
 
-    def kernels_in_use(self) -> list[Kernel]:
-        stages = (stage for chosen in self._selections.values() for stage in chosen.launches)
-        return list(dict.fromkeys(launch.kernel for stage in stages for launch in stage))
+    @property
+    def launches(self) -> int:
+        return sum(map(len, self._selection.launches))
 
     def _allocate_sums(self) -> None:
         tiling, device = self._tiling, self.device
@@ -238,7 +237,7 @@ class _Binder:
         terms = (passes.vectors[ref] for ref, _ in stage.outputs if ref.unit == "group")
         sizes = need.source.size_values(count, shape, max(map(len, terms), default=1))
         threaded = count * math.prod(shape) >= _THREADED_FROM
-        return _Launch(kernel, *kernel.bind(found, sizes, threaded), late)
+        return _Launch(*kernel.bind(found, sizes, threaded), late)
 
     def _address(self, number: int, argument: Argument, tiles: Any) -> Any:
         passes, (access, ref, dtype, _) = self._passes, argument

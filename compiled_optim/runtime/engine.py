@@ -43,6 +43,8 @@ class Engine:
         # A CUDA graph may go on using these, so their memory is not handed back.
         self._captured: list[object] = []
         self._lock = threading.RLock()
+        # How many of Inductor's kernels all steps so far have launched.
+        self.launches = 0
 
     @property
     def compiled(self) -> bool:
@@ -231,6 +233,7 @@ class Engine:
         for cohort in cohorts:
             is_capturing = cuda.is_capturing(cohort.device)
             used = cohort.passes.open(is_capturing)
+            self.launches += cohort.passes.launches
             if is_capturing:
                 assert self.plan is not None
                 self.plan.was_captured = True

@@ -39,5 +39,10 @@ class Passes(ABC):
         Later stages read those very totals.
         """
 
+    @property
+    def launches(self) -> int:
+        """How many of Inductor's kernels the step that is open runs."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
         """Let go of the gradients."""
