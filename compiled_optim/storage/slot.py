@@ -71,7 +71,7 @@ class Slot:
 
     def why_unmovable(self) -> str | None:
         if self.is_staged:
-            return "the rule cannot read its memory in order, so it is copied in and out"
+            return "its strides or flags keep the rule from reading it, so it is copied in and out"
         if is_distributed(self.param):
             return "it is a DTensor shard"
         return memory.why_unmovable(self.param)

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from compiled_optim import capture
-from compiled_optim.engine import memory
+from compiled_optim._torch import cuda
 from tests.capture.replay import Recording
 
 
@@ -30,7 +30,7 @@ class _Graph:
 def simulate_graphs(monkeypatch):
     @contextlib.contextmanager
     def graph(target, **options):
-        with target.recording, mock.patch.object(memory, "is_capturing", lambda device: True):
+        with target.recording, mock.patch.object(cuda, "is_capturing", lambda device: True):
             yield
 
     fork_rng = torch.random.fork_rng

@@ -1,11 +1,13 @@
-"""The proof of capture that needs no GPU."""
+"""What can be checked of capture without a GPU."""
 
 import pytest
 import torch
 
-from compiled_optim.engine import geometry, kernels, private
+from compiled_optim._torch import private
+from compiled_optim.backends import kernels
+from compiled_optim.storage import memory
 from tests.capture.replay import HostRead, Recording, StaticRun
-from tests.support import SHAPES, assert_identical, make_params, snapshot
+from tests.support import SHAPES, assert_identical, assert_ran_compiled, make_params, snapshot
 from tests.table import BY_NAME, MAIN, TABLE, over
 
 OURS = [config for config in TABLE if not config.foreign]
@@ -13,7 +15,7 @@ OURS = [config for config in TABLE if not config.foreign]
 
 @pytest.fixture(autouse=True)
 def both_kinds_of_batch(monkeypatch):
-    monkeypatch.setitem(geometry.LARGE, "cpu", 1024)
+    monkeypatch.setitem(memory.LARGE, "cpu", 1024)
 
 
 def replayed_and_ordinary(config, build, dtype=torch.float32):
@@ -77,14 +79,11 @@ def test_a_replay_follows_a_tensor_lr_without_a_sync():
 
 
 @over(MAIN)
-def test_the_compiled_path_has_no_graph_break_and_no_recompile(config):
-    params = make_params([*SHAPES, (37, 33)], torch.float32)
-    before = kernels.compile_count(), private.dynamo_compile_count()
+def test_a_schedule_needs_no_new_kernel_and_dynamo_stays_out_of_this_process(config):
+    params, graphs = make_params([*SHAPES, (37, 33)], torch.float32), private.dynamo_compile_count()
     run = StaticRun(config, config.build(params, compile=True), params)
     run.ordinary([0])
-    built = kernels.compile_count(), private.dynamo_compile_count()
-    assert built[1] - before[1] == built[0] - before[0], "one graph for each kernel"
-
+    loaded = kernels.kernel_count()
     run.ordinary(range(1, 6))
-    assert run.opt.compiled
-    assert (kernels.compile_count(), private.dynamo_compile_count()) == built
+    assert_ran_compiled(run.opt)
+    assert (kernels.kernel_count(), private.dynamo_compile_count()) == (loaded, graphs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from compiled_optim.storage.memory import _buffer_of
 from tests.engine.models import large_shape, mixed_params, refused
 from tests.support import (
     assert_identical,
@@ -145,10 +146,10 @@ def test_offloading_frees_the_memory_and_loses_nothing(config, device):
     opt, undisturbed = (config.build(mixed_params(device)) for _ in range(2))
     for each in (opt, undisturbed):
         run_steps(config, each, params_of(each), [1])
-    cohorts = opt._engine_and_job()[0].plan.cohorts
-    buffers = [t for cohort in cohorts for batch in cohort.batches for t in batch.buffers.values()]
+    buffers = [t for p in params_of(opt) for t in (p, *opt.state[p].values())]
+    buffers += filter(torch.is_tensor, list(map(_buffer_of, buffers)))
     memory = [StorageWeakRef(buffer.untyped_storage()) for buffer in buffers]
-    del cohorts, buffers
+    del buffers
 
     opt.release_buffers()
     move(opt, "cpu")

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from compiled_optim.engine.geometry import LARGE
+from compiled_optim.storage.memory import LARGE
 from tests.distributed.ranks import WORLD
 from tests.support import LR_FACTORS, assert_near, params_of, scale_lr
 from tests.table import BY_NAME

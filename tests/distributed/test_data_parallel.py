@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from compiled_optim.engine.kernels import compile_count
 from tests.distributed.common import (
     assert_all_near,
     each,
@@ -18,7 +17,7 @@ from tests.distributed.common import (
     train,
 )
 from tests.distributed.ranks import one_worker
-from tests.support import assert_identical
+from tests.support import assert_identical, assert_ran_compiled
 from tests.table import BY_NAME, MAIN
 
 pytestmark = one_worker
@@ -38,7 +37,8 @@ def train_rank(config, model, compile=False, set_to_none=True, **extras):
     opt = config.build(config.groups(list(model.parameters())), compile, **extras)
     train(config, model, opt, STEPS, split=True, set_to_none=set_to_none)
     assert opt.compiled == compile
-    assert not compile or compile_count() > 0
+    if compile:
+        assert_ran_compiled(opt)
     return gather(opt)
 
 

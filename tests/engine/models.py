@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from compiled_optim.engine.geometry import LARGE
+from compiled_optim.storage.memory import LARGE
 from tests.support import assert_identical, make_params, snapshot
 
 WIDTH = 257

@@ -6,10 +6,18 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from compiled_optim.engine.kernels import compile_count
-from compiled_optim.engine.private import dynamo_compile_count
+from compiled_optim._torch.private import dynamo_compile_count
+from compiled_optim.backends.kernels import kernel_count
 from tests.engine.models import large_shape, mixed_params
-from tests.support import Pair, assert_identical, make_grads, make_params, run_steps, snapshot
+from tests.support import (
+    Pair,
+    assert_identical,
+    assert_ran_compiled,
+    make_grads,
+    make_params,
+    run_steps,
+    snapshot,
+)
 from tests.table import BY_NAME, over
 
 COMPILED = ["adamw", "lamb", "sgdlars"]
@@ -23,10 +31,9 @@ SCHEDULERS = {
 @contextlib.contextmanager
 def compiling_nothing(config, device):
     Pair(config, mixed_params(device, torch.float32), compile=True).run([1])
-    before = compile_count(), dynamo_compile_count()
-    assert min(before) > 0
+    before = kernel_count(), dynamo_compile_count()
     yield
-    assert (compile_count(), dynamo_compile_count()) == before
+    assert (kernel_count(), dynamo_compile_count()) == before
 
 
 @over(COMPILED)
@@ -148,6 +155,8 @@ def test_the_keyword_outranks_the_variable(config, monkeypatch, variable, keywor
     opt = config.build(params, keyword)
     run_steps(config, opt, params, [1])
     assert opt.compiled == compiled
+    if compiled:
+        assert_ran_compiled(opt)
     assert ("compiled by Inductor" if compiled else "eagerly") in opt.explain()
 
 

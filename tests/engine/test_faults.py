@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import compiled_optim as co
-from compiled_optim.engine import kernels, private
+from compiled_optim.backends import kernels
 from tests.engine.models import mixed_params, refused
 from tests.support import Pair, make_grads, make_params, run_steps
 from tests.table import MAIN, over, set_grads
@@ -29,8 +29,8 @@ def test_an_exception_in_a_closure(config, device):
 @pytest.fixture
 def broken_compiler(monkeypatch):
     def break_it():
-        monkeypatch.setattr(kernels, "_compiled", {})
-        monkeypatch.setattr(private, "compile_unguarded", fail)
+        monkeypatch.setattr(kernels, "_loaded", {})
+        monkeypatch.setattr(kernels, "_load", fail)
 
     return break_it
 
@@ -50,7 +50,7 @@ def test_a_failed_compilation_in_mid_run(config, device, broken_compiler, monkey
 
 def test_by_default_a_failed_compilation_runs_eagerly(device, broken_compiler, monkeypatch):
     monkeypatch.delenv("COMPILED_OPTIM_COMPILE", raising=False)
-    monkeypatch.setattr("compiled_optim.engine.compile_mode._warned", set())
+    monkeypatch.setattr("compiled_optim.runtime.compile_mode._warned", set())
     broken_compiler()
     (p,) = make_params([(3,)], device=device)
     p.grad = p.detach().clone()

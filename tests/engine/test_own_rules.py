@@ -8,9 +8,15 @@ from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 
 import compiled_optim as co
-from compiled_optim.engine.kernels import compile_count
 from tests.engine.models import mixed_params, refused
-from tests.support import assert_identical, assert_near, make_grads, make_params, snapshot
+from tests.support import (
+    assert_identical,
+    assert_near,
+    assert_ran_compiled,
+    make_grads,
+    make_params,
+    snapshot,
+)
 from tests.table import set_grads
 
 DEFAULTS = {"lr": 0.1, "beta": 0.75}
@@ -48,6 +54,8 @@ def check_normalised_momentum(device, compile):
             assert_near(p, expected[index], 1e-6, f"parameter {index}")
             assert_near(opt.state[p]["m"], m, 1e-6, f"state of parameter {index}")
     assert opt.compiled == compile
+    if compile:
+        assert_ran_compiled(opt)
 
 
 def global_settings():
@@ -67,9 +75,8 @@ def test_a_rule_runs_eagerly(device):
 
 
 def test_a_rule_compiles_and_changes_no_global_setting(device):
-    settings, kernels = global_settings(), compile_count()
+    settings = global_settings()
     check_normalised_momentum(device, compile=True)
-    assert compile_count() > kernels
     assert global_settings() == settings
 
 

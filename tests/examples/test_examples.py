@@ -8,9 +8,15 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.engine.kernels import compile_count
 from tests.frameworks.common import one_worker, transfer
-from tests.support import assert_identical, clone_params, make_grads, make_params, snapshot
+from tests.support import (
+    assert_identical,
+    assert_ran_compiled,
+    clone_params,
+    make_grads,
+    make_params,
+    snapshot,
+)
 from tests.table import set_grads
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
@@ -52,7 +58,7 @@ def test_lion_compiles_matches_a_plain_loop_and_resumes(device):
         # With these betas the moments are then exact, so rounding cannot flip a sign.
         return [(10 * grad).round() for grad in make_grads(params, step)]
 
-    lion, compiled_before = load("lion")["Lion"], compile_count()
+    lion = load("lion")["Lion"]
     params, opt = start()
     expected = [param.detach() for param in clone_params(params)]
     moments = [torch.zeros_like(param) for param in expected]
@@ -67,8 +73,7 @@ def test_lion_compiles_matches_a_plain_loop_and_resumes(device):
     train(params, opt, range(3, 6))
     train(other_params, resumed, range(3, 6))
 
-    assert opt.compiled
-    assert compile_count() > compiled_before
+    assert_ran_compiled(opt)
     torch.testing.assert_close(params, expected)
     assert_identical([opt.state[param]["exp_avg"] for param in params], moments)
     assert_identical(snapshot(resumed), snapshot(opt))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.engine import geometry
+from compiled_optim.storage import memory
 from tests.capture.replay import no_host_sync
 from tests.support import (
     SHAPES,
@@ -24,7 +24,7 @@ WITH_EXTRAS = [config for config in TABLE if config.takes_extras]
 
 @pytest.fixture
 def params(device, monkeypatch):
-    monkeypatch.setitem(geometry.LARGE, device.type, 1024)
+    monkeypatch.setitem(memory.LARGE, device.type, 1024)
     return make_params([*SHAPES, (37, 33)], torch.float32, device)
 
 

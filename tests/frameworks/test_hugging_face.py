@@ -7,9 +7,8 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.demo.text import python_documentation, tokenize
-from compiled_optim.engine.kernels import compile_count
 from tests.frameworks.common import each, make_batch, make_mlp, one_worker, weights
-from tests.support import assert_identical
+from tests.support import assert_identical, assert_ran_compiled
 from tests.table import BY_NAME
 
 pytestmark = one_worker
@@ -69,7 +68,8 @@ def test_trainer_resumes_and_saves_the_model(name, compile, tmp_path):
     full = train(tmp_path / "full", build)
     assert losses(full)[-1] < losses(full)[0]
     assert full.optimizer.optimizer.compiled == compile
-    assert not compile or compile_count() > 0
+    if compile:
+        assert_ran_compiled(full.optimizer.optimizer)
 
     resumed = train(tmp_path / "resumed", build, resume=tmp_path / "full")
     assert_identical(weights(resumed.model), weights(full.model))

@@ -5,9 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from compiled_optim.engine.kernels import compile_count
 from tests.frameworks.common import each, one_worker, weights
-from tests.support import assert_identical, snapshot
+from tests.support import assert_identical, assert_ran_compiled, snapshot
 from tests.table import BY_NAME, MAIN
 
 pytestmark = [
@@ -49,8 +48,7 @@ def test_stepping_in_backward_resumes(fit, config, tmp_path):
 def test_a_compiled_wrapper_resumes(fit, tmp_path):
     config = BY_NAME["sgdlars"]
     full = assert_resumes(fit, partial(config.build, compile=True), tmp_path, **MIXED)
-    assert full.opt.compiled
-    assert compile_count() > 0
+    assert_ran_compiled(full.opt)
     assert full.losses == pytest.approx(fit(config.build, **MIXED).losses, rel=2e-2)
 
 

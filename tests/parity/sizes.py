@@ -1,7 +1,10 @@
 """Shapes on both sides of each size at which the engine changes course."""
 
-from compiled_optim.engine import geometry
-from compiled_optim.engine.geometry import BLOCK, TILE_ROWS
+from compiled_optim.backends.source import FLAT_TILE, ROW_TILE
+from compiled_optim.runtime.eager import PIECE
+from compiled_optim.storage.memory import LARGE
+
+LINE = 16
 
 
 def around(size):
@@ -9,16 +12,16 @@ def around(size):
 
 
 def shrink_thresholds(monkeypatch, device):
-    """Let tensors of a few blocks take the paths of tensors of many thousand elements."""
-    monkeypatch.setitem(geometry.LARGE, device.type, 4 * BLOCK)
-    monkeypatch.setitem(geometry.EAGER_LAUNCH, device.type, 8 * BLOCK)
+    """Let tensors of a few tiles take the paths of tensors of many thousand elements."""
+    monkeypatch.setitem(LARGE, device.type, FLAT_TILE)
+    monkeypatch.setitem(PIECE, device.type, 2 * FLAT_TILE)
 
 
-def block_shapes():
-    vectors = [(size,) for size in (*around(BLOCK), *around(2 * BLOCK))]
-    tall = [(rows, 3) for rows in (*around(TILE_ROWS), 2 * TILE_ROWS + 1)]
-    wide = [(2, columns) for columns in around(BLOCK)]
-    return vectors + tall + wide
+def tile_shapes():
+    vectors = [(size,) for size in (*around(LINE), *around(FLAT_TILE), 2 * FLAT_TILE + LINE + 1)]
+    tall = [(rows, 3) for rows in (*around(LINE), 2 * LINE + 1, *around(ROW_TILE // 3))]
+    wide = [(2, columns) for columns in (*around(256), ROW_TILE + 1)]
+    return vectors + tall + wide + [(2, LINE)] * 3
 
 
 def threshold_shapes(size):
@@ -28,10 +31,9 @@ def threshold_shapes(size):
 
 
 def boundary_shapes(device):
-    """With enough middling tensors that the small ones together overflow an eager launch."""
-    large, launch = geometry.LARGE[device.type], geometry.EAGER_LAUNCH[device.type]
-    shapes = block_shapes() + threshold_shapes(large)
-    if launch <= 2**20:  # beyond that, only the tests with shrunken thresholds split a launch
-        shapes += [(launch,), (launch + 1,), (launch // 64 + 1, 64), (launch // 63 + 1, 7, 3, 3)]
-        shapes += [(large // 64 - 1, 64)] * (launch // large)
+    large, piece = LARGE[device.type], PIECE[device.type]
+    shapes = tile_shapes() + threshold_shapes(large)
+    if piece <= 2**20:  # beyond that, only the tests with shrunken thresholds cut a tensor
+        shapes += [(piece,), (piece + 1,), (piece // 64 + 1, 64), (piece // 63 + 1, 7, 3, 3)]
+        shapes += [(piece // 128 - 1, 64)] * 3
     return shapes

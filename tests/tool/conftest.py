@@ -3,6 +3,7 @@ from typing import NamedTuple
 import pytest
 
 from compiled_optim.cli import main
+from compiled_optim.runtime import Engine
 
 
 class Outcome(NamedTuple):
@@ -30,3 +31,17 @@ def cli(capsys, monkeypatch):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The name of the optimizer behind each step of this test that ran Inductor's kernels."""
+    names, step = [], Engine.step
+
+    def noting(engine, job):
+        before = engine.launches
+        step(engine, job)
+        names.extend([engine.recipe.name] * (engine.launches > before))
+
+    monkeypatch.setattr(Engine, "step", noting)
+    return names

@@ -7,7 +7,6 @@ import pytest
 from compiled_optim.bench import compare
 from compiled_optim.bench.bandwidth import PROBE_BYTES
 from compiled_optim.bench.rules import RULES
-from compiled_optim.engine.kernels import compile_count
 
 MODELS = """
 import torch
@@ -44,9 +43,9 @@ def bench(cli, monkeypatch, tmp_path):
     return run
 
 
-def test_all_paths_are_compared_and_written(bench, tmp_path):
+def test_all_paths_are_compared_and_written(bench, tmp_path, launched):
     code, out, err, (found,) = bench("--rules sgd --shapes 3*8x8,8 --markdown out.md")
-    assert code == 0 and compile_count() > 0
+    assert code == 0 and set(launched) == {"SGD"}
     results = {result["path"]: result for result in found["results"]}
     assert list(results) == ["compiled", "eager", "torch", "torch fused"]
     assert (found["tensors"], found["elements"], found["floor_bytes"]) == (4, 200, 4000)

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 from compiled_optim.cli.checks import CheckFailed, check_parity
-from compiled_optim.engine.kernels import compile_count
 
 
-def test_a_working_machine_passes_whatever_the_default_mode(cli, eager):
+def test_a_working_machine_passes_whatever_the_default_mode(cli, eager, launched):
     code, out, _ = cli("doctor", "--device", "cpu")
     assert code == 0, out
     assert re.findall(r"  (ok|FAILED|skipped)  ", out) == ["ok"] * 4 + ["skipped"] * 2
-    assert compile_count() > 0
+    assert set(launched) == {"Lamb", "AdamW"}
 
 
 @pytest.mark.cuda

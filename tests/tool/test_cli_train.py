@@ -6,7 +6,6 @@ import torch
 from compiled_optim.bench.shapes import shape_set
 from compiled_optim.demo.model import Transformer
 from compiled_optim.demo.text import WINDOW, read_text
-from compiled_optim.engine.kernels import compile_count
 
 TEXT = "Le café coûte 3 €, dit-il.\nThe quick brown fox jumps over the lazy dog.\n" * 3
 
@@ -17,13 +16,13 @@ def results(output):
     return {name: (mode, float(first), float(final)) for name, mode, first, final in rows}
 
 
-def test_compiled_training_learns_and_matches_its_peers(cli, monkeypatch, device):
+def test_compiled_training_learns_and_matches_its_peers(cli, monkeypatch, device, launched):
     monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "1")
     code, out, err = cli("train", "--steps", 14, "--device", device)
     assert code == 0
     rows = results(out)
     assert [mode for mode, _, _ in rows.values()] == ["compiled", "eager", "compiled", "ATen"]
-    assert compile_count() > 0
+    assert set(launched) == {"Lamb", "AdamW"}
     assert all(final < first - 1 for _, first, final in rows.values())
     assert rows["Lamb"][2] == pytest.approx(rows["Lamb, compile=False"][2], abs=5e-3)
     assert rows["AdamW"][2] == pytest.approx(rows["torch AdamW, fused"][2], abs=5e-3)

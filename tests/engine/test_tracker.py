@@ -1,11 +1,14 @@
-"""The native short cut of compiled CPU steps gives what the Python path gives."""
+"""The native short cut of compiled steps gives what the Python path gives."""
 
 import pytest
 import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.engine import geometry, pack, plan, private, roll_call
+from compiled_optim.backends.orders import orders
+from compiled_optim.runtime import cohort, native
+from compiled_optim.storage import memory, tracker
+from tests.engine.models import refused
 from tests.support import assert_identical, make_grads, make_params, snapshot
 from tests.table import set_grads
 
@@ -14,8 +17,12 @@ SHAPES = [(4, 4), (7,), (), (0, 3), (2, 3, 2, 2), (40, 33)] + [(3, 5)] * 70
 
 
 @pytest.fixture(autouse=True)
-def one_large_tensor(monkeypatch):
-    monkeypatch.setitem(geometry.LARGE, "cpu", 1024)
+def tracker_and_one_large_tensor(monkeypatch):
+    monkeypatch.setitem(memory.LARGE, "cpu", 1024)
+    native.order()
+    orders.wait([native.key()])
+    native.poll()
+    assert tracker.library is not None
 
 
 def swap(params, opt):
@@ -29,6 +36,8 @@ def unfreeze(params, opt):
 AFTER_GRADIENTS = {
     "missing": lambda params, opt: setattr(params[0], "grad", None),
     "transposed": lambda params, opt: setattr(params[0], "grad", params[0].grad.t()),
+    "negated": lambda params, opt: setattr(params[0], "grad", torch._neg_view(params[0].grad)),
+    "zero": lambda params, opt: setattr(params[0], "grad", torch._efficientzerotensor(4, 4)),
     "expanded": lambda params, opt: setattr(params[0], "grad", torch.ones(1).expand(4, 4)),
     "offset": lambda params, opt: setattr(params[1], "grad", torch.arange(9.0)[2:]),
     "large-transposed": lambda params, opt: setattr(params[5], "grad", torch.ones(33, 40).t()),
@@ -44,6 +53,7 @@ BEFORE_GRADIENTS = {
     "state-swapped": lambda params, opt: torch.utils.swap_tensors(
         opt.state[params[9]]["exp_avg"], torch.ones(3, 5)
     ),
+    "state-restrided": lambda params, opt: opt.state[params[0]]["exp_avg"].t_(),
     "state-deleted": lambda params, opt: opt.state.pop(params[5]),
 }
 
@@ -67,15 +77,16 @@ def run(change):
 
 @pytest.mark.parametrize("change", [*BEFORE_GRADIENTS, *AFTER_GRADIENTS])
 def test_it_notices(change, monkeypatch):
-    native = run(change)
-    monkeypatch.setattr(plan, "library", lambda: None)
-    assert_identical(native, run(change))
+    tracked = run(change)
+    monkeypatch.setattr(tracker, "library", None)
+    assert_identical(tracked, run(change))
 
 
-def test_usual_steps_take_it(monkeypatch):
-    calls, gather = [], pack.Pack._gather
-    monkeypatch.setattr(pack.Pack, "_gather", lambda *args: calls.append(gather(*args)))
-    run("nothing")
+@pytest.mark.parametrize("change", ["nothing", "missing", "offset", "moved", "shared"])
+def test_usual_steps_take_it(change, monkeypatch):
+    calls, load = [], cohort.Cohort.load
+    monkeypatch.setattr(cohort.Cohort, "load", lambda *args: calls.append(load(*args)))
+    run(change)
     assert len(calls) == 1
 
 
@@ -91,10 +102,12 @@ def test_a_sparse_gradient_is_still_refused_and_a_lazy_layer_left_alone():
     assert_identical(params[0].detach(), before)
 
 
-def test_a_failed_build_warns_with_the_cause(monkeypatch):
-    def fail(source):
-        raise OSError("no such header")
-
-    monkeypatch.setattr(private, "load_native", fail)
-    with pytest.warns(UserWarning, match="no such header"):
-        assert roll_call.library.__wrapped__() is None
+def test_a_weight_that_is_moved_onto_another_is_refused():
+    params = make_params([(4, 4)] * 2, torch.float32)
+    opt = co.AdamW(params, compile=True)
+    set_grads(params, make_grads(params, 0))
+    opt.step(), opt.step()
+    params[1].data = params[0].data
+    for _ in range(2):
+        with refused(opt, ValueError, "overlaps"):
+            opt.step()
