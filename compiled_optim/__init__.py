@@ -26,6 +26,8 @@ from .optimizers import (
 from .profiler import profile
 from .rules.step import Step
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AGC",
     "LARS",

@@ -20,9 +20,10 @@ def choose_instructions(capability: str, compiler: str) -> list[str]:
     kind, *march = known.get(capability, [None])
     if kind is not None:
         kind.__bool__ = lambda self: True  # type: ignore[method-assign,assignment]
-    if kind is not None or capability in ("DEFAULT", "NO AVX", "any CPU"):
+    if kind is not None or capability in ("DEFAULT", "NO AVX"):
         cpu_vec_isa.valid_vec_isa_list = lambda: [kind()] if kind else []  # type: ignore[assignment]
-    isa = cpu_vec_isa.pick_vec_isa()
+    # A library for any CPU must leave the choice for later kernels as it is.
+    isa = cpu_vec_isa.invalid_vec_isa if capability == "any CPU" else cpu_vec_isa.pick_vec_isa()
     options = cpp_builder.CppTorchDeviceOptions(vec_isa=isa, device_type="cpu")
     line = cpp_builder.CppBuilder(name="o", sources="i", BuildOption=options).get_command_line()
     # The line is split by hand where a folder's name may hold spaces.

@@ -48,8 +48,9 @@ def order(needs: Collection[Need], label: str) -> list[str]:
 def load(needs: Collection[Need], label: str) -> list[Kernel]:
     """Wait for the kernels. Raises CompileError, whatever the cause of a failure."""
     try:
+        while not orders.wait(order(needs, label)):
+            pass
         with _lock:
-            orders.wait(order(needs, label))
             return [_loaded.get(need) or _loaded.setdefault(need, _load(need)) for need in needs]
     except (CompileError, torch.OutOfMemoryError):
         raise

@@ -4,15 +4,15 @@ import logging
 import os
 import threading
 import time
-import warnings
 from collections.abc import Collection, Iterable
 
 from .source import Source
-from .store import Entry, Store
+from .store import Entry, Store, warn_once
 from .target import Target, build_problem
 from .worker import Request, Worker
 
 _PATIENCE = 2.0
+_ATTEMPTS = 3
 _log = logging.getLogger("compiled_optim")
 
 
@@ -23,48 +23,49 @@ class CompileError(RuntimeError):
 class Orders:
     def __init__(self) -> None:
         self.reset()
-        os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
         self._lock = threading.RLock()
-        self._worker: Worker | None = None
         self._pending: dict[str, Request] = {}
         # Each with whether it has been checked; or else the reason why there is none.
         self._arrived: dict[str, tuple[Entry, bool] | str] = {}
-        self._restarts = 0
+        self._worker: Worker | None = None
+        # The keys that the worker has been asked for, and whether it has ever answered.
+        self._sent: set[str] = set()
+        self._has_answered = False
+        self._losses = 0
 
     def place(self, key: str, what: Source | str, target: Target, label: str) -> None:
-        """This never waits."""
+        """This never waits. It raises CompileError where nothing can be built."""
         with self._lock:
-            if key in self._pending or isinstance(self._arrived.get(key), tuple):
+            if self.is_known(key):
                 return
-            self._arrived.pop(key, None)
             store = Store.open()
-            for checked in (True, False):
-                if entry := store.read(key, checked=checked):
-                    self._arrived[key] = entry, checked
-                    return
-            if problem := build_problem(target):
-                self._arrived[key] = problem
-                return
-            self._pending[key] = Request(key, what, target, store, label)
-            self._send(self._pending[key])
+            if found := store.find(key):
+                self._arrived[key] = found
+            elif problem := build_problem(target):
+                raise CompileError(problem)
+            else:
+                self._pending[key] = Request(key, what, target, store, label)
+                self._catch_up()
 
     def withdraw(self, keys: Iterable[str]) -> None:
         with self._lock:
             for key in keys:
-                if self._pending.pop(key, None):
-                    self._send(key)
+                self._pending.pop(key, None)
+            if not (self._pending or self._has_answered):
+                self._dismiss()
+            self._catch_up()
 
     def is_known(self, key: str) -> bool:
         return key in self._pending or key in self._arrived
 
     def have_arrived(self, keys: Collection[str]) -> bool:
-        self._receive(0)
+        self._catch_up()
         return all(key in self._arrived for key in keys)
 
-    def wait(self, keys: Collection[str] | None = None) -> None:
-        """Wait for these, or in silence for everything."""
+    def wait(self, keys: Collection[str] | None = None) -> bool:
+        """Wait for these, or in silence for everything. False if another thread withdrew one."""
         announce = time.monotonic() + _PATIENCE if keys else None
         while waiting := [r for key, r in [*self._pending.items()] if keys is None or key in keys]:
             if announce is not None and time.monotonic() > announce:
@@ -72,55 +73,68 @@ class Orders:
                 kept = f"; they are kept in {store.folder}" if store.folder else " in each process"
                 message = "compiled_optim: building the kernels of %s for %s. This happens once%s."
                 _log.warning(message, label, target, kept)
-            self._receive(0.1)
+            time.sleep(0.02)
+            self._catch_up()
+        return self.have_arrived(keys or ())
 
     def take(self, key: str) -> tuple[Entry, bool]:
         """An entry that has arrived, and whether it has been checked."""
-        found = self._arrived[key]
-        if isinstance(found, str):
-            raise CompileError(found)
-        return found
+        with self._lock:
+            found = self._arrived[key]
+            if isinstance(found, str):
+                # Whoever asks next gets a new attempt.
+                self._arrived = {k: v for k, v in self._arrived.items() if not isinstance(v, str)}
+                raise CompileError(found)
+            return found
 
     def forget(self, key: str) -> None:
         self._arrived.pop(key, None)
 
-    def _send(self, message: Request | str) -> None:
-        try:
-            self._worker = self._worker or Worker()
-            self._worker.connection.send(message)
-        except OSError as error:
-            self._restart(error)
-
-    def _receive(self, seconds: float) -> None:
+    def _catch_up(self) -> None:
         with self._lock:
-            try:
-                while self._pending and self._worker and self._worker.connection.poll(seconds):
-                    # If Ctrl-C comes in the middle of a message, the pipe is of no more use.
-                    worker, self._worker = self._worker, None
-                    key, entry, problem = worker.connection.recv()
-                    self._arrived[key] = (entry, False) if entry else problem
-                    self._pending.pop(key, None)
-                    self._worker, self._restarts, seconds = worker, 0, 0
-                    if entry and problem:
-                        cause = problem.split(": ")[1]  # without the file's name, to warn once
-                        warnings.warn(f"compiled_optim cannot keep kernels: {cause}", stacklevel=1)
-            except (EOFError, OSError) as error:
-                self._restart(error)
-            if self._pending and self._worker is None:
-                self._restart(None)
+            while self._pending or self._sent:
+                try:
+                    unkept = self._exchange()
+                except BaseException as error:
+                    # It has left for want of work or was killed, or Ctrl-C has cut a message short.
+                    self._dismiss()
+                    if not isinstance(error, Exception):
+                        raise
+                    self._losses += 1
+                    if self._losses > _ATTEMPTS:
+                        problem = f"the process that builds kernels keeps ending ({error!r})"
+                        self._arrived.update(dict.fromkeys(self._pending, problem))
+                        self._pending, self._losses = {}, 0
+                else:
+                    if unkept:
+                        warn_once(f"compiled_optim cannot keep its kernels {unkept}")
+                    return
 
-    def _restart(self, error: Exception | None) -> None:
-        """The worker has left for want of work, or was killed."""
-        if self._worker:
-            self._worker.stop()
-        self._worker, self._restarts = None, self._restarts + 1
-        if self._restarts > 3:
-            problem = f"the process that builds kernels keeps ending ({error!r})"
-            self._arrived.update(dict.fromkeys(self._pending, problem))
-            self._pending, self._restarts = {}, 0
-        for key in list(self._pending):
+    def _exchange(self) -> str | None:
+        """Take the worker's replies, and tell it of all changes. Return why any was not kept."""
+        self._worker = self._worker or Worker()
+        connection, unkept = self._worker.connection, None
+        while self._sent and connection.poll():
+            key, result, why_not_kept = connection.recv()
             if key in self._pending:
-                self._send(self._pending[key])
+                self._arrived[key], unkept = result, unkept or why_not_kept
+                del self._pending[key]
+            self._sent.discard(key)
+            self._has_answered, self._losses = True, 0
+        for key in self._sent - self._pending.keys():
+            connection.send(key)
+        for key, request in self._pending.items():
+            if key not in self._sent:
+                connection.send(request)
+        self._sent = set(self._pending)
+        return unkept
+
+    def _dismiss(self) -> None:
+        worker, self._worker, self._sent, self._has_answered = self._worker, None, set(), False
+        if worker:
+            worker.connection.close()
 
 
 orders = Orders()
+if os.name == "posix":
+    os.register_at_fork(after_in_child=orders.reset)

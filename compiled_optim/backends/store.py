@@ -5,6 +5,7 @@ An entry is a zip file, whose checksums show a truncated or damaged one. It is w
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -27,11 +28,17 @@ class Entry(NamedTuple):
     binaries: dict[str, bytes]
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+    """Python forgets what it has shown whenever a library touches the filters."""
+    warnings.warn(message, stacklevel=2)
+
+
 def location() -> Path:
     chosen = os.environ.get("COMPILED_OPTIM_CACHE_DIR") or platformdirs.user_cache_dir(
         "compiled_optim"
     )
-    return Path(chosen).expanduser().absolute()
+    return Path(os.path.expanduser(chosen)).absolute()
 
 
 def make_private(folder: Path) -> None:
@@ -55,22 +62,18 @@ class Store(NamedTuple):
             make_private(folder := location())
         except OSError as error:
             advice = "COMPILED_OPTIM_CACHE_DIR names another folder"
-            message = f"compiled_optim builds its kernels in every process: {error}; {advice}"
-            warnings.warn(message, stacklevel=1)
+            warn_once(f"compiled_optim builds its kernels in every process: {error}; {advice}")
             return cls(None)
         return cls(folder)
 
-    def read(self, key: str, *, checked: bool) -> Entry | None:
-        if self.folder is None:
-            return None
-        try:
-            return _unpack(self.folder / f"{key}.{'zip' if checked else 'new'}")
-        except Exception:  # missing, or damaged in any of the ways that zipfile reports
-            return None
-
-    def find(self, key: str) -> Entry | None:
-        # In this order, since another process may be renaming it.
-        return self.read(key, checked=False) or self.read(key, checked=True)
+    def find(self, key: str) -> tuple[Entry, bool] | None:
+        """The entry, and whether it has been checked."""
+        # Another process may rename it between two looks.
+        for end in ("zip", "new", "zip") if self.folder else ():
+            # It may be missing, or damaged in any of the ways that zipfile reports.
+            with contextlib.suppress(Exception):
+                return unpack(Path(self.folder or "", f"{key}.{end}")), end == "zip"
+        return None
 
     def write(self, key: str, entry: Entry, *, checked: bool) -> None:
         """Raises OSError in a full or read-only folder, and leaves nothing behind."""
@@ -109,7 +112,7 @@ class Store(NamedTuple):
         return sorted(f for p in patterns for f in self.folder.glob(p)) if self.folder else []
 
 
-def _unpack(file: Path) -> Entry:
+def unpack(file: Path) -> Entry:
     with zipfile.ZipFile(file) as archive:
         binaries = {name: archive.read(name) for name in archive.namelist()}
     return Entry(json.loads(binaries.pop(_META)), binaries)

@@ -62,6 +62,7 @@ def key_of(target: Target, *description: object) -> str:
 @functools.cache
 def _environment(target: Target) -> str:
     package = Path(__file__).parents[1]
+    # The first of these states our version.
     files = [package / name for name in ("__init__.py", *_BUILDERS, *_FORMAT)]
     if target.kind == "cuda" and (triton := _triton_file()):
         files.append(triton)  # it states Triton's version, and importing it takes long

@@ -1,6 +1,5 @@
 """The process that builds kernels, away from the user's Dynamo state, threads and modes."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -10,6 +9,8 @@ import tempfile
 import threading
 import time
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from .source import Source
@@ -31,9 +32,9 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     key: str
-    entry: Entry | None
-    # Why there is no entry, or why the store could not keep it.
-    problem: str | None
+    # The entry and whether it has been checked, or else why there is none.
+    result: tuple[Entry, bool] | str
+    why_not_kept: str | None = None
 
 
 class Worker:
@@ -42,21 +43,23 @@ class Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
         # These would change the code without changing its key.
-        shaping = ("TORCHINDUCTOR_", "TRITON_")
+        shaping = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TRITON_")
         environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(shaping) or name.endswith("_PATH")
         }
+        # The working folder may have changed since this package was found in it.
+        folders = [*sys.path, str(Path(__file__).parents[2])]
         environment.update(
-            PYTHONPATH=os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
+            PYTHONPATH=os.pathsep.join(map(os.path.abspath, folders)),
             # A context of its own would cost the GPU half a gigabyte.
             CUDA_VISIBLE_DEVICES="",
         )
         start = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", start],
+                [sys.executable, "-P", "-W", "ignore", "-c", start],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -65,11 +68,8 @@ class Worker:
                 # Ctrl-C in the terminal is for the parent, and the compilers end with the worker.
                 start_new_session=True,
             )
-
-    def stop(self) -> None:
-        self.connection.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1)
+        # It leaves by itself, when idle or once the connection is closed, and must not be a zombie.
+        threading.Thread(target=self.process.wait, daemon=True).start()
 
 
 def serve(descriptor: int, parent: int) -> None:
@@ -87,11 +87,13 @@ def serve(descriptor: int, parent: int) -> None:
 
 class _Server:
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._sending = connection, threading.Lock()
+        self._connection = connection
+        self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._waiting: dict[str, Request] = {}
         self._running: dict[threading.Thread, Request] = {}
 
     def run(self, parent: int) -> None:
+        threading.Thread(target=self._send_replies, daemon=True).start()
         last_work = time.monotonic()
         # A forked child may hold the pipe open after the parent has gone.
         while os.getppid() == parent and time.monotonic() < last_work + _IDLE_SECONDS:
@@ -117,17 +119,30 @@ class _Server:
         )
 
     def _answer(self, request: Request) -> None:
-        key, what, target, store, label = request
-        entry, problem = None, None
         try:
-            with store.building(key):
-                if (entry := store.find(key)) is None:
-                    from .build import build
-
-                    entry = build(what, target)
-                    entry.meta.update(label=label, target=str(target))
-                    store.write(key, entry, checked=isinstance(what, str))
-        except Exception as error:
+            self._replies.put(obtain(request))
+        except BaseException as error:  # without a reply the parent would wait in vain
             problem = f"{type(error).__name__}: {str(error).strip()[:600]}"
-        with self._sending:
-            self._connection.send(Reply(key, entry, problem))
+            self._replies.put(Reply(request.key, problem))
+
+    def _send_replies(self) -> None:
+        """The parent may not read before its first step, and a full pipe must stop no build."""
+        while True:
+            self._connection.send(self._replies.get())
+
+
+def obtain(request: Request) -> Reply:
+    """Build the entry and keep it, unless another process does."""
+    key, what, target, store, label = request
+    with store.building(key):
+        if found := store.find(key):
+            return Reply(key, found)
+        from .build import build
+
+        entry, is_library = build(what, target), isinstance(what, str)
+        entry.meta.update(label=label, target=str(target))
+        try:
+            store.write(key, entry, checked=is_library)
+        except OSError as error:
+            return Reply(key, (entry, is_library), f"in {store.folder}: {error.strerror}")
+        return Reply(key, (entry, is_library))

@@ -1,19 +1,21 @@
 """Decides, from the `compile` keyword, whether and when an optimizer's steps run kernels."""
 
+import contextlib
 import os
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Literal
+
+import torch
 
 from ..backends import kernels
 from ..backends.kernels import Need
 from ..backends.orders import CompileError, orders
+from ..backends.store import warn_once
 from . import native
 from .ranks import Agreement
 
 Compile = bool | Literal["background"] | None
 _BUILDING = "its kernels are being built"
-_warned: set[str] = set()
 
 
 def resolve(compile: Compile) -> Compile:
@@ -47,58 +49,78 @@ class Mode:
     def wants_kernels(self) -> bool:
         return self.eager_reason in (None, _BUILDING)
 
+    def anticipate(self, needs: Collection[Need], programs: str) -> None:
+        """Start building. A rank that cannot says so now, before another takes a compiled step."""
+        try:
+            self.order(needs)
+        except CompileError as error:
+            self._ranks.turn_to(programs)
+            self._ranks.claim(str(error))
+
     def order(self, needs: Collection[Need]) -> None:
         """Have these built, in place of what was ordered before."""
-        before, self._needs = self._keys, needs
-        self._keys = kernels.order(needs, self.label)
-        orders.withdraw(set(before) - set(self._keys))
-        native.order()
+        before, self._keys = self._keys, kernels.order(needs, self.label)
+        if needs:
+            native.order()
+        if stale := set(before) - set(self._keys):
+            orders.withdraw(stale)
 
     def begin(self, needs: Collection[Need], programs: str) -> None:
         """Get a new plan's kernels. `programs` describes it in a way that is equal on all ranks."""
         self._needs = needs
-        if self.setting != "background":
+        with self._or_give_up():
             self._ranks.turn_to(programs)
-            self.finish()
-        elif not self._agreed.issuperset(needs):
-            self._ranks.turn_to(programs)
-            self.eager_reason = _BUILDING
-            self.poll()
+            self.order(needs)
+            if self.setting != "background":
+                self._finish()
+            elif self.is_building or not self._agreed.issuperset(needs):
+                self.eager_reason = _BUILDING
+                self._poll()
 
-    def poll(self) -> None:
-        """Once a step while building: change over if it is time."""
-        try:
-            self.order(self._needs)
-            if self._ranks.is_time(orders.have_arrived(self._keys)):
-                self.finish()
-        except Exception as error:
-            self.give_up(error)
+    def count_step(self) -> None:
+        self._ranks.steps += 1
 
-    def finish(self) -> None:
-        """Wait for the kernels."""
-        try:
-            self.order(self._needs)
-            kernels.load(self._needs, self.label)
-        except CompileError as error:
-            self.give_up(error)
-        else:
-            self.eager_reason = None
-            self._agreed.update(self._needs)
-            if cause := self._ranks.claim(None):
-                self.give_up(CompileError(f"another rank cannot: {cause}"))
+    def change_over(self, wait: bool) -> None:
+        """Before each step while building: stop running eagerly if it is time, or after a wait."""
+        with self._or_give_up():
+            self._finish() if wait else self._poll()
 
     def give_up(self, error: Exception) -> None:
         """Run eagerly from now on, with a warning; or raise, if that is not allowed."""
-        cause = str(error)
-        if self.setting is True or not self._ranks.claim(cause):
-            advice = (
-                "With compile=False it runs eagerly."
-                if self.setting is True
-                else "Other ranks run compiled; give them all compile=False to run eagerly."
-            )
+        cause, advice = str(error) or repr(error), None
+        if self.setting is True:
+            advice = "With compile=False it runs eagerly."
+        else:
+            with contextlib.suppress(Exception):  # reaching the other ranks may be what failed
+                if self._ranks.claim(cause) is None:
+                    advice = "Other ranks run compiled; give them all compile=False to run eagerly."
+        if advice:
             raise RuntimeError(f"compiled_optim cannot compile: {cause}. {advice}") from error
         self.eager_reason = cause
-        if cause not in _warned:
-            _warned.add(cause)
-            message = f"compiled_optim runs eagerly, as it cannot compile: {cause}"
-            warnings.warn(message, stacklevel=2)
+        warn_once(f"compiled_optim runs eagerly, as it cannot compile: {cause}")
+
+    @contextlib.contextmanager
+    def _or_give_up(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self.give_up(error)
+
+    def _poll(self) -> None:
+        # Another optimizer may have withdrawn the same order, or this process be a fork.
+        if not all(map(orders.is_known, self._keys)):
+            self.order(self._needs)
+        if is_ready := orders.have_arrived(self._keys):
+            # A failure must be known before the ranks settle on a step.
+            kernels.load(self._needs, self.label)
+        if self._ranks.is_time(is_ready):
+            self._finish()
+
+    def _finish(self) -> None:
+        kernels.load(self._needs, self.label)
+        if cause := self._ranks.claim(None):
+            raise CompileError(f"another rank cannot: {cause}")
+        self.eager_reason = None
+        self._agreed.update(self._needs)

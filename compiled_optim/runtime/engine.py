@@ -51,6 +51,7 @@ class Engine:
         return self.mode.eager_reason is None
 
     def set_compile(self, compile: Compile) -> None:
+        self.mode.order(())
         self.mode, self.plan = Mode(compile, self.recipe.name), None
 
     def carry(self, name: str) -> Tensor:
@@ -70,9 +71,8 @@ class Engine:
         """Have the kernels built that a step would need now. What is wrong, that step will say."""
         if self.mode.wants_kernels:
             with contextlib.suppress(Exception):
-                self.mode.order(
-                    _needs(draft(self.recipe, job, {}, all_trainable=True, apart=False))
-                )
+                layout = draft(self.recipe, job, {}, all_trainable=True, apart=False)
+                self.mode.anticipate(_needs(layout), _programs(layout))
 
     def step(self, job: Job) -> None:
         with self._lock, torch.no_grad():
@@ -135,6 +135,7 @@ class Engine:
     def begin(self, job: Job) -> None:
         """Open a step: write its own numbers on the devices."""
         assert self.plan is not None
+        self.mode.count_step()
         for name in self.recipe.counters:
             self.carried[name].add_(1)
         self.plan.hypers.write({**job.arguments, **self.carried})
@@ -273,7 +274,7 @@ class Engine:
 
     def _change_over(self, wait: bool) -> None:
         assert self.plan is not None
-        self.mode.finish() if wait else self.mode.poll()
+        self.mode.change_over(wait)
         if self.compiled:
             self.plan.start(self.recipe.name)
 
@@ -292,8 +293,7 @@ class Engine:
             check_overlap(slot for slot in slots if slot.param.grad is not None)
             check_entries(slots, job.state)
             if self.mode.wants_kernels:
-                codes = {stage.code for slot in slots for stage in slot.program.stages}
-                self.mode.begin(_needs(layout), "".join(sorted(codes)))
+                self.mode.begin(_needs(layout), _programs(layout))
             plan = Plan(layout, self.recipe, job)
             plan.start(self.recipe.name if self.compiled else None)
             for name in {*self.carried, *plan.carries} if plan.devices else ():
@@ -307,6 +307,11 @@ class Engine:
 
 def _needs(layout: Draft) -> list[Need]:
     return list(dict.fromkeys(need for slots, _ in layout.cohorts for need in needs_of(slots)))
+
+
+def _programs(layout: Draft) -> str:
+    codes = {stage.code for slots, _ in layout.cohorts for stage in slots[0].program.stages}
+    return "".join(sorted(codes))
 
 
 def _is_capturing() -> bool:

@@ -1,14 +1,15 @@
 """Fetches the tracker's library. It changes no numbers, so no step waits for it."""
 
+import contextlib
 import ctypes
 import functools
+import logging
 import warnings
 from typing import cast
 
-import torch
-
 from ..backends.launch import load_library
 from ..backends.orders import orders
+from ..backends.store import Entry
 from ..backends.target import Target, build_problem, key_of
 from ..storage import tracker
 
@@ -22,9 +23,22 @@ def key() -> str:
     return key_of(_TARGET, tracker.source())
 
 
+def _place() -> None:
+    orders.place(key(), tracker.source(), _TARGET, "the tracker")
+
+
 def order() -> None:
+    """What goes wrong, `poll` will say."""
     if not _is_settled:
-        orders.place(key(), tracker.source(), _TARGET, "the tracker")
+        with contextlib.suppress(Exception):
+            _place()
+
+
+def fetch() -> Entry:
+    """Wait for the library. Raises CompileError."""
+    _place()
+    orders.wait()
+    return orders.take(key())[0]
 
 
 def poll() -> None:
@@ -34,7 +48,7 @@ def poll() -> None:
         return
     try:
         if not orders.is_known(key()):
-            order()
+            _place()
         if orders.have_arrived([key()]):
             _is_settled = True
             entry, _ = orders.take(key())
@@ -42,6 +56,9 @@ def poll() -> None:
             tracker.install(cast(ctypes.PyDLL, library))
     except Exception as error:
         _is_settled = True
-        if not (build_problem(_TARGET) and torch.cuda.is_initialized()):
-            message = f"compiled_optim has no native tracker, so small tensors cost more: {error}"
+        message = f"compiled_optim has no native tracker, so small tensors cost more: {error}"
+        # Neither a GPU nor a filled store calls for a C++ compiler.
+        if build_problem(_TARGET):
+            logging.getLogger("compiled_optim").info(message)
+        else:
             warnings.warn(message, stacklevel=1)

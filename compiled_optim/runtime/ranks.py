@@ -19,40 +19,56 @@ _uses: collections.Counter[str] = collections.Counter()
 class Agreement:
     def __init__(self, label: str) -> None:
         self._label, self._topic = label, ""
+        # The change-over that is under way, and the steps that have been taken since it began.
+        self._round: str | None = None
+        self.steps = 0
+        self._is_awaited = False
 
     def turn_to(self, programs: str) -> None:
-        self._topic = hashlib.sha256(f"{self._label}{programs}".encode()).hexdigest()[:16]
-        self._round: str | None = None
-        self._steps, self._has_reported = 0, False
+        """One rank alone may plan the same programs anew, which must not start another round."""
+        digest = hashlib.sha256(f"{self._label}{programs}".encode()).hexdigest()[:16]
+        if (topic := f"compiled_optim/{digest}") != self._topic:
+            self._report()
+            self._topic, self._round = topic, None
 
     def claim(self, problem: str | None) -> str | None:
         """The first rank to speak decides. Return its problem, or None if it runs compiled."""
         if (store := private.shared_store()) is None:
             return problem
-        key = f"compiled_optim/{self._topic}/mode"
-        decision = store.compare_set(key, "", problem or _COMPILED).decode()
+        decision = store.compare_set(f"{self._topic}/mode", "", problem or _COMPILED).decode()
+        if self._round and decision == _COMPILED:
+            # This rank has waited for its kernels, so the others must follow at once.
+            store.set(f"{self._round}/step", str(self.steps))
+        self._report()
+        self._round = None
         return None if decision == _COMPILED else str(decision)
 
     def is_time(self, is_ready: bool) -> bool:
-        """Called once a step. Whether to stop running eagerly."""
+        """Called before each step. Whether to stop running eagerly."""
         if (store := private.shared_store()) is None:
             return is_ready
         if self._round is None:
             _uses[self._topic] += 1
-            self._round = f"compiled_optim/{self._topic}/{_uses[self._topic]}"
+            self._round, self.steps = f"{self._topic}/{_uses[self._topic]}", 0
             store.add(f"{self._round}/building", 1)
-        self._steps += 1
-        if is_ready and not self._has_reported:
-            self._has_reported = True
-            store.add(f"{self._round}/building", -1)
+            self._is_awaited = True
+        if is_ready:
+            self._report()
         key = f"{self._round}/step"
         # Ranks that exchange gradients have all begun by now, and so been counted.
-        if self._steps > _NOTICE and store.add(f"{self._round}/building", 0) == 0:
-            store.compare_set(key, "", str(self._steps + _NOTICE))
-        if not store.check([key]):
+        if is_ready and self.steps >= _NOTICE and store.add(f"{self._round}/building", 0) == 0:
+            store.compare_set(key, "", str(self.steps + _NOTICE))
+        if not store.check([key]) or (late := self.steps - int(store.get(key))) < 0:
             return False
-        late = self._steps - int(store.get(key))
-        if late > 0:
-            message = f"this rank changes to compiled steps {late} steps after the others"
+        self._report()
+        self._round = None
+        if late:
+            message = f"this rank changes to compiled steps {late} steps after another"
             warnings.warn(message, stacklevel=1)
-        return late >= 0
+        return True
+
+    def _report(self) -> None:
+        """Say that nobody need wait for this rank."""
+        if self._is_awaited and (store := private.shared_store()) is not None:
+            self._is_awaited = False
+            store.add(f"{self._round}/building", -1)

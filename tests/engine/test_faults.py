@@ -8,6 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import compiled_optim as co
 from compiled_optim.backends import kernels
+from compiled_optim.backends.store import warn_once
 from tests.engine.models import mixed_params, refused
 from tests.support import Pair, make_grads, make_params, run_steps
 from tests.table import MAIN, over, set_grads
@@ -50,7 +51,7 @@ def test_a_failed_compilation_in_mid_run(config, device, broken_compiler, monkey
 
 def test_by_default_a_failed_compilation_runs_eagerly(device, broken_compiler, monkeypatch):
     monkeypatch.delenv("COMPILED_OPTIM_COMPILE", raising=False)
-    monkeypatch.setattr("compiled_optim.runtime.compile_mode._warned", set())
+    warn_once.cache_clear()
     broken_compiler()
     (p,) = make_params([(3,)], device=device)
     p.grad = p.detach().clone()
