@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.quick import is_quick
+
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
@@ -27,7 +29,10 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in filter(is_quick, items):
+        item.add_marker(pytest.mark.quick)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("cuda"):

@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Defines $root, make_venv and setup.
+# Sourced by the other scripts. Defines $root, make_venv, setup and setup_without_dependencies.
 # PYTHON picks the interpreter, VENV the environment and TORCH_VERSION (or "newest") the torch.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -25,5 +25,19 @@ setup() {
         echo "Installing compiled_optim${1:+[$1]}" >&2
         pip install --quiet --editable "$root${1:+[$1]}"
         cp "$root/pyproject.toml" "$stamp"
+    fi
+}
+
+# The peers, and Triton for the check of CUDA kernels. Their dependencies would replace torch.
+setup_without_dependencies() {
+    local stamp="$VIRTUAL_ENV/installed-peers.txt"
+    if ! cmp -s "$root/perf/requirements.txt" "$stamp"; then
+        echo "Installing the peers" >&2
+        pip install --quiet --no-deps --requirement "$root/perf/requirements.txt"
+        cp "$root/perf/requirements.txt" "$stamp"
+    fi
+    # A CUDA build of torch brings its own. This is the one for torch 2.13.
+    if [[ $(uname) == Linux ]] && ! pip show --quiet triton 2>/dev/null; then
+        pip install --quiet --no-deps triton==3.7.1
     fi
 }

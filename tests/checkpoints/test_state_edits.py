@@ -158,3 +158,32 @@ def test_offloading_frees_the_memory_and_loses_nothing(config, device):
     for each in (opt, undisturbed):
         run_steps(config, each, params_of(each), [2, 3])
     assert_identical(snapshot(opt), snapshot(undisturbed))
+
+
+def held_over_a_rebuild(opt, a, b):
+    held = opt.state[a]["exp_avg"]
+    opt.add_param_group({"params": [torch.zeros_like(a)]})
+    opt.step()
+    held.zero_()
+
+
+SUBTLE_EDITS = {
+    "held-over-a-rebuild": held_over_a_rebuild,
+    "restrided": lambda opt, a, b: setattr(m := opt.state[a]["exp_avg"], "data", m.data.t()),
+    "moved-to-another": lambda opt, a, b: opt.state.update({b: opt.state.pop(a)}),
+}
+
+
+@over(["adamw"])
+@both_modes
+@pytest.mark.parametrize("edit", SUBTLE_EDITS.values(), ids=SUBTLE_EDITS)
+def test_edits_that_keep_every_address(config, device, compile, edit):
+    runs = []
+    for build in (lambda params: config.build(params, compile), config.build_torch):
+        params = make_params([(4, 4)] * 2, torch.float32, device)
+        opt = build(params)
+        run_steps(config, opt, params[:1], [1, 3, 5])
+        edit(opt, *params)
+        run_steps(config, opt, params, [1, 3])
+        runs.append(opt)
+    assert_matches(*runs)

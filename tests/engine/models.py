@@ -1,4 +1,4 @@
-"""Parameters and models that reach both of the engine's paths: flat buffers, and in place."""
+"""Parameters and models that reach both kinds of memory: a flat buffer, and their own."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ WIDTH = 257
 
 
 def large_shape(device):
-    """Large enough to be updated in place, and not a whole number of blocks."""
+    """Large enough to stay where it is, and not a whole number of tiles."""
     return (LARGE[torch.device(device).type] // WIDTH + 2, WIDTH)
 
 

@@ -9,17 +9,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from tests.engine.models import large_shape
-from tests.support import LOSSES, Pair, make_grads, make_params, params_of
+from tests.support import LOSSES, Pair, both_modes, make_grads, make_params, params_of
 from tests.table import over
 
 indices = st.integers(0, 7)
 
 
 class Script(RuleBasedStateMachine):
-    def __init__(self, config, device):
+    def __init__(self, config, device, compile):
         super().__init__()
         self.config, self.device = config, device
-        self.pair = Pair(config, make_params([(5, 3), (), large_shape(device)], device=device))
+        params = make_params([(5, 3), (), large_shape(device)], device=device)
+        self.pair = Pair(config, params, compile)
         self.step(0, [1])
 
     def pick(self, index):
@@ -50,7 +51,7 @@ class Script(RuleBasedStateMachine):
         torch.save(pair.ours.state_dict(), file)
         if fresh:
             groups = [{"params": copy.deepcopy(g["params"])} for g in pair.ours.param_groups]
-            pair.ours = self.config.build(groups)
+            pair.ours = self.config.build(groups, pair.compile)
             pair.params = params_of(pair.ours)
         file.seek(0)
         pair.ours.load_state_dict(torch.load(file, weights_only=True))
@@ -64,6 +65,7 @@ class Script(RuleBasedStateMachine):
 
 
 @over(["sgd-nesterov-maximize", "adamw", "sparse-lamb", "sgdlars", "delta-adagrad", "adalite"])
-def test_any_script(config, device):
+@both_modes
+def test_any_script(config, device, compile):
     limits = settings(max_examples=6, stateful_step_count=12)
-    run_state_machine_as_test(lambda: Script(config, device), settings=limits)
+    run_state_machine_as_test(lambda: Script(config, device, compile), settings=limits)
