@@ -62,6 +62,9 @@ class _Graph:
 class _ModuleWatch:
     """A model's modules and tensors. A walk takes milliseconds, so it waits for a change."""
 
+    _params: list[Tensor]
+    _tensors: list[Tensor]
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._walk()
@@ -85,8 +88,7 @@ class _ModuleWatch:
         self._ids = list(map(id, self._modules))
         self._registries = [d for module in self._modules for d in private.registries(module)]
         self._seen = self._contents()
-        self._params: list[Tensor] = []
-        self._tensors: list[Tensor] = []
+        self._params, self._tensors = [], []
 
     def _contents(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))

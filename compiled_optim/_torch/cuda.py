@@ -62,7 +62,7 @@ class Function:
     def launch(self, grid: Sequence[int], values: Sequence[int]) -> None:
         stream = c_void_p(private.raw_stream(self._device))
         with self._lock:
-            self._cells[: len(values)] = values
+            self._cells[: len(values)] = list(values)
             arguments = (self._handle, *grid, *self._block, stream, self._pointers, None)
             _call_on(self._device, "cuLaunchKernel", *arguments)
 

@@ -6,7 +6,7 @@ Indexing would do that too, but only for whole, aligned lines of a fixed length.
 
 import ast
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -114,13 +114,16 @@ def generate(
     function: Callable[..., None],
     dtypes: Sequence[torch.dtype],
     sizes: Mapping[str, tuple[int, int]],
-    aliased: Collection[int],
+    aliases: Mapping[int, int],
     device: torch.device,
+    *,
+    is_told: bool = False,
 ) -> Generated:
     """Compile `function(*arguments, *sizes)`, where a size is the length of an unused vector.
 
-    `sizes` gives each one's typical and largest value. The `aliased` arguments are the same
-    memory, which Inductor is not told: it would copy all that it reads from there.
+    `sizes` gives each one's typical and largest value. `aliases` maps arguments that are read
+    to those through which the same memory is written. Inductor is told of that only if the
+    function cannot be one loop, for it then keeps whole temporaries.
     """
     mode = FakeTensorMode()
     lengths = [(_EVERYTHING, dtype) for dtype in dtypes]
@@ -129,6 +132,8 @@ def generate(
         FakeTensor(mode, torch.empty(length, dtype=dtype, device="meta"), device)
         for length, dtype in lengths
     ]
+    if is_told:
+        examples = [examples[aliases.get(index, index)] for index in range(len(examples))]
     for example in examples[len(dtypes) :]:
         _dynamo.mark_dynamic(example, 0)
     names = {typical: name for name, (typical, _) in sizes.items()}
@@ -164,10 +169,10 @@ def generate(
         raise RuntimeError("torch.compile is switched off, as by TORCHDYNAMO_DISABLE")
     ((source, graph),) = written
     _account_for_guards(graph, order, sizes)
-    shared = {
-        name for name, at in zip(graph.graph_input_names, order, strict=True) if at in aliased
-    }
-    _check_reads_precede_writes(graph, shared)
+    arguments = dict(zip(order, graph.graph_input_names, strict=True))
+    hidden = {arguments[read]: arguments[to] for read, to in aliases.items() if not is_told}
+    if _reads_after_writing(graph, hidden):
+        return generate(function, dtypes, sizes, aliases, device, is_told=True)
     call, kernels = _take_apart(source)
     return Generated(call, order, kernels)
 
@@ -192,15 +197,14 @@ def _account_for_guards(
                 )
 
 
-def _check_reads_precede_writes(graph: Any, shared: Collection[str]) -> None:
+def _reads_after_writing(graph: Any, aliases: Mapping[str, str]) -> bool:
     """One loop reads an element before it writes it. A later loop would read the new value."""
-    has_written = False
+    written: set[str] = set()
     for loop in graph.scheduler.nodes:
-        writes = {name for output in loop.get_outputs() for name in output.get_mutations()}
-        reads = {read.name for read in loop.read_writes.reads} - writes
-        if has_written and not reads.isdisjoint(shared):
-            raise RuntimeError("Inductor has split the update into loops that would race")
-        has_written |= not writes.isdisjoint(shared)
+        if any(aliases.get(read.name) in written for read in loop.read_writes.reads):
+            return True
+        written.update(name for output in loop.get_outputs() for name in output.get_mutations())
+    return False
 
 
 def _take_apart(source: str) -> tuple[str, dict[str, str]]:

@@ -68,7 +68,7 @@ def tile_by_rows(enabled: bool) -> None:
 def load_function(name: str, source: str) -> tuple[Any, dict[str, Any]]:
     """A kernel's Triton function, and what Inductor would tell its autotuner."""
     kinds = ("pointwise", "reduction", "persistent_reduction")
-    keep = dict.fromkeys(kinds, lambda **meta: lambda function: (function, meta))
+    keep: Any = dict.fromkeys(kinds, lambda **meta: lambda function: (function, meta))
     with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(triton_heuristics, **keep):
         file = Path(folder, "kernel.py")  # Triton reads a function's source from its file
         file.write_text(source, encoding="utf-8")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .source import Access, Source
+from .source import Source
 from .store import Entry, Store, make_private
 from .target import Target, cpp_compiler, key_of
 
@@ -34,11 +34,17 @@ def _generate(source: Source, device: torch.device) -> Any:
     from .._torch import inductor
 
     arguments = source.arguments
+    places = {argument: index for index, argument in enumerate(arguments)}
+    aliases = {
+        places[read]: index
+        for index, written in enumerate(arguments)
+        if written.is_written and (read := written._replace(is_written=False)) in places
+    }
     return inductor.generate(
         source.function(inductor.load, inductor.store),
         [argument.dtype for argument in arguments],
         source.sizes,
-        [index for index, argument in enumerate(arguments) if argument.access is Access.MEMORY],
+        aliases,
         device,
     )
 

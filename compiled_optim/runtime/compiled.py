@@ -230,7 +230,7 @@ class _Binder:
         need = _need(stage, tiles, passes.device)
         kernel, arguments = loaded[need], need.source.arguments
         found = [self._address(number, argument, tiles) for argument in arguments]
-        late = [
+        late: Any = [
             (kernel.place_of(index), *at) for index, at in enumerate(found) if isinstance(at, tuple)
         ]
         count, shape = (tiles.tiles, tiles.shape) if tiles else (len(passes.slots), (1, 1, 1))

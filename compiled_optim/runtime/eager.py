@@ -41,7 +41,7 @@ class EagerPasses(Passes):
                 shape = (len(refs), len(slots))
                 self._totals[number] = torch.zeros(shape, dtype=torch.float64, device=self.device)
                 self._own.update(zip(refs, self._totals[number], strict=True))
-        self._grads: Sequence[Any] = ()
+        self._grads: list[Any] = []
         self.follow_homes()
 
     def follow_homes(self) -> None:
@@ -59,13 +59,13 @@ class EagerPasses(Passes):
                 present = [weight is not None for weight in weights]
                 self._active = memory.upload(present, torch.bool, self.device)
             self._addresses = addresses
-        self._grads = grads
+        self._grads = list(grads)
 
     def open(self, is_capturing: bool) -> object:
         return self._pieces, self._active
 
     def close(self) -> None:
-        self._grads = ()
+        self._grads = []
 
     def run(self, number: int) -> Tensor | None:
         stage, function = self.program.stages[number], self._functions[number]

@@ -14,6 +14,7 @@ from ..storage.hypers import Hypers
 from ..storage.sharding import is_distributed
 from ..storage.slot import Slot, check_overlap, is_large
 from ..storage.state import State, StateHomes
+from ..storage.tracker import Tracker
 from ..storage.watch import Forms
 from .cohort import Cohort, allocate_vectors
 from .compiled import CompiledPasses
@@ -22,6 +23,12 @@ from .planner import Draft, Nonzero, setting_of
 
 
 class Plan:
+    tracker: Tracker | None
+    # The slots that had a gradient last, as the tracker and as Python saw them.
+    _present: list[Slot]
+    _marks: list[bytes] | None
+    _addresses: list[tuple[int, int]] | None
+
     def __init__(self, draft: Draft, recipe: Recipe, job: Job) -> None:
         groups = job.groups
         self.params, self.identity = job.params(), object()
@@ -112,7 +119,7 @@ class Plan:
         """Use the native loop from now on, if it can serve. The weights' forms must be known to fit."""
         if self.tracker is None and self._can_track and self._compiled and tracker.library:
             cells = dict(chain.from_iterable(passes.tracked_cells() for passes in self._compiled))
-            self.tracker = tracker.Tracker(self.params, cells)
+            self.tracker = Tracker(self.params, cells)
 
     def select_tracked(self, state: State, have_moved: bool) -> None:
         """As `select`, from the marks that the tracker has left."""
@@ -157,9 +164,7 @@ class Plan:
         self._present = present
 
     def _forget_selection(self) -> None:
-        self.tracker: tracker.Tracker | None = None
-        self._marks: list[bytes] | None = None
-        self._addresses: list[tuple[int, int]] | None = None
+        self.tracker = self._marks = self._addresses = None
 
 
 def _flatten(slots: Sequence[Slot]) -> None:

@@ -81,7 +81,7 @@ def allocate(layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device
 def allocate_rows(count: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A matrix of scratch, whose rows count as tensors in one flat buffer."""
     buffer = torch.zeros(count * length, dtype=dtype, device=device)
-    rows = buffer.new_empty(0).set_(buffer.untyped_storage()[:], 0, (count, length))
+    rows = buffer.new_empty(0).set_(buffer.untyped_storage()[:], 0, (count, length), (length, 1))
     setattr(rows.untyped_storage(), _BUFFER, buffer)
     return rows
 
@@ -95,7 +95,7 @@ def distances(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def _buffer_of(tensor: Tensor) -> Any:
-    buffer = getattr(tensor.untyped_storage(), _BUFFER, None)
+    buffer: Any = getattr(tensor.untyped_storage(), _BUFFER, None)
     # `share_memory_` gives a storage other memory, and leaves its attributes.
     is_inside = buffer is not None and 0 <= tensor.data_ptr() - buffer.data_ptr() < buffer.nbytes
     return buffer if is_inside and buffer.dtype == tensor.dtype else None

@@ -10,14 +10,14 @@ import compiled_optim as co
 from compiled_optim.backends import check, kernels
 from compiled_optim.backends.launch import Kernel
 from compiled_optim.backends.store import Entry
-from tests.support import assert_matches, assert_ran_compiled, make_grads, make_params
+from tests.support import make_grads, make_params
 from tests.table import set_grads
 
 pytestmark = pytest.mark.xdist_group("SGD")
 CPU = torch.device("cpu")
 
 # This teaches Inductor new operations, so it gets a process of its own, as the worker does.
-UNKNOWN_GUARD = """
+GENERATING = """
 import pytest, torch
 from compiled_optim._torch import cpp, inductor
 
@@ -28,17 +28,29 @@ def row_sums(source, target, rows, last):
 
 def generate(longest):
     sizes = {"rows": (100, 2**31), "last": (768, longest)}
-    return inductor.generate(row_sums, [torch.float32] * 2, sizes, [], torch.device("cpu"))
+    return inductor.generate(row_sums, [torch.float32] * 2, sizes, {}, torch.device("cpu"))
 
 cpp.choose_instructions(torch.backends.cpu.get_cpu_capability(), "g++")
 assert generate(4096).kernels
 with pytest.raises(RuntimeError, match="unknown guard .* <= 4096"):
     generate(4097)
+
+def update(source, target, other, length, mix):
+    x = inductor.load(source, None, 1, 0, [1], length.shape)
+    inductor.store(target, None, 1, 0, [1], x + 1)
+    inductor.store(other, None, 1, 0, [1], x * mix(x + 1))
+
+for mix, arguments in ((torch.sqrt, {0, 1, 2}), (lambda x: x.cumsum(0), {1, 2})):
+    function = lambda source, target, other, length: update(source, target, other, length, mix)
+    sizes, cpu = {"length": (768, 2**31)}, torch.device("cpu")
+    found = inductor.generate(function, [torch.float32] * 3, sizes, {0: 1}, cpu)
+    # In two loops, the second must not read x from memory that the first has overwritten.
+    assert {at for at in found.order if isinstance(at, int)} == arguments
 """
 
 
-def test_compiling_stops_at_a_guard_that_a_launch_could_break():
-    result = subprocess.run([sys.executable, "-c", UNKNOWN_GUARD], capture_output=True, text=True)
+def test_an_unknown_guard_stops_compiling_and_a_split_loop_is_told_of_aliases():
+    result = subprocess.run([sys.executable, "-c", GENERATING], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -57,22 +69,3 @@ def test_the_trial_catches_a_compiled_kernel_that_skips_elements():
     shortened = f"{header}\n    args[{place}] = min(args[{place}], 32)\n{body}"
     with pytest.raises(RuntimeError, match="differs from the eager rule in its weight"):
         check.check(Kernel(Entry({**meta, "call": shortened}, binaries), CPU), need.source, CPU)
-
-
-def through_aten(x):
-    """Inductor has no code for this function, so it cuts the pass in two around a call to ATen."""
-    m = 0.5 * x.state("m") + x.grad
-    x.store(m=m)
-    return x.weight - torch.special.ndtri(m.sigmoid()) * m
-
-
-def test_a_rule_that_inductor_cannot_fuse_is_still_compiled_and_right():
-    runs = []
-    for compile in (True, False):
-        params = make_params([(40,), (3, 700)], torch.float32)
-        runs.append(co.RuleOptimizer(params, through_aten, {}, compile=compile))
-        for step in range(3):
-            set_grads(params, make_grads(params, step))
-            runs[-1].step()
-    assert_ran_compiled(runs[0])
-    assert_matches(*runs, tolerance=1e-3)
