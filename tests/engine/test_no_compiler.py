@@ -1,16 +1,13 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
+from tests.store.processes import python
 
 SCRIPT = """
 import os, sys, warnings
 import pytest, torch
 import compiled_optim as co
-from compiled_optim.engine.kernels import compile_count
+from compiled_optim.backends.kernels import kernel_count
 
 assert not {"torch._dynamo", "torch._inductor", "rich"} & sys.modules.keys()
-assert compile_count() == 0
+assert kernel_count() == 0
 
 def build(cls, **options):
     p = torch.nn.Parameter(torch.ones(3))
@@ -24,8 +21,8 @@ assert p.tolist() == [1, 1, 1] and not opt.state
 
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    for cls in (co.SGD, co.Adagrad):
-        p, opt = build(cls)
+    for cls, compile in ((co.SGD, None), (co.Adagrad, "background")):
+        p, opt = build(cls, compile=compile)
         opt.step()
         assert p.tolist() == [0.5] * 3 and not opt.compiled
         assert "C++ compiler" in opt.explain()
@@ -35,13 +32,9 @@ assert ["C++ compiler" in str(w.message) for w in caught] == [True], caught
 os.environ["COMPILED_OPTIM_COMPILE"] = "1"
 with pytest.raises(RuntimeError, match="cannot compile"):
     build(co.SGD)[1].step()
-assert compile_count() == 0
+assert kernel_count() == 0
 """
 
 
-def test_a_machine_with_no_compiler(tmp_path):
-    environment = {**os.environ, "CXX": str(tmp_path / "g++"), "COMPILED_OPTIM_COMPILE": ""}
-    root = Path(__file__).parents[2]
-    command = [sys.executable, "-c", SCRIPT]
-    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+def test_a_machine_with_no_compiler_and_an_empty_store(tmp_path):
+    python("-c", SCRIPT, store=tmp_path / "store", CXX=tmp_path / "g++")
