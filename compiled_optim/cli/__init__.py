@@ -13,6 +13,7 @@ COMMANDS = {
     "profile": "measure the optimizers of a training script and what switching would gain",
     "bench": "compare optimizers on named shape sets or on your model",
     "doctor": "check that this machine compiles the optimizers and gets the right numbers",
+    "cache": "list, clear or fill the store of built kernels",
 }
 
 
