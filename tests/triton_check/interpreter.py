@@ -1,0 +1,100 @@
+"""Runs a Triton function on the CPU, one thread block after another."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language import core  # noqa: F401 (`_patch_lang` looks for it among our globals)
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tests.triton_check.accesses import Accesses
+
+
+def interpret(function, signature, arguments, grid, vectors):
+    """`vectors` names the pointers whose every access must start on 16 bytes."""
+    values = {name: _value(arguments[name], kind) for name, kind in signature.items()}
+    # A pointer hands its very type on to those that are derived from it.
+    vector_types = {id(values[name].dtype) for name in vectors}
+    accesses, builder = Accesses(function.__name__), interpreter.interpreter_builder
+
+    def note(kind, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape) != 0]
+        itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+        block = np.ravel_multi_index(builder.grid_idx, grid)
+        accesses.note(kind, addresses, itemsize, block, id(pointers.dtype) in vector_types)
+
+    with _interpreting(function, note):
+        builder.set_grid_dim(*grid)
+        for index in np.ndindex(*grid):
+            builder.set_grid_idx(*index)
+            function.fn(**values)
+    accesses.check_races()
+
+
+def _value(number, kind):
+    if kind == "constexpr":
+        return tl.constexpr(number)
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(
+        TensorHandle(np.array([number], interpreter._get_np_dtype(dtype)), dtype), dtype
+    )
+
+
+@contextlib.contextmanager
+def _interpreting(function, note):
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def checked_load(builder, pointers, mask, *rest):
+        note("load", pointers, mask)
+        return load(builder, pointers, mask, *rest)
+
+    def checked_store(builder, pointers, value, mask, *rest):
+        note("store", pointers, mask)
+        return store(builder, pointers, value, mask, *rest)
+
+    with (
+        contextlib.ExitStack() as stack,
+        mock.patch.multiple(
+            InterpreterBuilder,
+            create_masked_load=checked_load,
+            create_masked_store=checked_store,
+            cast_impl=_cast,
+        ),
+        mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: f.fn(*a, **k)),
+        mock.patch.dict(function.fn.__globals__, libdevice=_LIBDEVICE),
+        np.errstate(all="ignore"),
+    ):
+        stack.callback(interpreter._patch_lang(interpret).restore)
+        yield
+
+
+def _cast(builder, source, to, cast=InterpreterBuilder.cast_impl):
+    """The interpreter truncates to bfloat16, where a GPU rounds to nearest."""
+    if source.dtype.scalar == tl.bfloat16:
+        source = TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    if to.scalar != tl.bfloat16:
+        return cast(builder, source, to)
+    return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), to.scalar)
+
+
+def _elementwise(function):
+    def call(first, *others):
+        data = function(*(value.handle.data for value in (first, *others)))
+        if data.dtype == bool:
+            return tl.tensor(TensorHandle(data, tl.int1), first.type.with_element_ty(tl.int1))
+        return tl.tensor(TensorHandle(data, first.dtype), first.type)
+
+    return call
+
+
+_NUMPY = ("ceil", "exp", "expm1", "floor", "isinf", "isnan", "log", "log1p", "sqrt", "tanh")
+_LIBDEVICE = SimpleNamespace(
+    **{name: _elementwise(getattr(np, name)) for name in _NUMPY},
+    pow=_elementwise(np.power),
+    rsqrt=_elementwise(lambda x: 1 / np.sqrt(x)),
+)

@@ -1,0 +1,87 @@
+"""The CUDA kernels give the eager path's results, and pass every check of a launch."""
+
+import pytest
+import torch
+
+from compiled_optim.backends.source import define
+from compiled_optim.runtime import compiled
+from tests.support import make_grads, make_params
+from tests.table import BY_NAME, MAIN, over, worker_group
+from tests.triton_check import function
+from tests.triton_check.accesses import Fault
+from tests.triton_check.cases import CASES, compare
+
+with_adamw = worker_group(BY_NAME["adamw"])
+VIEW_SHAPES = [(2, 1024), (1030,), (3, 700), (1024,), (5,)]
+
+
+@over(MAIN)
+def test_main_configuration(config):
+    compare(CASES[config.name])
+
+
+@with_adamw
+def test_clipping_and_skipping():
+    def train(config, opt, params):
+        for seed in range(4):
+            grads = make_grads(params, seed, missing=[seed])
+            if seed == 2:
+                grads[1][-1, -1] = torch.inf
+            config.step(opt, params, grads)
+
+    ours, eager, _ = compare(CASES["adamw+clip+skip"], train=train)
+    assert ours.skipped_steps == eager.skipped_steps == 1
+    torch.testing.assert_close(ours.grad_norm, eager.grad_norm, rtol=1e-5, atol=0)
+
+
+@with_adamw
+def test_stochastic_rounding_to_bfloat16():
+    ours, eager, _ = compare(CASES["adamw+bf16-stochastic"])
+    # The dtype's tolerance would let any way of rounding pass.
+    found, wanted = (opt.param_groups[0]["params"][0] for opt in (ours, eager))
+    assert (found == wanted).float().mean() > 0.99
+
+
+@with_adamw
+def test_more_tiles_than_one_axis_of_a_grid_holds(monkeypatch):
+    """GPT-2 has that many. Here an axis holds two, so three tiles leave one block idle."""
+
+    def with_short_axes(text, name):
+        return define(text.replace("65535", "2"), name)
+
+    monkeypatch.setattr(function, "define", with_short_axes)
+    *_, launches = compare(CASES["adamw"], [(3, 1024)])
+    assert any("65535" in launched.launch["arrange"] for launched in launches)
+
+
+def shifted(tensor, elements):
+    """A copy that starts this far into its storage. No tensor covers the rest of that."""
+    storage = torch.UntypedStorage((tensor.numel() + 8) * tensor.itemsize)
+    return tensor.new_empty(0).set_(storage, elements, tensor.shape).copy_(tensor.detach())
+
+
+def misaligned_params(shapes, dtype):
+    params = make_params(shapes, dtype)
+    return [torch.nn.Parameter(shifted(p, index % 4)) for index, p in enumerate(params)]
+
+
+def train_on_misaligned_grads(config, opt, params):
+    for seed in range(3):
+        for index, (p, g) in enumerate(zip(params, make_grads(params, seed), strict=True)):
+            p.grad = shifted(g, (index + seed) % 3)
+        opt.step()
+
+
+@with_adamw
+def test_misaligned_weights_and_gradients():
+    *_, launches = compare(
+        CASES["adamw"], VIEW_SHAPES, misaligned_params, train_on_misaligned_grads
+    )
+    assert {f.kind.aligned for f in launches if f.kind.last == 1024} == {False, True}
+
+
+@with_adamw
+def test_an_engine_that_overlooks_misalignment_is_caught(monkeypatch):
+    monkeypatch.setattr(compiled, "MISALIGNED", compiled.ALIGNED)
+    with pytest.raises(Fault, match="outside every tensor"):
+        compare(CASES["adamw"], VIEW_SHAPES, misaligned_params)
