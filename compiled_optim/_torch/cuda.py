@@ -2,8 +2,7 @@
 
 import ctypes
 import functools
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_void_p
 
@@ -47,24 +46,22 @@ def _call_on(device: torch.device, name: str, *arguments: object) -> None:
 class Function:
     """A kernel on one device. Its parameters are addresses and sizes."""
 
-    def __init__(
-        self, cubin: bytes, name: str, parameters: int, threads: int, shared: int, on: torch.device
-    ) -> None:
+    def __init__(self, cubin: bytes, name: str, threads: int, shared: int, device: torch.device):
         module, self._handle = c_void_p(), c_void_p()
-        _call_on(on, "cuModuleLoadData", byref(module), cubin)
-        _call_on(on, "cuModuleGetFunction", byref(self._handle), module, name.encode())
-        self._device, self._block, self._lock = on, (threads, 1, 1, shared), threading.Lock()
-        count = parameters + _HIDDEN_PARAMETERS
-        self._cells = (ctypes.c_int64 * count)()
-        first = ctypes.addressof(self._cells)
-        self._pointers = (c_void_p * count)(*range(first, first + 8 * count, 8))
+        _call_on(device, "cuModuleLoadData", byref(module), cubin)
+        _call_on(device, "cuModuleGetFunction", byref(self._handle), module, name.encode())
+        self._device, self._block = device, (threads, 1, 1, shared)
 
-    def launch(self, grid: Sequence[int], values: Sequence[int]) -> None:
+    def bind(self, grid: Sequence[int], values: Sequence[int]) -> Callable[[], None]:
+        """A call that launches it on the stream that is current by then."""
+        cells = (ctypes.c_int64 * (len(values) + _HIDDEN_PARAMETERS))(*values)
+        first = ctypes.addressof(cells)
+        pointers = (c_void_p * len(cells))(*range(first, first + ctypes.sizeof(cells), 8))
+        return functools.partial(self._launch, (self._handle, *grid, *self._block), pointers, cells)
+
+    def _launch(self, shape: Sequence[object], pointers: object, cells: object) -> None:
         stream = c_void_p(private.raw_stream(self._device))
-        with self._lock:
-            self._cells[: len(values)] = list(values)
-            arguments = (self._handle, *grid, *self._block, stream, self._pointers, None)
-            _call_on(self._device, "cuLaunchKernel", *arguments)
+        _call_on(self._device, "cuLaunchKernel", *shape, stream, pointers, None)
 
 
 def is_capturing(device: torch.device) -> bool:

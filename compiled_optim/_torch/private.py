@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -22,10 +23,39 @@ tree_unflatten = _pytree.tree_unflatten
 # GradScaler hands its scale to an optimizer that has this attribute, instead of reading it.
 AMP_SCALING_FLAG = "_step_supports_amp_scaling"
 
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_is_profiling = torch._C._autograd._profiler_enabled
+_inside_untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
+
 
 def untraced(function: Function) -> Function:
     """Keep a user's torch.compile out of `function`, without importing Dynamo now."""
-    return cast(Function, torch._disable_dynamo(function))
+    wrapped = torch._disable_dynamo(function)
+    _inside_untraced[wrapped] = function
+    return cast(Function, wrapped)
+
+
+def hooked_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """`Optimizer.profile_hook_step`, which it passes by while there is nothing for that to do.
+
+    The profiler's label and Dynamo's switch cost as much as a small model's whole update.
+    """
+    full, direct = Optimizer.profile_hook_step(step), _inside_untraced.get(step, step)
+
+    @functools.wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        is_observed = (
+            torch.compiler.is_dynamo_compiling()
+            or _frame_callback() is not None
+            or _is_profiling()
+            or self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        )
+        return (full if is_observed else direct)(self, *args, **kwargs)
+
+    return wrapper
 
 
 def dynamo_compile_count() -> int:

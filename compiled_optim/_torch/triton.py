@@ -100,7 +100,6 @@ def build(name: str, source: str, blocks: Mapping[str, int]) -> tuple[dict[str, 
     ]
     launch = {
         "arrange": "\n    ".join(lines),
-        "parameters": len(passed),
         "threads": 32 * WARPS,
         "shared": built.metadata.shared,
         "blocks": sizes,

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import subprocess
 import tempfile
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .loops import library_source
 from .source import Source
 from .store import Entry, Store, make_private
 from .target import Target, cpp_compiler, key_of
@@ -66,18 +66,9 @@ def _build_cpp(source: Source, target: Target) -> Entry:
     with _tracing:
         command, header = _cpp_command(target), _precompiled_header(target)
         call, order, kernels = _generate(source, torch.device("cpu"))
-    text = "".join(_with_thread_switch(name, code) for name, code in kernels.items())
-    library = _link([*command, *header.result()], text, "-ltorch_cpu")
+    library = _link([*command, *header.result()], library_source(kernels), "-ltorch_cpu")
     sources = {name: {"source": code} for name, code in kernels.items()}
     return Entry({"call": call, "order": order, "kernels": sources}, {"library": library})
-
-
-def _with_thread_switch(name: str, code: str) -> str:
-    """Let the caller keep a small launch on its own thread: Inductor always starts a team."""
-    code, found = re.subn(r"\bvoid\s+kernel\(", f"void {name}(int64_t threaded, ", code)
-    if found != 1:
-        raise RuntimeError("Inductor has written a C++ kernel of an unknown form")
-    return re.sub(r"(#pragma omp parallel)$", r"\1 if(threaded)", code, flags=re.MULTILINE)
 
 
 @functools.cache

@@ -26,8 +26,8 @@ def check(kernel: Kernel, source: Source, device: torch.device) -> None:
 
         lengths = [torch.empty(sizes[name]) for name in source.sizes]
         source.function(_load, _store)(*expected, *lengths)
-        call, arguments = kernel.bind([tensor.data_ptr() for tensor in actual], sizes, False)
-        call(arguments)
+        for launch in kernel.bind([tensor.data_ptr() for tensor in actual], sizes, False):
+            launch()
         for argument, found, wanted in zip(source.arguments, actual, expected, strict=True):
             if not _agree(_copy(found, torch.device("cpu")), wanted):
                 raise RuntimeError(

@@ -38,6 +38,7 @@ def function_of(stage: Stage) -> Callable[..., tuple[Tensor, ...]]:
     output = graph.output(results)
     _note_samples(graph, stage)
     _fuse(graph)
+    _skip_python_operators(graph)
 
     values = dict(zip(stage.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
     held = dict(zip(stage.inputs, inputs, strict=True))
@@ -104,6 +105,15 @@ def _fuse(graph: fx.Graph) -> None:
             node.target, node.args, node.kwargs = _FUSED[term.target], (base, *factors), sign
             graph.erase_node(term)
             break
+
+
+def _skip_python_operators(graph: fx.Graph) -> None:
+    """Tensors implement `1 - x` and `x ** y` in Python, which triples their cost."""
+    for node in graph.nodes:
+        if node.target is operator.sub and not isinstance(node.args[0], fx.Node):
+            node.target, node.args = torch.rsub, node.args[::-1]
+        elif node.target is operator.pow:
+            node.target = torch.pow
 
 
 def _are_like(factors: Collection[Any], node: fx.Node) -> bool:

@@ -4,7 +4,8 @@ import ctypes
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,69 +27,72 @@ def load_library(binary: bytes, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes
         return kind(copy.name)
 
 
+Launch = Callable[[], object]
+# A launch keeps temporaries up to this many bytes. Larger ones are allocated at every call.
+_KEPT_BYTES = 2**20
+
+
 class Kernel:
     """Inductor's code for one stage, on one device."""
 
     def __init__(self, entry: Entry, device: torch.device) -> None:
-        self.entry = entry
+        self.entry, self._device = entry, device
         meta, binaries = entry
         if "library" in binaries:
             library = load_library(binaries["library"])
-            named = [
-                {name: _cpp_function(library, name, threaded) for name in meta["kernels"]}
-                for threaded in (0, 1)
-            ]
+            self._binders = {name: partial(_bind_cpp, library[name]) for name in meta["kernels"]}
         else:
             launches = meta["kernels"].items()
-            named = [{n: triton_function(n, at, binaries[n], device) for n, at in launches}] * 2
+            self._binders = {n: triton_binder(n, how, binaries[n], device) for n, how in launches}
+        self._wrapper = define(meta["call"], "call")
+        self._calls_aten = "aten." in meta["call"]
+
+    def bind(
+        self, addresses: Sequence[int], sizes: Mapping[str, int], threaded: bool
+    ) -> list[Launch]:
+        """The calls to make, in order. Inductor's wrapper runs now, unless it must each time."""
+        values: dict[Any, int] = {**dict(enumerate(addresses)), **sizes}  # type: ignore[dict-item]
+        run = partial(self._run, [values.get(name) for name in self.entry.meta["order"]], threaded)
+        launches: list[Launch] = []
+        if not self._calls_aten:
+            temporaries = run(launches.append)
+            if sum(tensor.nbytes for tensor in temporaries) <= _KEPT_BYTES:
+                vars(launches[0])["temporaries"] = temporaries
+                return launches
+        return [partial(run, lambda launch: launch())]
+
+    def _run(self, arguments: list[Any], threaded: bool, emit: Callable[..., object]) -> list[Any]:
+        temporaries = []
 
         def empty(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-            return torch.empty_strided(size, stride, dtype=dtype, device=device)
+            temporaries.append(torch.empty_strided(size, stride, dtype=dtype, device=self._device))
+            return temporaries[-1]
 
-        helpers = {
+        def stand_in(binder: Callable[..., Launch]) -> Any:
+            def call(*items: Any, stream: None = None) -> None:
+                emit(binder([i if type(i) is int else i.data_ptr() for i in items], threaded))
+
+            return SimpleNamespace(run=call) if "library" not in self.entry.binaries else call
+
+        names = {
+            **self._wrapper.__globals__,
+            **{name: stand_in(binder) for name, binder in self._binders.items()},
             **dict.fromkeys(("empty_strided_cpu", "empty_strided_cuda"), empty),
             **dict.fromkeys(("copy_if_misaligned", "copy_misaligned"), lambda address: address),
             "reinterpret_tensor": private.reinterpret,
             "get_raw_stream": lambda index: None,
-            "device": lambda **_: device,
+            "device": lambda **_: self._device,
             "aten": torch.ops.aten,
         }
-        self._calls = [define(meta["call"], "call", **helpers, **kernels) for kernels in named]
-
-    def bind(
-        self, addresses: Sequence[int], sizes: Mapping[str, int], threaded: bool
-    ) -> tuple[Callable[[list[Any]], object], list[Any]]:
-        """What to call, and with what."""
-        values: dict[Any, int] = {**dict(enumerate(addresses)), **sizes}  # type: ignore[dict-item]
-        return self._calls[threaded], [values.get(name) for name in self.entry.meta["order"]]
-
-    def place_of(self, argument: int) -> int:
-        return int(self.entry.meta["order"].index(argument))
+        FunctionType(self._wrapper.__code__, names)(arguments)
+        return temporaries
 
 
-def _numbers(arguments: Sequence[Any]) -> list[int]:
-    """Only the wrapper's own temporaries are tensors."""
-    return [item if type(item) is int else item.data_ptr() for item in arguments]
+def _bind_cpp(function: Any, numbers: Sequence[int], threaded: bool) -> Launch:
+    return partial(function, (ctypes.c_int64 * (1 + len(numbers)))(threaded, *numbers))
 
 
-def _cpp_function(library: ctypes.CDLL, name: str, threaded: int) -> Callable[..., None]:
-    function = library[name]
-    function.restype = None
-
-    def call(*arguments: Any) -> None:
-        if function.argtypes is None:
-            function.argtypes = [ctypes.c_void_p] * (1 + len(arguments))
-        function(threaded, *_numbers(arguments))
-
-    return call
-
-
-def triton_function(name: str, launch: Mapping[str, Any], cubin: bytes, on: torch.device) -> Any:
-    counts = (launch[key] for key in ("parameters", "threads", "shared"))
-    function = cuda.Function(cubin, name, *counts, on=on)  # type: ignore[call-arg,misc]
-    arrange = define(launch["arrange"], "arrange")
-
-    def run(*arguments: Any, stream: None) -> None:
-        function.launch(*arrange(*_numbers(arguments)))
-
-    return SimpleNamespace(run=run)
+def triton_binder(name: str, how: Mapping[str, Any], cubin: bytes, device: torch.device) -> Any:
+    function = cuda.Function(cubin, name, how["threads"], how["shared"], device)
+    arrange = define(how["arrange"], "arrange")
+    return lambda numbers, threaded: function.bind(*arrange(*numbers))

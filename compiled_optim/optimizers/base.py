@@ -17,6 +17,7 @@ class BaseOptimizer(Optimizer):
     _backward_hooks: BackwardHooks | None = None
     # Whether `step` needs the keyword `loss` when it has no closure.
     _takes_loss = False
+    profile_hook_step = staticmethod(private.hooked_step)  # type: ignore[assignment]
 
     def _engine_and_job(self) -> tuple[Engine, Job]:
         raise NotImplementedError

@@ -163,6 +163,9 @@ class RuleOptimizer(BaseOptimizer):
         return self._engine, self._job({})
 
     def _job(self, arguments: dict[str, Any]) -> Job:
+        is_guarded = self.max_grad_norm is not None or self.skip_nonfinite or self.fused_unscale
+        if not (is_guarded or self._wrappers):
+            return Job(self.param_groups, self.state, (), {}, arguments)
         parts = [wrapper._transform() for wrapper in self._wrappers]
         limits, scaling, guards = {}, {}, None
         if self.max_grad_norm is not None:
@@ -174,7 +177,7 @@ class RuleOptimizer(BaseOptimizer):
             scale = getattr(scaled, "grad_scale", None)
             scaling["grad_scale"] = 1.0 if scale is None else scale
             scaling["found_inf"] = getattr(scaled, "found_inf", 0.0)
-        if limits or scaling or self.skip_nonfinite:
+        if is_guarded:
             options = (("skip_nonfinite", bool(self.skip_nonfinite)),)
             parts.insert(0, (Transform(guard, options, (*limits, *scaling)), limits))
             arguments.update(given_to(0, scaling))

@@ -116,7 +116,7 @@ class Wrapper(BaseOptimizer):
         transform, numbers = self._transform()
         groups, settings = self._foreign_groups(), given_to(0, numbers)
         foreign = f"{type(self.optim).__name__}, an optimizer from elsewhere,"
-        return self._engine, Job(groups, {}, (transform,), settings, {}, False, foreign)
+        return self._engine, Job(groups, self._no_state, (transform,), settings, {}, False, foreign)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)
@@ -156,6 +156,7 @@ class Wrapper(BaseOptimizer):
                 sparse_advice=SPARSE_ADVICE,
             )
             self._engine = Engine(recipe, self._compile)
+            self._no_state: dict[Tensor, Any] = {}
         setattr(self, private.AMP_SCALING_FLAG, self._core is not None and self._core.fused_unscale)
 
     def __repr__(self) -> str:

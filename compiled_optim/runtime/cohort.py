@@ -49,12 +49,13 @@ class Cohort:
     def load(self, grads: Grads) -> None:
         """Take local gradients, by ordinal. This writes no weight and no state."""
         target, weights, readable = self.program.target, [], []
-        self._copies = []
+        itemsize, self._copies = self.program.dtypes[WEIGHT].itemsize, []
         for slot in self.slots:
             weight, grad = None, grads[slot.ordinal]
             if grad is not None:
                 weight = private.local_shard(slot.param)
-                if slot.is_staged or weight.data_ptr() % self.program.dtypes[WEIGHT].itemsize:
+                is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
+                if slot.is_staged or is_odd:
                     weight = self._stage(slot, weight, WEIGHT, target)
                 if not slot.can_read(grad, GRAD):
                     grad = self._stage(slot, grad, GRAD, target)

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from .._torch import cuda
 from ..backends import kernels, target
 from ..backends.kernels import Need
-from ..backends.launch import Kernel
+from ..backends.launch import Kernel, Launch
 from ..backends.source import ALIGNMENT, Access, Argument, TileKind, source_of
 from ..compiler.lowering import Stage
 from ..compiler.operands import ACTIVE, GRAD, WEIGHT, Ref, Role
@@ -22,21 +23,34 @@ from .tiles import ALIGNED, IDLE, MISALIGNED, Family, TileSet, Tiling
 
 # Fewer elements than this are not worth waking other threads for.
 _THREADED_FROM = 2**15
+# A tensor stage spends on each tensor about what a pass does on this many elements.
+_DECISION_COST = 64
 _SELECTIONS_KEPT = 4
 
 
-class _Launch(NamedTuple):
-    call: Callable[[list[Any]], object]
-    arguments: list[Any]
-    # The arguments whose memory is new in every step: each one's place, its name and an offset.
-    late: list[tuple[int, Ref, int]]
+class _LateLaunch:
+    """A launch that has arguments in memory which is new in every step: a name and an offset."""
+
+    def __init__(self, bind: Callable[..., Any], found: list[Any], late: dict[Ref, Tensor]) -> None:
+        self._bind, self._arguments, self._late = bind, found, late
+        self._places = [(place, *at) for place, at in enumerate(found) if isinstance(at, tuple)]
+        self._launches: list[Launch] = []
+
+    def __call__(self) -> None:
+        for place, ref, offset in self._places:
+            if (address := self._late[ref].data_ptr() + offset) != self._arguments[place]:
+                self._launches, self._arguments[place] = [], address
+        self._launches = self._launches or self._bind(self._arguments)
+        for launch in self._launches:
+            launch()
 
 
 class _Selection(NamedTuple):
     """The launches of each stage for one set of gradients, and the memory that they use."""
 
-    launches: list[list[_Launch]]
+    launches: list[list[Launch]]
     memory: list[Tensor]
+    length: int
 
 
 class CompiledPasses(Passes):
@@ -101,12 +115,14 @@ class CompiledPasses(Passes):
             with cuda.outside_capture(self.device):
                 table = memory.upload(self._host_table.clone(), torch.int64, self.device)
                 self._selection = self._select(marks, table)
+            self.launches = self._selection.length
             return self._selection
         if marks not in self._selections:
             if len(self._selections) == _SELECTIONS_KEPT:
                 del self._selections[next(iter(self._selections))]
             self._selections[marks] = self._select(marks, self._table)
         self._selection = self._selections[marks]
+        self.launches = self._selection.length
         if self._table is not self._host_table and (cells := self._cells.tobytes()) != self._sent:
             self._sent = b""
             memory.overwrite(self._table, self._host_table)
@@ -119,14 +135,14 @@ class CompiledPasses(Passes):
             # These are a sixteenth of the weights, so their memory is only borrowed.
             dtype = self.program.dtypes[ref]
             self._late[ref] = torch.empty(self._column_length, dtype=dtype, device=self.device)
-        for call, arguments, late in self._selection.launches[number]:
-            for place, ref, offset in late:
-                arguments[place] = self._late[ref].data_ptr() + offset
-            call(arguments)
+        for launch in self._selection.launches[number]:
+            launch()
         for ref in column_sums:
             self._add_columns(ref, self._late.pop(ref))
         if not tensor_sums:
             return None
+        for ref in tensor_sums:  # the new totals then tend to get the same address
+            self._late.pop(ref, None)
         if len(self.slots) == 1:
             totals = self._partials[number].sum(1, keepdim=True)
             totals = totals.expand(-1, self._width).contiguous()
@@ -136,10 +152,6 @@ class CompiledPasses(Passes):
             totals = totals.view(-1, self._width)
         self._late.update(dict.fromkeys(tensor_sums, totals))
         return totals
-
-    @property
-    def launches(self) -> int:
-        return sum(map(len, self._selection.launches))
 
     def _allocate_sums(self) -> None:
         tiling, device = self._tiling, self.device
@@ -189,10 +201,10 @@ class CompiledPasses(Passes):
         loaded = dict(zip(needs, kernels.load(needs, self._label), strict=True))
         binder = _Binder(self, table, marks)
         launches = [
-            [binder.launch(number, stage, tiles, loaded) for tiles in sets[stage.scope]]
+            [each for tiles in sets[stage.scope] for each in binder.bind(number, tiles, loaded)]
             for number, stage in enumerate(self.program.stages)
         ]
-        return _Selection(launches, [table, *binder.made.values()])
+        return _Selection(launches, [table, *binder.made.values()], sum(map(len, launches)))
 
 
 def needs_of(slots: Sequence[Slot]) -> list[Need]:
@@ -223,21 +235,20 @@ class _Binder:
         self._passes, self._table, self._marks = passes, table, marks
         self.made: dict[Any, Tensor] = {}
 
-    def launch(
-        self, number: int, stage: Stage, tiles: TileSet | None, loaded: dict[Need, Kernel]
-    ) -> _Launch:
+    def bind(self, number: int, tiles: TileSet | None, loaded: dict[Need, Kernel]) -> list[Launch]:
         passes = self._passes
+        stage = passes.program.stages[number]
         need = _need(stage, tiles, passes.device)
         kernel, arguments = loaded[need], need.source.arguments
         found = [self._address(number, argument, tiles) for argument in arguments]
-        late: Any = [
-            (kernel.place_of(index), *at) for index, at in enumerate(found) if isinstance(at, tuple)
-        ]
         count, shape = (tiles.tiles, tiles.shape) if tiles else (len(passes.slots), (1, 1, 1))
         terms = (passes.vectors[ref] for ref, _ in stage.outputs if ref.unit == "group")
         sizes = need.source.size_values(count, shape, max(map(len, terms), default=1))
-        threaded = count * math.prod(shape) >= _THREADED_FROM
-        return _Launch(*kernel.bind(found, sizes, threaded), late)
+        threaded = count * (math.prod(shape) if tiles else _DECISION_COST) >= _THREADED_FROM
+        bind = partial(kernel.bind, sizes=sizes, threaded=threaded)
+        if any(isinstance(address, tuple) for address in found):
+            return [_LateLaunch(bind, found, passes._late)]
+        return bind(found)
 
     def _address(self, number: int, argument: Argument, tiles: Any) -> Any:
         passes, (access, ref, dtype, _) = self._passes, argument

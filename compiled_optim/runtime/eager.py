@@ -1,4 +1,4 @@
-"""Runs a cohort's stages without a compiler, on ordinary views that are small enough for a cache."""
+"""Runs a cohort's stages without a compiler, on ordinary views that fit in a cache."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from ..storage.slot import Slot
 from .passes import Passes
 
 # The elements that go through all of a stage's operations together.
-PIECE = {"cpu": 2**17, "cuda": 2**23}
+PIECE = {"cpu": 2**18, "cuda": 2**23}
 
 
 @dataclass

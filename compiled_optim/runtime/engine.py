@@ -17,6 +17,7 @@ from ..storage.sharding import local_part
 from ..storage.slot import check_overlap, is_large, is_trainable, parameter_name
 from ..storage.state import check_entries, initial_entry
 from ..storage.tracker import Outcome
+from ..storage.watch import Contents
 from . import native
 from .cohort import Cohort, run_in_lockstep
 from .compile_mode import Compile, Mode
@@ -75,20 +76,10 @@ class Engine:
                 self.mode.anticipate(_needs(layout), _programs(layout))
 
     def step(self, job: Job) -> None:
-        with self._lock, torch.no_grad():
-            if self._step_if_usual(job):
-                return
-            fits = self.fits(job)
-            params = self.plan.params if self.plan and fits else job.params()
-            grads = list(map(_get_grad, params))
-            sparse = self.check_layouts(job, grads)
-            if not (fits and self._covers(job, grads, sparse)):
-                self._build(job, all_trainable=False)
-            elif self.mode.is_building:
-                self._change_over(wait=_is_capturing())
-            self._synchronise(job)
-            self.begin(job)
-            self.update(job, grads, sparse)
+        with self._lock:
+            if not self._step_if_usual(job):
+                with torch.no_grad():
+                    self._step(job)
 
     def prepare(self, job: Job, wait: bool = False) -> Plan:
         """Have a plan for every trainable parameter, with current floats. No value changes.
@@ -130,6 +121,7 @@ class Engine:
 
     def push(self, job: Job) -> None:
         if self.plan is not None:
+            self.plan.settled = None
             self.plan.hypers.push(job.groups, job.settings)
 
     def begin(self, job: Job) -> None:
@@ -138,7 +130,7 @@ class Engine:
         self.mode.count_step()
         for name in self.recipe.counters:
             self.carried[name].add_(1)
-        self.plan.hypers.write({**job.arguments, **self.carried})
+        self.plan.hypers.write(job.arguments, self.carried)
 
     def update(self, job: Job, grads: list[Any], sparse: list[int]) -> None:
         """Update every tensor that has a gradient in `grads`, which go by ordinal."""
@@ -188,27 +180,45 @@ class Engine:
             sparse.append(ordinal)
         return sparse
 
+    def _step(self, job: Job) -> None:
+        fits = self.fits(job)
+        params = self.plan.params if self.plan and fits else job.params()
+        grads = list(map(_get_grad, params))
+        sparse = self.check_layouts(job, grads)
+        if not (fits and self._covers(job, grads, sparse)):
+            self._build(job, all_trainable=False)
+        elif self.mode.is_building:
+            self._change_over(wait=_is_capturing())
+        self._synchronise(job)
+        self.begin(job)
+        self.update(job, grads, sparse)
+
     def _step_if_usual(self, job: Job) -> bool:
         """The whole step, with no loop over tensors in Python; or nothing, and False."""
         plan = self.plan
         if plan is None or (tracker := plan.tracker) is None:
             return False
-        if not (plan.fits_groups(job, self.nonzero) and plan.homes.unchanged(job.state)):
+        if not (plan.fits_members(job) and plan.homes.unchanged(job.state)):
             return False
-        was_written = False
+        numbers = [*job.groups, [*job.settings.values()]]
+        if not (plan.settled and plan.settled.hold(numbers)):
+            if _is_capturing() or not plan.fits_groups(job, self.nonzero):
+                return False
+            self.push(job)
+            # A list, as of betas, can change with nothing in its group being replaced.
+            if plan.hypers.are_immutable:
+                plan.settled = Contents(numbers)
         try:
             if (outcome := tracker.take()) == Outcome.UNUSUAL:
                 return False
             plan.select_tracked(job.state, outcome == Outcome.MOVED)
             self._open(plan.running)
-            self.push(job)
             self.begin(job)
-            was_written = True
             run_in_lockstep(plan.running)
         except CompileError:
             return False
         finally:
-            tracker.release(was_written)
+            tracker.release()
         return True
 
     def _load_and_run(self, cohorts: Sequence[Cohort], grads: Grads) -> None:

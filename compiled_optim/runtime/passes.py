@@ -16,6 +16,9 @@ Grads = Sequence[Any] | Mapping[int, Any]
 class Passes(ABC):
     """`vectors` holds what is shared by the slots, or has one value for each."""
 
+    # How many of Inductor's kernels the step that is open runs.
+    launches = 0
+
     def __init__(self, slots: Sequence[Slot], vectors: dict[Ref, Tensor]) -> None:
         self.slots, self.vectors = slots, vectors
         self.program, self.device = slots[0].program, slots[0].device
@@ -38,11 +41,6 @@ class Passes(ABC):
 
         Later stages read those very totals.
         """
-
-    @property
-    def launches(self) -> int:
-        """How many of Inductor's kernels the step that is open runs."""
-        return 0
 
     def close(self) -> None:  # noqa: B027
         """Let go of the gradients."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import chain, compress
-from operator import is_
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from ..storage.sharding import is_distributed
 from ..storage.slot import Slot, check_overlap, is_large
 from ..storage.state import State, StateHomes
 from ..storage.tracker import Tracker
-from ..storage.watch import Forms
+from ..storage.watch import Contents, Forms
 from .cohort import Cohort, allocate_vectors
 from .compiled import CompiledPasses
 from .job import Job, Recipe
@@ -32,7 +31,9 @@ class Plan:
     def __init__(self, draft: Draft, recipe: Recipe, job: Job) -> None:
         groups = job.groups
         self.params, self.identity = job.params(), object()
-        self._group_sizes = [len(group["params"]) for group in groups]
+        self._listed = Contents([group["params"] for group in groups])
+        # The groups and settings for which the options were last checked and the numbers pushed.
+        self.settled: Contents | None = None
         self.transforms, self._answers = job.transforms, draft.answers
 
         members = [slots for slots, _ in draft.cohorts]
@@ -91,13 +92,12 @@ class Plan:
         """Whether the parameters, their forms and the options are still those it was built for."""
         return self.fits_groups(job, nonzero) and self._forms.hold(self.weights())
 
-    def fits_groups(self, job: Job, nonzero: Nonzero) -> bool:
+    def fits_members(self, job: Job) -> bool:
         lists = [group["params"] for group in job.groups]
-        if (
-            job.transforms != self.transforms
-            or list(map(len, lists)) != self._group_sizes
-            or not all(map(is_, chain.from_iterable(lists), self.params))
-        ):
+        return job.transforms == self.transforms and self._listed.hold(lists)
+
+    def fits_groups(self, job: Job, nonzero: Nonzero) -> bool:
+        if not self.fits_members(job):
             return False
         for group, answers in zip(job.groups, self._answers, strict=True):
             if list(map(setting_of(group, (), nonzero).answer, answers)) != [*answers.values()]:
@@ -116,7 +116,7 @@ class Plan:
                 cohort.passes.follow_homes()
 
     def start_tracking(self) -> None:
-        """Use the native loop from now on, if it can serve. The weights' forms must be known to fit."""
+        """Use the native loop from now on, if it can serve. The weights' forms must fit."""
         if self.tracker is None and self._can_track and self._compiled and tracker.library:
             cells = dict(chain.from_iterable(passes.tracked_cells() for passes in self._compiled))
             self.tracker = Tracker(self.params, cells)

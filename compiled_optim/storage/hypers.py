@@ -36,6 +36,8 @@ class Hypers:
         self._pushed: list[Any] | None = None
         # The numbers that were tensors at the last push, by their place in a table.
         self.tensors: dict[int, Tensor] = {}
+        # Whether none of them was in a list.
+        self.are_immutable = True
 
         # Every row has an even length, which keeps it aligned.
         self._padding = [0.0] * (groups % 2)
@@ -53,9 +55,13 @@ class Hypers:
     def push(self, groups: Sequence[Group], settings: Mapping[str, Any]) -> None:
         """Send changed floats to the devices. A setting that is left out keeps its value."""
         values: list[Any] = []
+        self.are_immutable = True
         for name, item in self._names:
             column = [group.get(name) for group in groups]
-            values += column if item is None else [value and value[item] for value in column]
+            if item is not None:
+                self.are_immutable &= all(type(value) is tuple for value in column)
+                column = [value and value[item] for value in column]
+            values += column
             values += self._padding
         for name, last in self._settings.items():
             self._settings[name] = settings.get(name, last)
@@ -71,13 +77,13 @@ class Hypers:
             self._upload(values)
         self.tensors = tensors
 
-    def write(self, arguments: Mapping[str, Any]) -> None:
+    def write(self, *arguments: Mapping[str, Any]) -> None:
         """The step's own part: copy in the numbers that are tensors, and its arguments."""
-        for table in self._tables:
+        for table in self._tables if self.tensors or self._settings else ():
             rows = self.rows[table.device]
             for cell, tensor in self.tensors.items():
                 _write(table[cell], tensor)
-            for name, value in arguments.items():
+            for name, value in (item for named in arguments for item in named.items()):
                 if (row := rows.get(given(name))) is not None:
                     _write(row, value)
 

@@ -5,6 +5,9 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/core/UndefinedTensorImpl.h>
 
+#include <algorithm>
+#include <cstring>
+
 namespace {
 
 // The head of torch's THPVariable, whose own header is slow to compile. `wraps` confirms it.
@@ -40,17 +43,54 @@ uint64_t form_of(const c10::TensorImpl* tensor) {
   return hash | 1;
 }
 
+c10::StorageImpl* storage_of(const c10::TensorImpl* tensor) {
+  return tensor->unsafe_storage().unsafeGetStorageImpl();
+}
+
 uint64_t address_of(const c10::TensorImpl* tensor) {
   return reinterpret_cast<uint64_t>(tensor->data());
 }
 
-// Each tensor's fields lie in several cache lines, and a step has usually evicted them.
-constexpr Py_ssize_t kAhead = 4;
+// A digest of the bytes that hold a tensor's sizes, strides, offset, dtype and flags. For one and
+// the same tensor it stands in for `form_of`, at a fraction of the cost.
+uint64_t digest_of(const c10::TensorImpl* tensor) {
+  const auto* own = reinterpret_cast<const uint64_t*>(tensor);
+  const auto* end = reinterpret_cast<const uint64_t*>(tensor + 1);
+  if (tensor->is_python_dispatch() || tensor->is_nested()) return 0;
+  // The number of dimensions comes before their sizes, unless they are too many to be inside.
+  const auto* word = reinterpret_cast<const uint64_t*>(tensor->sizes().data()) - 1;
+  if (word < own || word >= end) return form_of(tensor);
+  uint64_t digest = 0;
+  for (; word < end; ++word) digest = digest * 0x100000001B3ull + *word;
+  return digest;
+}
 
-void prefetch(const c10::TensorImpl* tensor) {
-  for (int line = 0; line < 3; ++line) {
-    __builtin_prefetch(reinterpret_cast<const char*>(tensor) + 64 * line);
-  }
+// A tensor as it was last seen. Knowing where its parts were lets their loads overlap.
+struct Seen {
+  c10::TensorImpl* impl;
+  const c10::StorageImpl* storage;
+  uint64_t digest, address;
+};
+
+constexpr int64_t kAhead = 4;
+// From this many tensors, a loop is worth sharing out among threads.
+constexpr int64_t kMany = 512;
+
+void prefetch(const void* start, int lines) {
+  for (int line = 0; line < lines; ++line) __builtin_prefetch((const char*)start + 64 * line);
+}
+
+void prefetch(PyObject* tensor, const Seen& seen) {
+  prefetch(&reinterpret_cast<PythonTensor*>(tensor)->impl, 1);
+  prefetch(seen.impl, 4);
+  prefetch(seen.storage, 1);
+}
+
+Seen look_at(PyObject* object) {
+  c10::TensorImpl* tensor = impl_of(object);
+  const c10::StorageImpl* storage = storage_of(tensor);
+  const uint64_t address = storage ? reinterpret_cast<uint64_t>(storage->data()) : 0;
+  return {tensor, storage, digest_of(tensor), address};
 }
 
 struct Row {
@@ -62,36 +102,72 @@ struct Row {
   uint8_t* mark;
   // The address bits that make it misaligned, and whether its state is.
   uint64_t low_bits, is_misaligned;
-  // Kept alive while kernels run, as another thread may drop a gradient meanwhile.
-  c10::StorageImpl* held[2];
+  // Kept alive, as another thread may drop a tensor while kernels run.
+  c10::StorageImpl *weight_storage, *grad_storage, *held_weight, *held_grad;
+  uint64_t digest;
 };
 
 enum Outcome { kUnusual, kUsual, kMoved };
 
-void let_go(Row& row) {
-  for (auto& storage : row.held) {
-    if (storage) c10::raw::intrusive_ptr::decref(std::exchange(storage, nullptr));
-  }
+void hold(c10::StorageImpl*& held, c10::StorageImpl* storage) {
+  if (storage == held) return;
+  if (storage) c10::raw::intrusive_ptr::incref(storage);
+  if (auto* old = std::exchange(held, storage)) c10::raw::intrusive_ptr::decref(old);
+}
+
+// Each of these follows the pointer that the one before it has fetched.
+void prefetch_ahead(const Row* row) {
+  prefetch(row[5 * kAhead].param, 1);
+  prefetch(impl_of(row[4 * kAhead].param), 4);
+  const c10::TensorImpl* near = impl_of(row[3 * kAhead].param);
+  prefetch(near->autograd_meta(), 1);
+  prefetch(storage_of(near), 1);
+  prefetch(*reinterpret_cast<const void* const*>(&near->version_counter()), 1);
+  prefetch(grad_of(impl_of(row[2 * kAhead].param)), 4);
+  if (const auto* grad = grad_of(impl_of(row[kAhead].param))) prefetch(storage_of(grad), 1);
 }
 
 Outcome visit(Row& row) {
-  let_go(row);
-  const c10::TensorImpl *param = impl_of(row.param), *grad = grad_of(param);
+  c10::TensorImpl* param = impl_of(row.param);
+  const c10::TensorImpl* grad = grad_of(param);
   if (!row.form) return grad ? kUnusual : kUsual;
   if (!grad) {
     *row.mark = 0;
+    row.weight_storage = row.grad_storage = nullptr;
     return kUsual;
   }
-  if (form_of(param) != row.form || form_of(grad) != row.form) return kUnusual;
+  if (const uint64_t digest = digest_of(param); !digest || digest != row.digest) {
+    if (form_of(param) != row.form) return kUnusual;
+    row.digest = digest;
+  }
+  if (form_of(grad) != row.form) return kUnusual;
   const uint64_t at = address_of(param), grad_at = address_of(grad), size = param->itemsize();
-  if ((at | grad_at) & (size - 1)) return kUnusual;
+  if (((at | grad_at) & (size - 1)) || (!at && param->numel())) return kUnusual;
   const int shift = __builtin_ctzll(size);
   const bool moved = std::exchange(*row.weight, at >> shift) != at >> shift;
   *row.grad = grad_at >> shift;
   *row.mark = 1 + (row.is_misaligned || ((at | grad_at) & row.low_bits));
-  c10::raw::intrusive_ptr::incref(row.held[0] = param->unsafe_storage().unsafeGetStorageImpl());
-  c10::raw::intrusive_ptr::incref(row.held[1] = grad->unsafe_storage().unsafeGetStorageImpl());
+  row.weight_storage = storage_of(param);
+  row.grad_storage = storage_of(grad);
+  // Kernels write by address, so autograd must be told of the change.
+  if (param->version_counter().enabled()) param->bump_version();
   return moved ? kMoved : kUsual;
+}
+
+bool is_same_dict(PyObject* dict, PyObject** expected, uint64_t& version) {
+#if PY_VERSION_HEX < 0x030E0000
+  // Every change to any dict gives it a number that no other has had.
+  const uint64_t now = reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#else
+  const uint64_t now = 0;
+#endif
+  if (now && now == version) return true;
+  PyObject *key, *value;
+  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
+    if (*expected++ != key || *expected++ != value) return false;
+  }
+  version = now;
+  return true;
 }
 
 }  // namespace
@@ -100,68 +176,86 @@ extern "C" int wraps(PyObject* tensor, const c10::TensorImpl* impl) {
   return impl_of(tensor) == impl;
 }
 
-// Writes each tensor's form and then, if asked, its address. Says whether all were as they stood.
-extern "C" int describe(PyObject* tensors, uint64_t* cells, int with_addresses) try {
+// Notes how the tensors are now, and says whether they were so before.
+extern "C" int recognise(PyObject* tensors, Seen* seen, int64_t with_addresses) {
   int same = 1;
-  const Py_ssize_t count = PyList_GET_SIZE(tensors);
-  for (Py_ssize_t index = 0; index < count; ++index) {
-    if (index + 2 * kAhead < count) {
-      __builtin_prefetch(PyList_GET_ITEM(tensors, index + 2 * kAhead));
-      prefetch(impl_of(PyList_GET_ITEM(tensors, index + kAhead)));
+  const int64_t count = PyList_GET_SIZE(tensors);
+#pragma omp parallel for reduction(& : same) if (count >= kMany)
+  for (int64_t index = 0; index < count; ++index) {
+    if (const int64_t ahead = index + 2 * kAhead; ahead < count) {
+      prefetch(PyList_GET_ITEM(tensors, ahead), seen[ahead]);
     }
-    const c10::TensorImpl* tensor = impl_of(PyList_GET_ITEM(tensors, index));
-    const uint64_t form = form_of(tensor);
-    same &= form && std::exchange(*cells, form) == form;
-    ++cells;
-    if (with_addresses) {
-      const uint64_t address = form ? address_of(tensor) : 0;
-      same &= std::exchange(*cells++, address) == address;
+    try {
+      const Seen now = look_at(PyList_GET_ITEM(tensors, index));
+      Seen& before = seen[index];
+      same &= now.digest && now.digest == before.digest &&
+              (!with_addresses || now.address == before.address);
+      if (std::memcmp(&before, &now, sizeof now)) before = now;
+    } catch (...) {
+      same = 0;
     }
   }
   return same;
+}
+
+// Whether the lists and dicts hold just `objects`, as `contents_of` in watch.py lists them.
+extern "C" int holds(PyObject* containers, PyObject* objects, uint64_t* versions) {
+  PyObject** next = PySequence_Fast_ITEMS(objects);
+  PyObject** const end = next + PyList_GET_SIZE(objects);
+  const int64_t count = PyList_GET_SIZE(containers);
+  for (int64_t index = 0; index < count; ++index) {
+    if (index + 2 * kAhead < count) prefetch(PyList_GET_ITEM(containers, index + 2 * kAhead), 1);
+    PyObject* container = PyList_GET_ITEM(containers, index);
+    const bool is_list = PyList_Check(container);
+    if (!is_list && !PyDict_Check(container)) return 0;
+    const int64_t length = is_list ? PyList_GET_SIZE(container) : 2 * PyDict_GET_SIZE(container);
+    if (length >= end - next || next[length] != end[-1]) return 0;
+    if (is_list) {
+      if (!std::equal(next, next + length, PySequence_Fast_ITEMS(container))) return 0;
+    } else if (!is_same_dict(container, next, versions[index])) {
+      return 0;
+    }
+    next += length + 1;
+  }
+  return next == end;
+}
+
+extern "C" int enrol(Row* rows, int64_t count) try {
+  for (Row* row = rows; row < rows + count; ++row) {
+    if (row->mark && !(row->form = form_of(impl_of(row->param)))) return 0;
+  }
+  return 1;
 } catch (...) {
   return 0;
 }
 
-// Whether the dict of dicts still holds just these objects, in the order of `objects_in`.
-extern "C" int holds(PyObject* state, PyObject* objects) {
-  if (!PyDict_Check(state)) return 0;
-  Py_ssize_t seen = 0;
-  const auto is_next = [&](PyObject* object) {
-    return seen < PyList_GET_SIZE(objects) && PyList_GET_ITEM(objects, seen++) == object;
-  };
-  PyObject *param, *entry, *key, *value;
-  for (Py_ssize_t outer = 0; PyDict_Next(state, &outer, &param, &entry);) {
-    if (!PyDict_Check(entry)) continue;
-    if (!is_next(param)) return 0;
-    for (Py_ssize_t inner = 0; PyDict_Next(entry, &inner, &key, &value);) {
-      if (!is_next(key) || !is_next(value)) return 0;
-    }
-  }
-  return seen == PyList_GET_SIZE(objects);
-}
-
-extern "C" int take(Row* rows, int64_t count) try {
-  Outcome outcome = kUsual;
+extern "C" int take(Row* rows, int64_t count) {
+  int is_usual = 1, have_moved = 0;
+#pragma omp parallel for reduction(& : is_usual) reduction(| : have_moved) if (count >= kMany)
   for (int64_t index = 0; index < count; ++index) {
-    if (index + 2 * kAhead < count) {
-      __builtin_prefetch(rows[index + 2 * kAhead].param);
-      prefetch(impl_of(rows[index + kAhead].param));
+    try {
+      if (index + 5 * kAhead < count) prefetch_ahead(rows + index);
+      const Outcome found = visit(rows[index]);
+      is_usual &= found != kUnusual;
+      have_moved |= found == kMoved;
+    } catch (...) {
+      is_usual = 0;
     }
-    const Outcome found = visit(rows[index]);
-    if (found == kUnusual) return kUnusual;
-    if (found == kMoved) outcome = kMoved;
   }
-  return outcome;
-} catch (...) {
-  return kUnusual;
+  if (!is_usual) return kUnusual;
+  // On this thread, since counting a reference may need the GIL.
+  for (int64_t index = 0; index < count; ++index) {
+    if (index + 2 * kAhead < count) prefetch(rows[index + 2 * kAhead].grad_storage, 1);
+    hold(rows[index].held_weight, rows[index].weight_storage);
+    hold(rows[index].held_grad, rows[index].grad_storage);
+  }
+  return have_moved ? kMoved : kUsual;
 }
 
-// Ends what `take` began. Kernels write by address, so autograd must be told of the change.
-extern "C" void release(Row* rows, int64_t count, int was_written) {
-  for (Row* row = rows; row < rows + count; ++row) {
-    c10::TensorImpl* param = impl_of(row->param);
-    if (was_written && row->held[0] && param->version_counter().enabled()) param->bump_version();
-    let_go(*row);
+extern "C" void release(Row* rows, int64_t count, int64_t with_weights) {
+  for (int64_t index = 0; index < count; ++index) {
+    if (index + 2 * kAhead < count) prefetch(rows[index + 2 * kAhead].held_grad, 1);
+    hold(rows[index].held_grad, nullptr);
+    if (with_weights) hold(rows[index].held_weight, nullptr);
   }
 }

@@ -6,9 +6,11 @@ long as all is as usual. It has no arithmetic, and knows no rule.
 """
 
 import ctypes
+import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from importlib import resources
 
 import torch
@@ -32,9 +34,10 @@ def install(native: ctypes.PyDLL) -> None:
     """A PyDLL keeps the GIL, so no other thread changes what is being read."""
     global library
     thing, address, number = ctypes.py_object, ctypes.c_void_p, ctypes.c_int64
-    native.wraps.argtypes, native.holds.argtypes = (thing, address), (thing, thing)
-    native.describe.argtypes = (thing, address, number)
-    native.take.argtypes, native.release.argtypes = (address, number), (address, number, number)
+    native.wraps.argtypes, native.holds.argtypes = (thing, address), (thing, thing, address)
+    native.recognise.argtypes = (thing, address, number)
+    native.enrol.argtypes = native.take.argtypes = (address, number)
+    native.release.argtypes = (address, number, number)
     probe = torch.empty(0, device="cpu")
     if not native.wraps(probe, private.native_handle(probe)):
         raise RuntimeError(f"torch {torch.__version__} lays its tensors out in an unknown way")
@@ -45,18 +48,18 @@ class Tracker:
     def __init__(self, params: list[Tensor], cells: Mapping[int, Sequence[int]]) -> None:
         """`cells` has, by ordinal, the fields of a `Row` from `weight` to `is_misaligned`."""
         assert library is not None
-        self._native, self._params = library, params
-        forms = array("Q", bytes(8 * len(params)))
-        library.describe(params, forms.buffer_info()[0], False)
-        self._rows = array("Q")
+        self._params, self._rows = params, array("Q")
         for ordinal, param in enumerate(params):
-            found = (forms[ordinal], *cells[ordinal]) if ordinal in cells else (0,) * 6
-            self._rows.extend((id(param), *found, 0, 0))
-        self._where = (self._rows.buffer_info()[0], len(params))
+            self._rows.extend((id(param), 0, *cells.get(ordinal, (0,) * 5), *(0,) * 5))
+        where = (self._rows.buffer_info()[0], len(params))
+        # Fills the address tables and the marks, bumps the versions, and returns an `Outcome`.
+        self.take: Callable[[], int] = partial(library.take, *where)
+        # Lets go of the gradients that `take` has kept alive.
+        self.release: Callable[[], object] = partial(library.release, *where, False)
+        if not library.enrol(*where):
+            self.take = lambda: Outcome.UNUSUAL
+        weakref.finalize(self, _release_all, library, self._rows, len(params)).atexit = False
 
-    def take(self) -> int:
-        """Fill the address tables and the marks, and return an `Outcome`."""
-        return int(self._native.take(*self._where))
 
-    def release(self, was_written: bool) -> None:
-        self._native.release(*self._where, was_written)
+def _release_all(native: ctypes.PyDLL, rows: "array[int]", count: int) -> None:
+    native.release(rows.buffer_info()[0], count, True)

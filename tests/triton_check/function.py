@@ -28,8 +28,7 @@ class Function:
         self._function, self._meta = _load(name, launch["source"])
         self._arrange = define(launch["arrange"], "arrange")
 
-    def run(self, *arguments, stream=None):
-        numbers = [item if type(item) is int else item.data_ptr() for item in arguments]
+    def run(self, *numbers):
         grid, _ = self._arrange(*numbers)
         named = inspect.signature(self._arrange).bind(*numbers).arguments | self.launch["blocks"]
         self._check(grid, named)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -43,7 +44,7 @@ def dry():
 @contextlib.contextmanager
 def stubbed():
     """The engine's own launcher over a driver that does nothing, for timing the host."""
-    nothing = SimpleNamespace(launch=lambda grid, values: None)
+    nothing = SimpleNamespace(bind=lambda grid, values: lambda: None)
     with (
         _for_cuda(_load),
         mock.patch.object(kernels, "check"),
@@ -64,17 +65,17 @@ def _recorded(is_interpreted):
     launches = []
 
     def load(need):
-        def triton_function(name, how, cubin, device):
+        def triton_binder(name, how, cubin, device):
             function = Function(name, how, need.source.kind, is_interpreted)
 
-            def run(*arguments, stream):
+            def run(arguments):
                 launches.append(function)
                 function.run(*arguments)
 
-            return SimpleNamespace(run=run)
+            return lambda arguments, threaded: partial(run, arguments)
 
         before = len(launches)
-        with mock.patch.object(launch, "triton_function", triton_function):
+        with mock.patch.object(launch, "triton_binder", triton_binder):
             kernel = _load(need)
         del launches[before:]  # those of the engine's own check of a new kernel
         return kernel
