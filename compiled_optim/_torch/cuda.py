@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_void_p
@@ -11,8 +12,9 @@ import torch
 from . import private
 
 _NON_BLOCKING, _RELAXED = 1, 2
-# Triton appends pointers to scratch memory, which these kernels leave unused.
-_HIDDEN_PARAMETERS = 2
+# Triton appends pointers to scratch memory, so far two, which these kernels leave unused.
+_HIDDEN_PARAMETERS = 8
+_beside = threading.local()
 
 
 @functools.cache
@@ -85,9 +87,14 @@ def outside_capture(device: torch.device) -> Iterator[None]:
     mode = ctypes.c_int(_RELAXED)
     _call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
-        side = _side_stream(device)
+        side, _beside.capture = _side_stream(device), True
         with torch.cuda.stream(side):
             yield
         _call_on(device, "cuStreamSynchronize", c_void_p(side.cuda_stream))
     finally:
+        _beside.capture = False
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def is_beside_capture() -> bool:
+    return getattr(_beside, "capture", False)

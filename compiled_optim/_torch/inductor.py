@@ -117,6 +117,7 @@ def generate(
     aliases: Mapping[int, int],
     device: torch.device,
     *,
+    vectorise: bool = True,
     is_told: bool = False,
 ) -> Generated:
     """Compile `function(*arguments, *sizes)`, where a size is the length of an unused vector.
@@ -156,7 +157,9 @@ def generate(
             places.get(id(item)) if isinstance(item, Tensor) else names[item.node.hint]
             for item in inputs
         )
-        return compile_fx(graph, inputs, lower, _OPTIONS)
+        return compile_fx(
+            graph, inputs, lower, _OPTIONS | {"cpp.simdlen": None if vectorise else 1}
+        )
 
     _dynamo.reset()
     try:
@@ -172,7 +175,7 @@ def generate(
     arguments = dict(zip(order, graph.graph_input_names, strict=True))
     hidden = {arguments[read]: arguments[to] for read, to in aliases.items() if not is_told}
     if _reads_after_writing(graph, hidden):
-        return generate(function, dtypes, sizes, aliases, device, is_told=True)
+        return generate(function, dtypes, sizes, aliases, device, vectorise=vectorise, is_told=True)
     call, kernels = _take_apart(source)
     return Generated(call, order, kernels)
 

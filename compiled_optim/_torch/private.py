@@ -106,8 +106,15 @@ def is_plain(tensor: Tensor) -> bool:
         intercepts_operations(tensor)
         or tensor.is_conj()
         or tensor.is_neg()
-        or tensor._is_zerotensor()
+        # Autograd's ZeroTensor, or one that has been freed.
+        or (not tensor.data_ptr() and tensor.numel())
     )
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage has been resized to nothing, as some offloading does."""
+    is_null = not tensor.data_ptr() and tensor.numel() > 0
+    return is_null and not (intercepts_operations(tensor) or tensor._is_zerotensor())
 
 
 def native_handle(tensor: Tensor) -> int:

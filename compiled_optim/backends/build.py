@@ -46,6 +46,7 @@ def _generate(source: Source, device: torch.device) -> Any:
         source.sizes,
         aliases,
         device,
+        vectorise=not source.kind.short,
     )
 
 

@@ -3,13 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ..compiler.lowering import Stage
-from ..compiler.operands import Role
+from ..compiler.operands import Ref, Role
 from ..compiler.scopes import sample_of
 
 # The operations that can be told where to put their result.
@@ -23,15 +23,23 @@ _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
     torch.addcmul: torch.addcmul,
     torch.addcdiv: torch.addcdiv,
 }
+_MOST_SCRATCH = 4
 _FUSED = {operator.mul: torch.addcmul, operator.truediv: torch.addcdiv}
 
 
-@functools.cache
-def function_of(stage: Stage) -> Callable[..., tuple[Tensor, ...]]:
-    """`function(*inputs, *targets)` returns the terms of the sums, and writes all other outputs.
+class Function(NamedTuple):
+    """`call(*inputs, *targets, *scratch)` writes the targets, and returns the terms of the sums."""
 
-    A target that is also an input must be the same tensor.
-    """
+    call: Callable[..., tuple[Tensor, ...]]
+    # The inputs and then the targets. One that is both must be the same tensor.
+    operands: list[Ref]
+    sums: list[Ref]
+    # The dtype of each temporary with a value for every element. New ones would cost page faults.
+    scratch: list[torch.dtype]
+
+
+@functools.cache
+def function_of(stage: Stage) -> Function:
     graph = fx.Graph()
     results: Any = graph.graph_copy(stage.graph, {})
     inputs = list(graph.find_nodes(op="placeholder"))
@@ -42,18 +50,18 @@ def function_of(stage: Stage) -> Callable[..., tuple[Tensor, ...]]:
 
     values = dict(zip(stage.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
     held = dict(zip(stage.inputs, inputs, strict=True))
-    terms = [values.pop(o) for o in stage.outputs if o.ref.role in (Role.SUM, Role.SHARED)]
+    sums = [output for output in stage.outputs if output.ref.role in (Role.SUM, Role.SHARED)]
+    terms = [values.pop(output) for output in sums]
     last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
     placed: dict[fx.Node, fx.Node] = {}
     copies = []
     for index, (operand, value) in enumerate(values.items()):
-        with graph.inserting_after(inputs[-1]):
-            inputs.append(graph.placeholder(f"target{index}"))
+        inputs.append(_parameter_after(inputs[-1], f"target{index}"))
         chain = _chain(value, held.get(operand), last_use, placed)
         placed.update(dict.fromkeys(chain, inputs[-1]))
         if not chain:
             copies.append((inputs[-1], value))
-    _place_results(graph, placed, last_use)
+    scratch = _place_results(graph, placed, last_use, inputs[-1])
 
     with graph.inserting_before(output):
         # An old value must outlast the copy that replaces it.
@@ -63,7 +71,9 @@ def function_of(stage: Stage) -> Callable[..., tuple[Tensor, ...]]:
     output.args = (tuple(terms),)
     code = graph.python_code("self")
     exec(code.src, namespace := dict(code.globals))
-    return functools.partial(namespace["forward"], None)
+    operands = [operand.ref for operand in (*stage.inputs, *values)]
+    call = functools.partial(namespace["forward"], None)
+    return Function(call, operands, [output.ref for output in sums], scratch)
 
 
 def _note_samples(graph: fx.Graph, stage: Stage) -> None:
@@ -146,15 +156,25 @@ def _chain(
 
 
 def _place_results(
-    graph: fx.Graph, placed: dict[fx.Node, fx.Node], last_use: dict[fx.Node, fx.Node]
-) -> None:
-    """Write chains to their targets, and other results over a temporary that is done with."""
-    outs = dict(placed)
-    for node in graph.nodes:
-        if node not in placed and _takes_out(node):
-            free = (n for n in _spent(node, last_use) if n.op != "placeholder" and n not in placed)
-            if spare := next(free, None):
-                outs[node] = spare
+    graph: fx.Graph, placed: dict[fx.Node, fx.Node], last_use: dict[fx.Node, fx.Node], last: fx.Node
+) -> list[torch.dtype]:
+    """Write chains to their targets, and other results over a spent temporary or to scratch."""
+    outs, scratch, whole = dict(placed), list[torch.dtype](), sample_of("element").shape
+    for node in list(graph.nodes):
+        if node in placed or not _takes_out(node):
+            continue
+        free = (n for n in _spent(node, last_use) if n.op != "placeholder" and n not in placed)
+        if spare := next(free, None):
+            outs[node] = spare
+        elif node.meta["sample"].shape == whole and len(scratch) < _MOST_SCRATCH:
+            outs[node] = last = _parameter_after(last, f"scratch{len(scratch)}")
+            scratch.append(node.meta["sample"].dtype)
     for node, out in outs.items():
         node.op, node.target = "call_function", _WITH_OUT[node.target]
         node.kwargs = {**node.kwargs, "out": out}
+    return scratch
+
+
+def _parameter_after(last: fx.Node, name: str) -> fx.Node:
+    with last.graph.inserting_after(last):
+        return last.graph.placeholder(name)

@@ -53,6 +53,8 @@ class TileKind(NamedTuple):
     middle: int | None = 1
     last: int | None = 1
     aligned: bool = False
+    # Rows of a few elements, for which a CPU's masked vectors are slower than scalar code.
+    short: bool = False
 
 
 @dataclass(frozen=True)
@@ -214,7 +216,7 @@ class _Writer:
         return f"load({self._tiles()}, None, 1, {index}, [{TILE_FIELDS}], [{self._size('tiles')}])"
 
     def _dims(self) -> list[str]:
-        rows, middle, last, _ = self._kind
+        rows, middle, last, *_ = self._kind
         return [
             self._size("tiles"),
             str(rows or self._size("rows")),

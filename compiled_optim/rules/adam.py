@@ -23,4 +23,6 @@ def adam(x: Step) -> Tensor:
         v = torch.maximum(x.state("max_exp_avg_sq"), v)
         x.store(max_exp_avg_sq=v)
 
-    return p - lr / (1 - beta1**t) * m / (v.sqrt() * (1 - beta2**t).rsqrt() + x.hyper("eps"))
+    # √(v/(1−β₂ᵗ)) + eps, multiplied through by the root, so that no element is scaled by it.
+    root = (1 - beta2**t).sqrt()
+    return p - lr * root / (1 - beta1**t) * m / (v.sqrt() + x.hyper("eps") * root)

@@ -13,7 +13,7 @@ from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
 from .compiled import CompiledPasses
-from .eager import EagerPasses
+from .eager import EagerPasses, Pool
 from .passes import Grads, Passes
 
 
@@ -38,11 +38,11 @@ class Cohort:
             order = sorted(range(len(slots)), key=lambda index: slots[index].ordinal)
             self._order = memory.upload(order, torch.int64, self.device)
 
-    def start(self, label: str | None) -> None:
+    def start(self, label: str | None, pool: Pool) -> None:
         """Run kernels, which a wait announces under `label`, or with None run eagerly."""
-        self.label = label
+        self.label, self.pool = label, pool
         if label is None:
-            self.passes = EagerPasses(self.slots, self.vectors)
+            self.passes = EagerPasses(self.slots, self.vectors, pool)
         else:
             self.passes = CompiledPasses(self.slots, self.vectors, label)
 

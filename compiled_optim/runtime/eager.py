@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
-from ..backends.eager import function_of
-from ..compiler.lowering import Stage
+from ..backends.eager import Function, function_of
 from ..compiler.operands import ACTIVE, GRAD, GROUP, POSITION, SUMMED_DIMS, WEIGHT, Ref, Role
 from ..storage import memory
 from ..storage.slot import Slot
@@ -18,6 +17,9 @@ from .passes import Passes
 
 # The elements that go through all of a stage's operations together.
 PIECE = {"cpu": 2**18, "cuda": 2**23}
+
+# Scratch memory by device, dtype and number, for cohorts that never run at the same time.
+Pool = dict[tuple[torch.device, torch.dtype, int], Tensor]
 
 
 @dataclass
@@ -27,12 +29,17 @@ class _Piece:
     members: slice
     start: int
     shape: tuple[int, ...]
-    views: dict[Ref, Tensor] = field(default_factory=dict)
+    views: dict[Ref, Tensor]
+    # For each stage, its arguments, with None for those that are new in every step.
+    arguments: list[list[Any]] = field(default_factory=list)
+    # The memory of the gradients' view, in the shape that they have one after another.
+    joined: Tensor | None = None
 
 
 class EagerPasses(Passes):
-    def __init__(self, slots: Sequence[Slot], vectors: dict[Ref, Tensor]) -> None:
+    def __init__(self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], pool: Pool) -> None:
         super().__init__(slots, vectors)
+        self._pool = pool
         self._functions = [function_of(stage) for stage in self.program.stages]
         self._totals: dict[int, Tensor] = {}
         self._own: dict[Ref, Tensor] = {}
@@ -48,7 +55,6 @@ class EagerPasses(Passes):
         self._addresses: list[Any] = []
         refs = [ref for ref in self.slots[0].homes if ref.unit == "tensor"]
         self._cells = {ref: [slot.homes[ref] for slot in self.slots] for ref in refs}
-        self._joined = {ref: memory.stacked(cells, ()) for ref, cells in self._cells.items()}
 
     def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
         addresses = [weight if weight is None else weight.data_ptr() for weight in weights]
@@ -58,6 +64,10 @@ class EagerPasses(Passes):
                 self._pieces = list(self._cut(weights))
                 present = [weight is not None for weight in weights]
                 self._active = memory.upload(present, torch.bool, self.device)
+                self._decisions = [
+                    list(map(self._lasting, function.operands)) if stage.scope == "tensor" else []
+                    for stage, function in zip(self.program.stages, self._functions, strict=True)
+                ]
             self._addresses = addresses
         self._grads = list(grads)
 
@@ -68,71 +78,87 @@ class EagerPasses(Passes):
         self._grads = []
 
     def run(self, number: int) -> Tensor | None:
-        stage, function = self.program.stages[number], self._functions[number]
-        if stage.scope == "tensor":
-            self._decide(stage, function)
+        scope, function = self.program.stages[number].scope, self._functions[number]
+        if scope == "tensor":
+            self._decide(function, self._decisions[number])
             return None
         if (totals := self._totals.get(number)) is not None:
             totals.zero_()
-        written = [ref for ref, _ in stage.outputs if ref.role is not Role.SUM]
-        sums = [ref for ref, _ in stage.outputs if ref.role is Role.SUM]
-        refs = [*(ref for ref, _ in stage.inputs), *written]
+        fresh = [(i, ref) for i, ref in enumerate(function.operands) if ref in (GRAD, POSITION)]
         for piece in self._pieces:
-            if stage.scope == "column" and piece.start:
+            if scope == "column" and piece.start:
                 continue
-            views = dict(piece.views)
-            if GRAD in refs:
-                views[GRAD] = self._gradient(piece)
-            if POSITION in refs:
-                count = math.prod(piece.shape[1:])
-                places = torch.arange(piece.start, piece.start + count, device=self.device)
-                views[POSITION] = places.int().view(piece.shape[1:]).expand(piece.shape)
-            terms = function(*map(views.__getitem__, refs))
-            for ref, term in zip(sums, terms, strict=True):
-                total = term.sum(SUMMED_DIMS[ref.unit], keepdim=True)
+            arguments, made = piece.arguments[number].copy(), dict[Ref, Tensor]()
+            for place, ref in fresh:
+                if ref not in made:
+                    made[ref] = self._gradient(piece) if ref == GRAD else self._positions(piece)
+                arguments[place] = made[ref]
+            for ref, term in zip(function.sums, function.call(*arguments), strict=True):
+                total, view = term.sum(SUMMED_DIMS[ref.unit], keepdim=True), piece.views[ref]
                 is_partial = piece.start and ref.unit in ("tensor", "column")
-                views[ref].add_(total) if is_partial else views[ref].copy_(total)
-            if GRAD in written and piece.shape[0] > 1:
+                view.add_(total) if is_partial else view.copy_(total)
+            if (
+                function is self._functions[-1]
+                and self.program.target == GRAD
+                and piece.shape[0] > 1
+            ):
                 grads = self._grads[piece.members]
-                private.copy_each(grads, views[GRAD].view(-1, *grads[0].shape).unbind())
+                private.copy_each(grads, made[GRAD].view(-1, *grads[0].shape).unbind())
         return totals
 
-    def _decide(self, stage: Stage, function: Any) -> None:
-        count, groups = len(self.slots), self.vectors[GROUP]
-        written = [ref for ref, _ in stage.outputs if ref.role is not Role.SHARED]
-        refs = [*(ref for ref, _ in stage.inputs), *written]
-        values = {ref: self._per_tensor(ref, count, groups) for ref in dict.fromkeys(refs)}
-        terms = function(*map(values.__getitem__, refs))
-        shared = [ref for ref, _ in stage.outputs if ref.role is Role.SHARED]
-        for ref, term in zip(shared, terms, strict=True):
+    def _decide(self, function: Function, lasting: list[Tensor | None]) -> None:
+        groups, gathered = self.vectors[GROUP], {}
+        for ref, value in zip(function.operands, lasting, strict=True):
+            if value is None and ref not in gathered:
+                is_state = ref.role is Role.STATE
+                gathered[ref] = (
+                    torch.stack(self._cells[ref])
+                    if is_state
+                    else self.vectors[ref].index_select(0, groups)
+                )
+        terms = function.call(*map(gathered.get, function.operands, lasting))
+        for ref, term in zip(function.sums, terms, strict=True):
             total = self.vectors[ref]
             if ref.unit == "group":
                 # In a fixed order: `index_add` would use atomics.
                 numbers = torch.arange(len(total), device=self.device)
                 term = torch.where(groups == numbers[:, None], term, 0.0)
             total.copy_(term.sum(-1))
-        for ref in written:
-            if ref.role is Role.STATE and self._joined[ref] is None:
-                private.copy_each(self._cells[ref], values[ref].unbind())
+        for ref, values in gathered.items():
+            if ref.role is Role.STATE:
+                private.copy_each(self._cells[ref], values.unbind())
 
-    def _per_tensor(self, ref: Ref, count: int, groups: Tensor) -> Tensor:
+    def _lasting(self, ref: Ref) -> Tensor | None:
+        """A view with one value for each slot, unless those must be gathered in every step."""
         if ref.role is Role.STATE:
-            joined = self._joined[ref]
-            return torch.stack(self._cells[ref]) if joined is None else joined
+            return memory.stacked(self._cells[ref], ())
         if ref == ACTIVE:
             return self._active
         vector = self._own[ref] if ref in self._own else self.vectors[ref]
         if ref.unit == "tensor":
             return vector
-        return vector.expand(count) if len(vector) == 1 else vector.index_select(0, groups)
+        return vector.expand(len(self.slots)) if len(vector) == 1 else None
 
     def _gradient(self, piece: _Piece) -> Tensor:
         first, *others = grads = self._grads[piece.members]
         if others:
-            return (torch.cat if first.ndim else torch.stack)(grads).view(piece.shape)
+            (torch.cat if first.ndim else torch.stack)(grads, out=piece.joined)
+            return piece.views[GRAD]
         _, rows, middle, last = piece.shape
         strides = (rows * middle * last, middle * last, last, 1)
         return first.as_strided(piece.shape, strides, first.storage_offset() + piece.start)
+
+    def _positions(self, piece: _Piece) -> Tensor:
+        end = piece.start + math.prod(piece.shape[1:])
+        places = torch.arange(piece.start, end, device=self.device)
+        return places.int().view(piece.shape[1:]).expand(piece.shape)
+
+    def _scratch(self, dtype: torch.dtype, number: int, shape: Sequence[int]) -> Tensor:
+        key, count = (self.device, dtype, number), math.prod(shape)
+        if key not in self._pool or len(self._pool[key]) < count:
+            most = min(PIECE[self.device.type], sum(slot.numel for slot in self.slots))
+            self._pool[key] = torch.empty(max(count, most), dtype=dtype, device=self.device)
+        return self._pool[key][:count].view(shape)
 
     def _cut(self, weights: Sequence[Any]) -> Iterator[_Piece]:
         limit = PIECE[self.device.type]
@@ -153,10 +179,10 @@ class EagerPasses(Passes):
                     for ref, view in whole.items()
                 }
                 piece = _Piece(members, done * size, tuple(views[WEIGHT].shape), views)
-                self._add_coarse_views(piece)
+                self._add_arguments(piece)
                 yield piece
 
-    def _add_coarse_views(self, piece: _Piece) -> None:
+    def _add_arguments(self, piece: _Piece) -> None:
         for ref, dtype in self.program.dtypes.items():
             if ref.unit == "tensor" and ref.role in (Role.VALUE, Role.SUM):
                 vector = self._own[ref] if ref in self._own else self.vectors[ref]
@@ -164,6 +190,14 @@ class EagerPasses(Passes):
             elif ref.unit in ("row", "slice"):
                 shape = [1 if d in SUMMED_DIMS[ref.unit] else n for d, n in enumerate(piece.shape)]
                 piece.views[ref] = torch.empty(shape, dtype=dtype, device=self.device)
+        if piece.shape[0] > 1:
+            piece.views[GRAD] = self._scratch(self.program.dtypes[GRAD], -1, piece.shape)
+            piece.joined = piece.views[GRAD].view(
+                -1, *self.slots[piece.members][0].layout.shape[1:]
+            )
+        for function in self._functions:
+            scratch = (self._scratch(d, i, piece.shape) for i, d in enumerate(function.scratch))
+            piece.arguments.append([*map(piece.views.get, function.operands), *scratch])
 
     def _runs(self, weights: Sequence[Any], limit: int) -> Iterator[slice]:
         """Neighbours of one shape, all of whose memory is evenly spaced."""

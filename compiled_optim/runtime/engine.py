@@ -234,7 +234,7 @@ class Engine:
             self.mode.give_up(error)
             self.plan.start(None)
             for cohort in cohorts:
-                cohort.start(None)
+                cohort.start(None, {})
             self._load_and_run(cohorts, grads)
         finally:
             for cohort in cohorts:

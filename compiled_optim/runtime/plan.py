@@ -17,6 +17,7 @@ from ..storage.tracker import Tracker
 from ..storage.watch import Contents, Forms
 from .cohort import Cohort, allocate_vectors
 from .compiled import CompiledPasses
+from .eager import Pool
 from .job import Job, Recipe
 from .planner import Draft, Nonzero, setting_of
 
@@ -83,9 +84,10 @@ class Plan:
     def start(self, label: str | None) -> None:
         """Choose between kernels and eager functions; see `Cohort.start`. All state stays."""
         self._forget_selection()
+        pool: Pool = {}
         for cohort in self.cohorts:
             with cuda.outside_capture(cohort.device), torch.inference_mode(False), torch.no_grad():
-                cohort.start(label)
+                cohort.start(label, pool)
         self._compiled = [c.passes for c in self.cohorts if isinstance(c.passes, CompiledPasses)]
 
     def fits(self, job: Job, nonzero: Nonzero) -> bool:

@@ -63,7 +63,7 @@ class RowUpdate(Cohort):
                 part.homes[ref] = home.index_select(0, self._rows).contiguous()
                 self._pairs.append((home, part.homes[ref]))
         super().__init__([part], table.vectors, None)
-        self.start(table.label)
+        self.start(table.label, table.pool)
 
     def load(self, grads: Grads) -> None:
         super().load({self.slots[0].ordinal: self._grad})

@@ -15,6 +15,7 @@ IDLE, ALIGNED, MISALIGNED = range(3)
 # them all, while a GPU wants a fixed width, and has threads to spare for single elements.
 _FLAT_WIDTHS = {"cpu": (FLAT_TILE, 16, 1), "cuda": (FLAT_TILE, 1)}
 _COLUMN_TILE_ROWS = 16
+_SHORT_ROW = 6
 
 Shape = tuple[int, int, int]
 
@@ -84,7 +85,8 @@ class Tiling:
         aligned = on_gpu and is_aligned and shape[2] % ALIGNMENT == 0
         if self._form.flat:
             return TileKind(1, 1, shape[2] if on_gpu else None, aligned)
-        return TileKind(None, None if self._form.middle else 1, None, aligned)
+        short = not on_gpu and "row" in self._form.units and shape[2] < _SHORT_ROW
+        return TileKind(None, None if self._form.middle else 1, None, aligned, short)
 
     def _shapes(self, row: tuple[int, int]) -> list[Shape]:
         if self._form.flat:

@@ -138,8 +138,9 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Put host values on the device without waiting for it, and never as part of a graph."""
     host = torch.as_tensor(values, dtype=dtype, device="cpu")
     with cuda.outside_capture(device):
-        # From pageable memory, the driver has taken a copy when the call returns.
-        return host.to(device, non_blocking=True)
+        # A copy from pageable memory may wait for its stream, which beside a capture is idle.
+        is_pinned = device.type == "cuda" and not cuda.is_beside_capture()
+        return (host.pin_memory() if is_pinned else host).to(device, non_blocking=True)
 
 
 def overwrite(target: Tensor, values: Any) -> None:

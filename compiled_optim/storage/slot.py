@@ -64,6 +64,10 @@ class Slot:
 
     def staged(self, tensor: Tensor, ref: Ref) -> Tensor:
         """A copy that a kernel can read."""
+        if private.is_freed(tensor):
+            raise RuntimeError(
+                f"{self.name} cannot be updated: its {ref.role}'s memory has been freed"
+            )
         copy = torch.empty_strided(*self.layout, dtype=self.program.dtypes[ref], device=self.device)
         if not private.is_plain(copy.copy_(memory.as_real(tensor))):
             raise TypeError(f"{self.name} cannot be updated from a {type(tensor).__name__}")

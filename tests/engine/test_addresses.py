@@ -197,3 +197,17 @@ def test_a_very_long_row_is_summed_accurately(device):
     opt.step()
     assert_ran_compiled(opt)
     assert p[1, -1].item() == pytest.approx(0.1, rel=1e-6)
+
+
+@over(["adamw"])
+@both_modes
+@pytest.mark.parametrize("freed", ["weight", "gradient"])
+def test_freed_memory_is_refused_and_never_followed(config, device, compile, freed):
+    params = make_params([(5, 3), (7,)], torch.float32, device)
+    opt = config.build(params, compile, flatten=False)
+    run_steps(config, opt, params, [1, 3])
+    before = params[0].detach().clone()
+    (params[1] if freed == "weight" else params[1].grad).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="parameter 1 of group 0 .* has been freed"):
+        opt.step()
+    assert_identical(params[0].detach(), before)

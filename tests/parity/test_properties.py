@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.parity.sizes import block_shapes, shrink_thresholds, threshold_shapes
+from tests.parity.sizes import tile_shapes, shrink_thresholds, threshold_shapes
 from tests.support import Pair, both_modes, make_grads, make_params
 from tests.table import TABLE, over
 
@@ -17,7 +17,7 @@ ODD_SHAPES += [(1, 4, 1), (4, 1, 1, 1), (1, 3, 2, 2), (3, 2, 1, 2), (2, 3, 2, 1,
 shapes = st.one_of(
     st.lists(st.integers(1, 5), max_size=5).map(tuple),
     st.sampled_from(ODD_SHAPES),
-    st.sampled_from(block_shapes()),
+    st.sampled_from(tile_shapes()),
     st.sampled_from(threshold_shapes(1024) + threshold_shapes(2048)),
 )
 layouts = st.sampled_from(LAYOUTS)
