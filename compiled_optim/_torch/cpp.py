@@ -25,15 +25,13 @@ def choose_instructions(capability: str, compiler: str) -> list[str]:
     # A library for any CPU must leave the choice for later kernels as it is.
     isa = cpu_vec_isa.invalid_vec_isa if capability == "any CPU" else cpu_vec_isa.pick_vec_isa()
     options = cpp_builder.CppTorchDeviceOptions(vec_isa=isa, device_type="cpu")
-    line = cpp_builder.CppBuilder(name="o", sources="i", BuildOption=options).get_command_line()
-    # The line is split by hand where a folder's name may hold spaces.
-    flags = [word for word in shlex.split(line) if word.startswith(("-f", "-m", "-O", "-std"))]
+    flags = [f"-{flag}" for flag in options.get_cflags() if not flag.startswith(("g", "shared"))]
+    flags = shlex.split(" ".join([*flags, *options.get_passthrough_args()]))
     return [
         compiler,
         *(flag for flag in flags if flag != "-march=native"),
         *march,
         "-w",
-        "-DNDEBUG",
         *(f"-D{name.strip()}" for name in options.get_definitions()),
         *(f"-I{folder}" for folder in options.get_include_dirs()),
     ]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .loops import library_source
-from .source import Source
+from .source import Source, TileKind
 from .store import Entry, Store, make_private
 from .target import Target, cpp_compiler, key_of
 
@@ -46,7 +46,8 @@ def _generate(source: Source, device: torch.device) -> Any:
         source.sizes,
         aliases,
         device,
-        vectorise=not source.kind.short,
+        # Vector code for a tensor stage is all gathers: no faster, and slow to build.
+        vectorise=not source.kind.short and source.kind != TileKind(),
     )
 
 

@@ -34,6 +34,8 @@ class Orders:
         self._sent: set[str] = set()
         self._has_answered = False
         self._losses = 0
+        # Whether training goes on meanwhile, so that a new worker should give way to it.
+        self.in_background = False
 
     def place(self, key: str, what: Source | str, target: Target, label: str) -> None:
         """This never waits. It raises CompileError where nothing can be built."""
@@ -68,6 +70,7 @@ class Orders:
         """Wait for these, or in silence for everything. False if another thread withdrew one."""
         announce = time.monotonic() + _PATIENCE if keys else None
         while waiting := [r for key, r in [*self._pending.items()] if keys is None or key in keys]:
+            self._hurry()
             if announce is not None and time.monotonic() > announce:
                 announce, (_, _, target, store, label) = None, waiting[0]
                 kept = f"; they are kept in {store.folder}" if store.folder else " in each process"
@@ -89,6 +92,13 @@ class Orders:
 
     def forget(self, key: str) -> None:
         self._arrived.pop(key, None)
+
+    def _hurry(self) -> None:
+        """A worker that gives way could starve, and only root may raise its priority again."""
+        with self._lock:
+            self.in_background = False
+            if self._worker and self._worker.gives_way:
+                self._dismiss()
 
     def _catch_up(self) -> None:
         with self._lock:
@@ -112,7 +122,7 @@ class Orders:
 
     def _exchange(self) -> str | None:
         """Take the worker's replies, and tell it of all changes. Return why any was not kept."""
-        self._worker = self._worker or Worker()
+        self._worker = self._worker or Worker(self.in_background)
         connection, unkept = self._worker.connection, None
         while self._sent and connection.poll():
             key, result, why_not_kept = connection.recv()

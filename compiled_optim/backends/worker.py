@@ -1,5 +1,6 @@
 """The process that builds kernels, away from the user's Dynamo state, threads and modes."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -40,7 +41,8 @@ class Reply(NamedTuple):
 class Worker:
     """The parent's end. It sends a `Request`, or a key to withdraw one, and gets `Reply`s."""
 
-    def __init__(self) -> None:
+    def __init__(self, gives_way: bool = False) -> None:
+        self.gives_way = gives_way
         self.connection, theirs = Pipe()
         # These would change the code without changing its key.
         shaping = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TRITON_")
@@ -66,10 +68,18 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=None if "TORCH_LOGS" in environment else subprocess.DEVNULL,
                 # Ctrl-C in the terminal is for the parent, and the compilers end with the worker.
-                start_new_session=True,
+                process_group=0,
             )
+        if gives_way:
+            _give_way(self.process.pid)
         # It leaves by itself, when idle or once the connection is closed, and must not be a zombie.
         threading.Thread(target=self.process.wait, daemon=True).start()
+
+
+def _give_way(task: int) -> None:
+    """Taking a core from training would stall each of its parallel operations at the barrier."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, task, 19)
 
 
 def serve(descriptor: int, parent: int) -> None:

@@ -59,6 +59,7 @@ class Mode:
 
     def order(self, needs: Collection[Need]) -> None:
         """Have these built, in place of what was ordered before."""
+        orders.in_background = self.setting == "background"
         before, self._keys = self._keys, kernels.order(needs, self.label)
         if needs:
             native.order()

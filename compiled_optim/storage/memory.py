@@ -48,7 +48,8 @@ def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE, offset, size)
     except OSError:  # a kernel built without them
         return torch.zeros(count, dtype=dtype, device=device)
-    return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset)
+    # A new page that is read before it is written faults twice.
+    return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).zero_()
 
 
 def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

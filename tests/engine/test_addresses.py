@@ -208,6 +208,6 @@ def test_freed_memory_is_refused_and_never_followed(config, device, compile, fre
     run_steps(config, opt, params, [1, 3])
     before = params[0].detach().clone()
     (params[1] if freed == "weight" else params[1].grad).untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="parameter 1 of group 0 .* has been freed"):
+    with pytest.raises(RuntimeError, match=r"parameter 1 of group 0 .* has been freed"):
         opt.step()
     assert_identical(params[0].detach(), before)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.parity.sizes import tile_shapes, shrink_thresholds, threshold_shapes
+from tests.parity.sizes import shrink_thresholds, threshold_shapes, tile_shapes
 from tests.support import Pair, both_modes, make_grads, make_params
 from tests.table import TABLE, over
 

@@ -26,7 +26,8 @@ TARGET = Target("cpu", "AVX2")
 
 
 class ThreadWorker:
-    def __init__(self):
+    def __init__(self, gives_way):
+        self.gives_way = gives_way
         self.connection, theirs = Pipe()
 
         def serve():
@@ -158,3 +159,14 @@ def test_a_failure_of_torch_gives_a_warning_and_eager_steps(
         opt.step()
     opt.step()
     assert p.tolist() == [-2] * 3 and not opt.compiled and not orders._pending
+
+
+def test_a_wait_replaces_a_worker_that_gives_way(orders, builder):
+    release, build = threading.Event(), builder.build
+    builder.build = lambda what, target: release.wait(30) and build(what, target)
+    orders.in_background = True
+    orders.place("f" * 32, "source", TARGET, "a library")
+    assert orders._worker.gives_way
+    threading.Timer(0.2, release.set).start()
+    assert orders.wait(["f" * 32])
+    assert not orders._worker.gives_way
