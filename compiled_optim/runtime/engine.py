@@ -21,8 +21,8 @@ from ..storage.watch import Contents
 from . import native
 from .cohort import Cohort, run_in_lockstep
 from .compile_mode import Compile, Mode
-from .compiled import needs_of
 from .job import Job, Recipe
+from .launches import needs_of
 from .passes import Grads
 from .plan import Plan
 from .planner import Draft, Nonzero, draft, program_for
