@@ -149,7 +149,10 @@ class Pair:
         self.config.step(self.ours, self.params, grads, loss, **arguments)
         self.config.step(self.oracle, self.oracle_params, grads, loss, **arguments)
         self.check()
-        if self.compile and any(grad is not None for grad in grads):
+        # Around another package's optimizer, a wrapper has kernels only for what it rewrites.
+        ours = self.ours._engine_and_job()[1].params()
+        stepped = {id(p) for p, grad in zip(self.params, grads, strict=True) if grad is not None}
+        if self.compile and not stepped.isdisjoint(map(id, ours)):
             assert_ran_compiled(self.ours)
 
     def run(self, steps):

@@ -62,13 +62,13 @@ def key_of(target: Target, *description: object) -> str:
 @functools.cache
 def _environment(target: Target) -> str:
     package = Path(__file__).parents[1]
-    # The first of these states our version.
-    files = [package / name for name in ("__init__.py", *_BUILDERS, *_FORMAT)]
+    files = [package / name for name in (*_BUILDERS, *_FORMAT)]
     if target.kind == "cuda" and (triton := _triton_file()):
         files.append(triton)  # it states Triton's version, and importing it takes long
     contents = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     versions = (torch.__version__, torch.version.git_version, sys.implementation.cache_tag)
-    return repr((target, contents, versions, platform.machine(), platform.libc_ver()))
+    ours = sys.modules[package.name].__version__
+    return repr((target, contents, ours, versions, platform.machine(), platform.libc_ver()))
 
 
 def _triton_file() -> Path | None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._torch import private
 from ..rules.guard import guard
@@ -104,7 +104,8 @@ class RuleOptimizer(BaseOptimizer):
         self._rule, self._compile, self._flatten = rule, compile, flatten
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
         self.fused_unscale = fused_unscale
-        super().__init__(params, defaults)
+        # Not `super()`: a subclass may also derive from the torch class that it replaces.
+        Optimizer.__init__(self, params, defaults)
         self._start_engine()
 
     def _start_engine(self) -> None:
@@ -216,7 +217,7 @@ class RuleOptimizer(BaseOptimizer):
         return {**super().__getstate__(), **{name: vars(self)[name] for name in self._SETTINGS}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        Optimizer.__setstate__(self, state)
         # Frameworks also call this on a live optimizer, with only its state and groups.
         if "_rule" in state:
             self._start_engine()

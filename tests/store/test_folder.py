@@ -47,9 +47,6 @@ def test_the_key_covers_the_machine_and_the_versions(monkeypatch):
     keys.append(key_of(avx2, "another stage"))
     monkeypatch.setattr(torch, "__version__", "9.9")
     keys.append(key_of(avx2, "stage"))
-    read = target.Path.read_bytes
-    monkeypatch.setattr(
-        target.Path, "read_bytes", lambda file: read(file).replace(b'__version__ = "', b'v = "9')
-    )
+    monkeypatch.setattr("compiled_optim.__version__", "9.9")
     keys.append(key_of(avx2, "stage"))
     assert len(set(keys)) == len(keys)
