@@ -93,8 +93,10 @@ def _as_double(value):
 
 def assert_matches(opt, reference, tolerance=None):
     """Weights, and every state entry that `reference` (the oracle, torch's or ours) has, agree."""
+    # These keep their rates in float32, whatever the weights' dtype.
+    floor = 1e-6 if {type(opt), type(reference)} & {torch.optim.NAdam, torch.optim.ASGD} else 0
     for index, (p, q) in enumerate(zip(params_of(opt), params_of(reference), strict=True)):
-        limit = TOLERANCE[p.dtype.to_real()] if tolerance is None else tolerance
+        limit = max(TOLERANCE[p.dtype.to_real()], floor) if tolerance is None else tolerance
         label = f"parameter {index} of shape {tuple(p.shape)}"
         assert_near(p, q, limit, label)
         for key, expected in reference.state.get(q, {}).items():

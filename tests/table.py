@@ -46,7 +46,14 @@ class Config:
     @property
     def in_torch(self):
         """Whether torch.optim has the same optimizer."""
-        return not self.wrappers and self.optimizer in ("SGD", "Adam", "AdamW", "Adagrad")
+        is_plain = not self.wrappers and "caution" not in self.options
+        return is_plain and hasattr(torch.optim, self.optimizer)
+
+    @property
+    def has_momentum(self):
+        """Whether a scheduler can cycle it."""
+        defaults = self.build_oracle([torch.zeros(1, 1)]).defaults
+        return "betas" in defaults or type(defaults.get("momentum")) in (int, float)
 
     def groups(self, params):
         """Deal the parameters alternately into two groups with different hyper-parameters."""
@@ -150,6 +157,27 @@ TABLE = [
         "Adagrad",
         dict(lr=0.05, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.5, maximize=True),
     ),
+    Config(
+        "rmsprop",
+        "RMSprop",
+        _ADAMW | dict(alpha=0.9, momentum=0.8, centered=True),
+        second_group=_OTHER_MOMENTUM | dict(alpha=0.7, eps=1e-4),
+        main=True,
+    ),
+    Config("radam", "RAdam", _ADAMW, second_group=_OTHER_MOMENTS, main=True),
+    Config(
+        "nadam", "NAdam", _ADAMW, second_group=_OTHER_MOMENTS | dict(momentum_decay=2.0), main=True
+    ),
+    Config("adamax", "Adamax", _ADAMW, second_group=_OTHER_MOMENTS, main=True),
+    Config(
+        "adadelta",
+        "Adadelta",
+        dict(lr=0.5, eps=1e-3, weight_decay=0.1),
+        second_group=dict(rho=0.6, eps=1e-4),
+        main=True,
+    ),
+    Config("lion", "Lion", _ADAMW, second_group=dict(betas=(0.7, 0.9)), main=True),
+    Config("adamw-cautious", "AdamW", _ADAMW | dict(caution=True), second_group=_OTHER_MOMENTS),
     Config("lamb", "Lamb", _ADAMW, second_group=_OTHER_MOMENTS | dict(clamp_value=1), main=True),
     Config("lamb-as-adam-debias", "Lamb", _ADAMW | dict(adam=True, debias=True)),
     Config("sparse-lamb", "SparseLamb", _SPARSE, second_group=dict(sparse=False), main=True),

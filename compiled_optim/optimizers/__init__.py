@@ -1,13 +1,19 @@
 """The public optimizers: signatures, validation and docstrings, with no arithmetic."""
 
+from .adadelta import Adadelta
 from .adagrad import Adagrad, DeltaAdaGrad
 from .adam import Adam, AdamW
+from .adamax import Adamax
 from .agc import AGC, unitwise_norm
 from .convert import convert
 from .in_backward import Adalite, OverlapSGD, step_in_backward
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
+from .lion import Lion
+from .nadam import NAdam
+from .radam import RAdam
 from .rescale_adam import Bias, RescaleAdam, Scale, get_ordered_params
+from .rmsprop import RMSprop
 from .rule_optimizer import RuleOptimizer
 from .sgd import SGD
 
@@ -16,14 +22,20 @@ __all__ = [
     "LARS",
     "SGD",
     "SGDLARS",
+    "Adadelta",
     "Adagrad",
     "Adalite",
     "Adam",
     "AdamW",
+    "Adamax",
     "Bias",
     "DeltaAdaGrad",
     "Lamb",
+    "Lion",
+    "NAdam",
     "OverlapSGD",
+    "RAdam",
+    "RMSprop",
     "RescaleAdam",
     "RuleOptimizer",
     "Scale",

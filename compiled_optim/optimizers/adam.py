@@ -1,18 +1,21 @@
 from typing import Any, Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from ..rules.adam import adam
-from .rule_optimizer import Extras, Number, RuleOptimizer
+from .built_in import BuiltIn, caution_option
+from .rule_optimizer import Extras, Number
 from .validation import check_pair
 
 
-class Adam(RuleOptimizer):
+class Adam(BuiltIn, torch.optim.Adam):
     """torch.optim.Adam (arXiv:1412.6980), with the keywords of `RuleOptimizer`.
 
         m ← β₁·m + (1−β₁)·g        v ← β₂·v + (1−β₂)·g²
         p ← p − lr·m/(1−β₁ᵗ) / (√(v/(1−β₂ᵗ)) + eps)
 
+    `caution` moves only the elements whose m agrees with their gradient (arXiv:2411.16085).
     `foreach`, `fused` and `capturable` change nothing.
     """
 
@@ -33,6 +36,7 @@ class Adam(RuleOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        caution: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         defaults = dict(
@@ -47,11 +51,12 @@ class Adam(RuleOptimizer):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
+            **caution_option(caution),
         )
         super().__init__(params, adam, defaults, **extras)
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """torch.optim.AdamW (arXiv:1711.05101): `Adam`, after p ← p·(1 − lr·weight_decay)."""
 
     def __init__(
@@ -68,6 +73,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        caution: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(
@@ -78,6 +84,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            caution=caution,
             **extras,
         )
 

@@ -8,22 +8,29 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from ..runtime import checkpoint
+from .adadelta import Adadelta
 from .adagrad import Adagrad
 from .adam import Adam, AdamW
+from .adamax import Adamax
 from .base import BaseOptimizer
+from .built_in import plain_options
+from .nadam import NAdam
+from .radam import RAdam
+from .rmsprop import RMSprop
 from .rule_optimizer import Extras, RuleOptimizer
 from .sgd import SGD
 
-_EQUIVALENTS: dict[type, type[SGD | Adam | Adagrad]] = {
-    torch.optim.SGD: SGD,
-    torch.optim.Adam: Adam,
-    torch.optim.AdamW: AdamW,
-    torch.optim.Adagrad: Adagrad,
+_STAND_INS: tuple[type[RuleOptimizer], ...] = (
+    *(SGD, Adam, AdamW, Adagrad, RMSprop, RAdam, NAdam, Adamax, Adadelta),
+)
+# Ours for each class of torch.optim that has one.
+EQUIVALENTS: dict[type[Optimizer], type[RuleOptimizer]] = {
+    getattr(torch.optim, cls.__name__): cls for cls in _STAND_INS
 }
 
 
 def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
-    """Turn torch's SGD, Adam, AdamW or Adagrad into this package's, at any point of a run.
+    """Turn any optimizer of torch.optim but LBFGS into this package's, at any point of a run.
 
     The object itself changes class and is returned, so its groups, state, hooks and schedulers
     stay attached. `extras` are the keywords of `RuleOptimizer`, such as `compile`.
@@ -33,8 +40,9 @@ def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
     arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     # A stand-in on the same options does all the checking, before `optimizer` is touched.
     model = cls([torch.zeros(1, device="cpu")], **{**arguments, **extras})
-    added = {name: model.defaults[name] for name in ("precision", "seed")}
+    added = {k: v for k, v in model.defaults.items() if k in extras or k not in optimizer.defaults}
     groups = [{**model.defaults, **group} for group in optimizer.param_groups]
+    groups = [group | plain_options(group, model.defaults) for group in groups]
     for index, group in enumerate(groups):
         model._check_contents(index, group)
     job = model._job({})._replace(groups=groups)
@@ -43,17 +51,17 @@ def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
     private.change_class(optimizer, cls)
     ours = cast(RuleOptimizer, optimizer)
     vars(ours).update({name: vars(model)[name] for name in cls._SETTINGS})
-    ours.defaults.update(added)
+    ours.defaults.update(model.defaults)
     for live, group in zip(ours.param_groups, groups, strict=True):
         live.update(group)
     ours._start_engine()
     return ours
 
 
-def _equivalent(optimizer: Optimizer) -> type[SGD | Adam | Adagrad]:
+def _equivalent(optimizer: Optimizer) -> type[RuleOptimizer]:
     kind = type(optimizer)
     name, cause = f"{kind.__module__}.{kind.__qualname__}", ""
-    base = next((base for base in kind.__mro__ if base in _EQUIVALENTS), None)
+    base = next((base for base in kind.__mro__ if base in EQUIVALENTS), None)
     if isinstance(optimizer, BaseOptimizer):
         cause = ", which is one of this package's already"
     elif base is not None:
@@ -68,7 +76,7 @@ def _equivalent(optimizer: Optimizer) -> type[SGD | Adam | Adagrad]:
         ]
         own += ["step"] * private.has_foreign_step_patch(optimizer)
         if not own:
-            return _EQUIVALENTS[base]
+            return EQUIVALENTS[base]
         cause = f", whose own {', '.join(own)} would be lost"
-    supported = ", ".join(f"torch.optim.{cls.__name__}" for cls in _EQUIVALENTS)
-    raise TypeError(f"cannot convert {name}{cause}; the supported classes are {supported}")
+    supported = ", ".join(cls.__name__ for cls in EQUIVALENTS)
+    raise TypeError(f"cannot convert {name}{cause}; convert takes torch.optim's {supported}")

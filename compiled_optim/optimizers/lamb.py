@@ -5,11 +5,12 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules.lamb import lamb
 from ..runtime import Group, SparseSupport
-from .rule_optimizer import Extras, Number, RuleOptimizer
+from .built_in import BuiltIn, caution_option
+from .rule_optimizer import Extras, Number
 from .validation import check_choice, check_pair
 
 
-class _LambFamily(RuleOptimizer):
+class _LambFamily(BuiltIn):
     _optional_keys = ("clamp_value", "weight_norm", "adam_norm", "trust_ratio")
 
     @classmethod
@@ -32,6 +33,7 @@ class Lamb(_LambFamily):
         p ← p − lr·u·min(‖p‖, clamp_value) / ‖u‖
 
     `adam=True` drops the ratio of norms, and `debias=True` adds Adam's bias correction.
+    `caution` keeps only the elements of m that agree with their gradient (arXiv:2411.16085).
     """
 
     def __init__(
@@ -44,10 +46,12 @@ class Lamb(_LambFamily):
         clamp_value: Number = 10,
         adam: bool = False,
         debias: bool = False,
+        *,
+        caution: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         defaults = _defaults(lr, check_pair(betas), eps, weight_decay, clamp_value, adam, debias)
-        super().__init__(params, lamb, defaults, **extras)
+        super().__init__(params, lamb, defaults | caution_option(caution), **extras)
 
 
 class SparseLamb(_LambFamily):

@@ -1,13 +1,15 @@
 from typing import Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from ..rules.sgd import sgd
 from ..runtime import Group, SparseSupport, is_zero
-from .rule_optimizer import Extras, Number, RuleOptimizer
+from .built_in import BuiltIn
+from .rule_optimizer import Extras, Number
 
 
-class SGD(RuleOptimizer):
+class SGD(BuiltIn, torch.optim.SGD):
     """torch.optim.SGD, with the keywords of `RuleOptimizer`.
 
         g ← g + weight_decay·p

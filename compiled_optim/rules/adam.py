@@ -3,22 +3,16 @@
 import torch
 from torch import Tensor
 
-from .common import average, decayed, descent_gradient
+from .common import cautious, moments, weight_and_gradient
 from .step import Step
 
 
 def adam(x: Step) -> Tensor:
-    lr, (beta1, beta2), decay = x.hyper("lr"), x.hyper("betas"), x.hyper("weight_decay")
-    p, g, t = x.weight, descent_gradient(x), x.count()
+    lr, (beta1, beta2), t = x.hyper("lr"), x.hyper("betas"), x.count()
+    p, g = weight_and_gradient(x)
 
-    if x.option("decoupled_weight_decay"):
-        p = p * (1 - lr * decay)
-    else:
-        g = decayed(g, p, decay)
-
-    m = average(x.state("exp_avg"), g, beta1)
-    v = average(x.state("exp_avg_sq"), g * g, beta2)
-    x.store(exp_avg=m, exp_avg_sq=v)
+    m, v = moments(x, g)
+    m = cautious(x, m, g)
     if x.option("amsgrad"):
         v = torch.maximum(x.state("max_exp_avg_sq"), v)
         x.store(max_exp_avg_sq=v)

@@ -15,9 +15,34 @@ def decayed(g: Tensor, p: Tensor, decay: Tensor) -> Tensor:
     return g + decay * torch.where(decay == 0, 0.0, p)
 
 
+def weight_and_gradient(x: Step) -> tuple[Tensor, Tensor]:
+    """Both after decay, which `decoupled_weight_decay` applies to the weight, not the gradient."""
+    p, g, decay = x.weight, descent_gradient(x), x.hyper("weight_decay")
+    if x.option("decoupled_weight_decay", False):
+        return p * (1 - x.hyper("lr") * decay), g
+    return p, decayed(g, p, decay)
+
+
 def average(old: Tensor, new: Tensor, beta: Tensor) -> Tensor:
     """One update of an exponential moving average."""
     return beta * old + (1 - beta) * new
+
+
+def moments(x: Step, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Advance and store Adam's averages of `g` and of its square."""
+    beta1, beta2 = x.hyper("betas")
+    m = average(x.state("exp_avg"), g, beta1)
+    v = average(x.state("exp_avg_sq"), g * g, beta2)
+    x.store(exp_avg=m, exp_avg_sq=v)
+    return m, v
+
+
+def cautious(x: Step, update: Tensor, g: Tensor) -> Tensor:
+    """With `caution`, only what agrees with `g`, scaled up (Liang et al., arXiv:2411.16085)."""
+    if not x.option("caution", False):
+        return update
+    agrees = torch.where(update * g > 0, torch.ones_like(g), 0.0)
+    return update * agrees * (1 / x.mean(agrees).clamp(min=1e-3))
 
 
 def ratio_or_one(top: Tensor, bottom: Tensor) -> Tensor:

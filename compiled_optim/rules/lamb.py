@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common import average, decayed, ratio_or_one
+from .common import average, cautious, decayed, ratio_or_one
 from .step import Step
 
 
@@ -19,7 +19,7 @@ def lamb(x: Step) -> Tensor:
         idle = x.sum(g.abs(), per="row") == 0
         m = torch.where(idle, old_m if freeze else 0.0, m)
         v = torch.where(idle, old_v if freeze else 0.0, v)
-    u = decayed(m / (v.sqrt() + x.hyper("eps")), p, x.hyper("weight_decay"))
+    u = decayed(cautious(x, m, g) / (v.sqrt() + x.hyper("eps")), p, x.hyper("weight_decay"))
 
     def norm(value: Tensor) -> Tensor:
         return x.norm(torch.where(idle, 0.0, value) if freeze else value)

@@ -40,6 +40,12 @@ def test_state_dict_has_the_form_of_torch(config):
     ours, theirs = forms
     assert ours.keys() == theirs.keys()
     assert ours["param_groups"][0].items() >= theirs["param_groups"][0].items()
+    ours = through_file(ours)
+    for entry in ours["state"].values():
+        # Rates, which torch keeps in float32.
+        entry.update(
+            {key: entry[key].float() for key in ("mu_product", "eta", "mu") if key in entry}
+        )
     torch.testing.assert_close(ours["state"], theirs["state"])
 
 

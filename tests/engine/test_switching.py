@@ -23,8 +23,7 @@ def test_converting_keeps_groups_state_hooks_and_scheduler(config, device, at):
         params = mixed_params(device)
         opt = config.build_torch(config.groups(params))
         opt.register_step_post_hook(lambda optimizer, *_: calls.append(optimizer))
-        cycles = config.optimizer != "Adagrad"
-        scheduler = OneCycleLR(opt, [0.05, 0.02], total_steps=9, cycle_momentum=cycles)
+        scheduler = OneCycleLR(opt, [0.05, 0.02], total_steps=9, cycle_momentum=config.has_momentum)
         for step in range(5):
             if converts and step == at:
                 opt = co.convert(opt, compile=False)
@@ -73,7 +72,7 @@ def test_a_subclass_that_only_sets_defaults_converts():
     assert type(opt) is co.AdamW and opt.defaults["lr"] == 0.25
 
 
-@pytest.mark.parametrize("build", [torch.optim.RMSprop, OwnStep, patched, co.AdamW])
+@pytest.mark.parametrize("build", [torch.optim.LBFGS, OwnStep, patched, co.AdamW])
 def test_other_classes_are_refused_with_the_supported_ones(build):
     opt = build(make_params())
     with pytest.raises(TypeError, match=rf"{type(opt).__name__}.*SGD.*Adam,.*AdamW.*Adagrad"):

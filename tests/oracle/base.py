@@ -12,8 +12,9 @@ def norm(x):
 class Loop(torch.optim.Optimizer):
     """Inherits only the bookkeeping of groups and state, so that schedulers accept it."""
 
-    def __init__(self, params, defaults, max_grad_norm=None, skip_nonfinite=False):
-        super().__init__(params, defaults)
+    def __init__(self, params, defaults, max_grad_norm=None, skip_nonfinite=False, **options):
+        assert options.keys() <= defaults.keys(), options
+        super().__init__(params, defaults | options)
         self.max_grad_norm = max_grad_norm
         self.skip_nonfinite = skip_nonfinite
         self.grad_norm = None
@@ -66,3 +67,10 @@ def average(state, key, beta, value):
     """Advance an exponential moving average that starts at zero."""
     state[key] = beta * state.get(key, 0.0) + (1 - beta) * value
     return state[key]
+
+
+def with_caution(update, g, group):
+    if not group.get("caution"):
+        return update
+    mask = update.sign() * g.sign() > 0
+    return update * mask / max(int(mask.sum()) / max(1, mask.numel()), 1e-3)

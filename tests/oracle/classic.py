@@ -2,7 +2,7 @@
 
 import torch
 
-from .base import Loop, average, count
+from .base import Loop, average, count, with_caution
 
 
 class SGD(Loop):
@@ -61,6 +61,7 @@ class Adam(Loop):
             amsgrad=amsgrad,
             maximize=maximize,
             decoupled_weight_decay=decoupled_weight_decay,
+            caution=False,
         )
         super().__init__(params, defaults, **extras)
 
@@ -77,7 +78,7 @@ class Adam(Loop):
         v = average(state, "exp_avg_sq", beta2, g * g)
         if group["amsgrad"]:
             v = state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", v), v)
-        m_hat, v_hat = m / (1 - beta1**t), v / (1 - beta2**t)
+        m_hat, v_hat = with_caution(m, g, group) / (1 - beta1**t), v / (1 - beta2**t)
         return p - group["lr"] * m_hat / (v_hat.sqrt() + group["eps"])
 
 

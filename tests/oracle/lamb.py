@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .base import Loop, average, count, norm
+from .base import Loop, average, count, norm, with_caution
 
 
 def active_elements(g):
@@ -39,6 +39,7 @@ class SparseLamb(Loop):
             debias=debias,
             sparse=sparse,
             idle_rows=idle_rows,
+            caution=False,
         )
         super().__init__(params, defaults, **extras)
 
@@ -53,7 +54,7 @@ class SparseLamb(Loop):
             when_idle = state.get(key, 0.0) if freeze else 0.0
             state[key] = torch.where(active, average(state, key, beta, value), when_idle)
         u = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["eps"])
-        u = u + group["weight_decay"] * p
+        u = with_caution(u, g, group) + group["weight_decay"] * p
 
         measured = active if freeze else everywhere
         w = state["weight_norm"] = min(norm(p[measured]), group["clamp_value"])

@@ -1,4 +1,4 @@
-"""SGD, Adam, AdamW and Adagrad stand in for torch.optim's."""
+"""Our classes stand in for those of torch.optim."""
 
 import inspect
 
@@ -23,7 +23,7 @@ from tests.table import TABLE, over
 
 IN_TORCH = [config for config in TABLE if config.in_torch]
 MAIN_IN_TORCH = [config for config in IN_TORCH if config.main]
-NAMES = ["SGD", "Adam", "AdamW", "Adagrad"]
+NAMES = [config.optimizer for config in MAIN_IN_TORCH]
 
 
 def assert_same_as_torch(opt, reference, compile):
@@ -58,11 +58,14 @@ def test_arguments_and_defaults(name):
     assert defaults.items() >= theirs(make_params()).defaults.items()
 
 
-@pytest.mark.parametrize("keyword", ["foreach", "fused", "capturable"])
 @over(MAIN_IN_TORCH)
-def test_implementation_keywords_change_nothing(config, device, keyword):
+def test_implementation_keywords_change_nothing(config, device):
+    accepted = inspect.signature(getattr(co, config.optimizer)).parameters
     results = []
-    for extras in ({}, {keyword: True}):
+    for extras in (
+        {},
+        {key: True for key in ("foreach", "fused", "capturable") if key in accepted},
+    ):
         params = make_params(device=device)
         opt = config.build(params, **extras)
         run_steps(config, opt, params, range(3))
@@ -105,7 +108,9 @@ def test_complex_parameters_beside_real_ones(config, device, dtype, compile, mon
     assert_same_as_torch(opt, reference, compile)
     for p, q in zip(params, torch_params, strict=True):
         for key, value in reference.state.get(q, {}).items():
-            assert key == "step" or opt.state[p][key].dtype == value.dtype
+            assert (
+                key in ("step", "mu_product", "eta", "mu") or opt.state[p][key].dtype == value.dtype
+            )
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")

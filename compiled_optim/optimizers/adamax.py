@@ -1,0 +1,46 @@
+from typing import Unpack
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from ..rules.adamax import adamax
+from .built_in import BuiltIn
+from .rule_optimizer import Extras, Number
+from .validation import check_pair
+
+
+class Adamax(BuiltIn, torch.optim.Adamax):
+    """torch.optim.Adamax (arXiv:1412.6980), with the keywords of `RuleOptimizer`.
+
+        m ← β₁·m + (1−β₁)·g        u ← max(β₂·u, |g| + eps)        p ← p − lr·m/(1−β₁ᵗ) / u
+
+    `foreach` and `capturable` change nothing.
+    """
+
+    _allow_complex = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 2e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=check_pair(betas),
+            eps=eps,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            capturable=capturable,
+        )
+        super().__init__(params, adamax, defaults, **extras)

@@ -1,0 +1,44 @@
+from typing import ClassVar, Unpack
+
+from torch.optim.optimizer import ParamsT
+
+from ..rules.lion import lion
+from .built_in import BuiltIn, caution_option
+from .rule_optimizer import Extras, Number
+from .validation import ANY, NON_NEGATIVE, POSITIVE, ZERO_TO_ONE, Ranges, check_pair
+
+
+class Lion(BuiltIn):
+    """Lion (arXiv:2302.06675) as in lion-pytorch, with the keywords of `RuleOptimizer`.
+
+        p ← p·(1 − lr·weight_decay) − lr·sign(β₁·m + (1−β₁)·g)        m ← β₂·m + (1−β₂)·g
+
+    `decoupled_weight_decay` divides the decay by the constructor's lr. `caution` moves only the
+    elements whose update agrees with their gradient. `use_triton` changes nothing.
+    """
+
+    _optional_keys = ("init_lr",)
+    _ranges: ClassVar[Ranges] = {"betas": ZERO_TO_ONE, "weight_decay": ANY}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-4,
+        betas: tuple[Number, Number] = (0.9, 0.99),
+        weight_decay: Number = 0.0,
+        use_triton: bool = False,
+        decoupled_weight_decay: bool = False,
+        *,
+        caution: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        (POSITIVE if decoupled_weight_decay else NON_NEGATIVE).check("lr", lr, read=True)
+        defaults = dict(
+            lr=lr,
+            betas=check_pair(betas),
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            init_lr=float(lr),
+            **caution_option(caution),
+        )
+        super().__init__(params, lion, defaults, **extras)
