@@ -6,20 +6,25 @@ import os
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from compiled_optim.bench.errors import BenchError, require_known
 from compiled_optim.bench.machine import describe_machine, find_device, installed_versions
+from compiled_optim.bench.report import format_figure
 from compiled_optim.bench.rules import find_rule
+from compiled_optim.bench.timing import measure
 from perf import peers, results
-from perf.case import Case
+from perf.case import Case, Row, bandwidth_probe
 from perf.suites import SUITES
 
 RESULTS = Path(__file__).parent / "results"
-PEERS = {"cpu": ("timm", "pytorch_optimizer", "heavyball"), "cuda": ("timm",)}
+_EVERYWHERE = ("timm", "lion_pytorch", "schedulefree", "prodigyopt", "torchao", "bitsandbytes")
+PEERS = {"cpu": (*_EVERYWHERE, "pytorch_optimizer", "heavyball"), "cuda": _EVERYWHERE}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=1.0, help="to time a case for, in 5 rounds at least")
     add("--out", type=Path, help="the folder to merge results into (default: perf/results)")
     add("--no-save", action="store_true", help="only print")
+    add("--build", action="store_true", help="only build the kernels, ours and the peers'")
     add("--render", action="store_true", help="only rewrite the tables and chart from the JSON")
     return parser
 
@@ -53,7 +59,7 @@ def _plan(args: argparse.Namespace, device: torch.device) -> list[tuple[str, Cas
         require_known("set", name, known_sets)
     rules = [find_rule(name).name for name in args.rules or ()]
     plan = [
-        (name, Case(rule, set_name, str(device), args.seconds))
+        (name, Case(rule, set_name, str(device), args.seconds, args.build))
         for name in names
         for rule in valid[name].rules
         if not rules or rule in rules
@@ -62,8 +68,27 @@ def _plan(args: argparse.Namespace, device: torch.device) -> list[tuple[str, Cas
     ]
     if not plan:
         raise BenchError("none of these suites has a case with those rules and sets")
+    if args.build:
+        plan = [(name, case) for name, case in plan if valid[name].rehearsed]
     peers.require({p for name, _ in plan for p in valid[name].packages if p in PEERS[device.type]})
     return plan
+
+
+def _order_kernels(plan: list[tuple[str, Case]]) -> list[object]:
+    """While these optimizers live, the worker builds their kernels, several at a time."""
+    cases = {case.rule_name: replace(case, set="32x32,32") for _, case in plan}
+    return [case.rule.optimizer(case.workload.parameters()) for case in cases.values()]
+
+
+def _with_bandwidth(rows: list[Row], case: Case) -> list[Row]:
+    """A large step takes as long as its memory traffic. A shared host's bandwidth can halve
+    between two cases, so their times compare only through it."""
+    if case.set not in ("resnet50", "gpt2") or not any(row.times for row in rows):
+        return rows
+    probe = bandwidth_probe(case.device)
+    rate = probe.bytes_per_second(measure(probe.contenders, case.device, seconds=0, warmup=0))
+    note = f"; bandwidth afterwards {format_figure(rate / 1e9)} GB/s"
+    return [replace(row, detail=row.detail + note) if row.times else row for row in rows]
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -81,10 +106,12 @@ def _run(args: argparse.Namespace) -> int:
         machine["compilation"] = "off"
         args.no_save |= args.out is None
     failed, missed, start = [], 0, time.perf_counter()
+    spent, _ordered = Counter(), _order_kernels(plan) if args.build else []
     while plan:
         suite, case = plan.pop(0)  # a finished case must not keep its memory
         label = f"{suite}: {case.rule_name} on {case.set}"
         print(f"[{time.perf_counter() - start:3.0f} s, {len(plan)} more] {label}", flush=True)
+        began = time.perf_counter()
         gc.collect()
         try:
             rows = list(SUITES[suite].run(case))
@@ -95,6 +122,11 @@ def _run(args: argparse.Namespace) -> int:
                 traceback.print_exc()
             failed.append(label)
             continue
+        finally:
+            spent[suite] += time.perf_counter() - began
+        if args.build:
+            continue
+        rows = _with_bandwidth(rows, case)
         for row in rows:
             verdict = f" (target {row.target}: {row.verdict})" if row.targets else ""
             print(f"    {row.measure}: {row.show(row.value)}{verdict}\n        {row.detail}")
@@ -102,7 +134,9 @@ def _run(args: argparse.Namespace) -> int:
         if not args.no_save:
             results.save(folder, machine, suite, case, rows)
             results.render(folder)
-    print(f"{missed} targets missed in {time.perf_counter() - start:.0f} s")
+    print(", ".join(f"{suite} {seconds:.0f} s" for suite, seconds in spent.items()))
+    outcome = "built" if args.build else f"{missed} targets missed"
+    print(f"{outcome} in {time.perf_counter() - start:.0f} s")
     for label in failed:
         print(f"failed: {label}", file=sys.stderr)
     return 1 if failed else 0

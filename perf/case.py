@@ -1,8 +1,8 @@
 """What a suite is given and what it gives back."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -14,7 +14,10 @@ from compiled_optim.bench.shapes import SHAPE_SETS, Workload, parse_shapes, shap
 from compiled_optim.bench.timing import Contender, Timing, measure
 
 USUAL_SETS = ("small", "resnet50", "gpt2")
+# Muon's share of the nanogpt set: the matrices of its blocks.
+NAMED_SHAPES = {"nanogpt-hidden": "4*128x384,4*128x128,4*128x512,4*512x128"}
 Timings = Mapping[str, Timing]
+bandwidth_probe = cache(Bandwidth)
 
 
 @dataclass(frozen=True)
@@ -70,14 +73,27 @@ def speedup(
     return timed_row(f"speed-up over {against}", best / shown[ours].median, "x", shown, **fields)
 
 
+def _specs(name: str) -> list[Tensor]:
+    return shape_set(name) if name in SHAPE_SETS else parse_shapes(NAMED_SHAPES.get(name, name))
+
+
+@cache
+def _workload(name: str, device: torch.device) -> Workload:
+    return Workload(_specs(name), device)
+
+
 @dataclass(frozen=True)
 class Case:
-    """One rule on one set, which is a name or a list of shapes."""
+    """One rule on one set, which is a name or a list of shapes.
+
+    A `rehearsal` steps once whatever compiles, so that it is built. Its figures mean nothing.
+    """
 
     rule_name: str
     set: str
     device_name: str = "cpu"
     seconds: float = 1.0
+    rehearsal: bool = False
 
     @property
     def rule(self) -> Rule:
@@ -89,28 +105,40 @@ class Case:
 
     @cached_property
     def specs(self) -> list[Tensor]:
-        return shape_set(self.set) if self.set in SHAPE_SETS else parse_shapes(self.set)
+        return _specs(self.set)
 
-    @cached_property
+    @property
     def workload(self) -> Workload:
-        return Workload(self.specs, self.device)
+        return _workload(self.set, self.device)
+
+    def longer(self, factor: float) -> "Case":
+        return replace(self, seconds=factor * self.seconds)
 
     def contender(self, build: Callable[..., Contender], **keywords) -> Contender:
         """Call `build(params, workload)` with parameters of its own."""
         return build(self.workload.parameters(), self.workload, **keywords)
 
     def measure(self, contenders: Mapping[str, Contender]) -> dict[str, Timing]:
-        return measure(contenders, self.device, seconds=self.seconds, warmup=1)
+        if self.rehearsal:
+            return measure(contenders, self.device, min_rounds=1, max_rounds=1, warmup=0)
+        return measure(contenders, self.device, seconds=self.seconds, warmup=self.rule.warmup)
 
     def measure_with_floor(
-        self, contenders: Mapping[str, Contender], target: float | None, ours: str = "ours"
+        self,
+        contenders: Mapping[str, Contender],
+        target: float | None,
+        ours: str = "ours",
+        rule: Rule | None = None,
     ) -> tuple[dict[str, Timing], list[Row]]:
         """Also the share of the bandwidth floor, on the one set that no cache can hold."""
         if self.set != "gpt2":
             return self.measure(contenders), []
-        bandwidth = Bandwidth(self.device)
+        bandwidth = bandwidth_probe(self.device)
         timings = self.measure({**contenders, **bandwidth.contenders})
-        rate, floor = bandwidth.bytes_per_second(timings), self.rule.floor_bytes(self.specs)
+        rate, floor = (
+            bandwidth.bytes_per_second(timings),
+            (rule or self.rule).floor_bytes(self.specs),
+        )
         row = Row(
             "share of the bandwidth floor",
             100 * floor / rate / timings[ours].median,
@@ -136,6 +164,8 @@ class Suite:
     devices: tuple[str, ...] = ("cpu", "cuda")
     packages: tuple[str, ...] = ()
     more_sets: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by rule
+    # False where `--build` has nothing to gain: other suites have its kernels, or it starts cold.
+    rehearsed: bool = True
 
     def sets_of(self, rule: str) -> tuple[str, ...]:
         return self.sets + self.more_sets.get(rule, ())

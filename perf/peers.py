@@ -30,7 +30,8 @@ def _timm_class(name: str) -> type[torch.optim.Optimizer]:
         package = types.ModuleType("timm_optim")
         package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
         sys.modules["timm_optim"] = package
-    return getattr(importlib.import_module(f"timm_optim.{name.lower()}"), name)
+    module = importlib.import_module(f"timm_optim.{name.lower()}")
+    return getattr(module, "AdamWLegacy" if name == "AdamW" else name)
 
 
 def _both_forms(name: str, factory: Factory) -> dict[str, Factory]:
@@ -48,6 +49,8 @@ def timm_peers(rule: Rule) -> dict[str, Factory]:
     if rule.name == "Lamb":
         options = rule.options | {"bias_correction": False, "max_grad_norm": None}
         return _both_forms("timm", partial(_timm_class("Lamb"), **options))
+    if rule.name in ("AdamW", "Lion"):
+        return _both_forms("timm", partial(_timm_class(rule.name), **rule.options))
     return _both_forms(
         "timm", partial(_timm_class("Lars"), **_lars_options(rule), trust_coeff=0.02)
     )
@@ -77,6 +80,13 @@ def heavyball_adamw(rule: Rule) -> Factory:
     import heavyball
 
     return partial(heavyball.AdamW, **rule.options, betas=(0.9, 0.999))
+
+
+def adamw_8_bit(rule: Rule) -> dict[str, Factory]:
+    def construct(package: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
+        return importlib.import_module(f"{package}.optim").AdamW8bit(params, **rule.options)
+
+    return {package: partial(construct, package) for package in ("torchao", "bitsandbytes")}
 
 
 def torch_compiled_step(rule: Rule, params: list[torch.Tensor]) -> Callable[[], object]:

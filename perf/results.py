@@ -40,6 +40,12 @@ def _rows(document: dict, suite: str) -> list[tuple[str, str, Row]]:
 
 def render(folder: Path) -> None:
     parts, panels = ["# Results", "Written by `python -m perf`.", "![Speed-ups](chart.svg)"], {}
+    parts.append(
+        "Times compare only within a row, whose contenders took turns. Between rows a shared "
+        "host's memory bandwidth can change twofold, and the time of every large step with it."
+    )
+    if (folder / "convergence.md").exists():
+        parts.append("[Training with 16-bit and 8-bit state](convergence.md) has its own page.")
     for kind in ("cpu", "cuda"):
         if not (file := folder / f"{kind}.json").exists():
             continue

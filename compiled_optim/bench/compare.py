@@ -1,4 +1,4 @@
-"""One rule on one set of shapes: our paths beside torch's own optimizers."""
+"""One rule on one set of shapes: our paths beside the optimizer that they reproduce."""
 
 import math
 import time
@@ -15,9 +15,10 @@ from compiled_optim.bench import memory
 from compiled_optim.bench.bandwidth import PROBE_BYTES, Bandwidth
 from compiled_optim.bench.errors import BenchError
 from compiled_optim.bench.graphs import replaying
+from compiled_optim.bench.references import PACKAGES, Factory, references
 from compiled_optim.bench.rules import IN_BACKWARD, Rule
 from compiled_optim.bench.shapes import Workload, byte_count, element_count
-from compiled_optim.bench.timing import Contender, measure, stepping, synchronize
+from compiled_optim.bench.timing import Contender, measure, synchronize
 
 PATHS = ("compiled", "eager", "captured", "torch")
 COMPILED_PATHS = ("compiled", "captured")
@@ -48,12 +49,13 @@ class Comparison:
     results: list[Result]
 
 
-def torch_builder(rule: Rule, *, captured: bool = False, **keywords: bool) -> Builder:
-    def build(params: Sequence[Tensor], workload: Workload) -> Contender:
-        optimizer = getattr(torch.optim, rule.name)(params, **rule.options, **keywords)
-        return (replaying if captured else stepping)(optimizer.step, params, workload)
+def reference_builder(rule: Rule, factory: Factory) -> Builder:
+    return lambda params, workload: rule.stepping(factory(params).step, params, workload)
 
-    return build
+
+def captured_torch_builder(rule: Rule) -> Builder:
+    make = partial(getattr(torch.optim, rule.name), **rule.options, fused=True, capturable=True)
+    return lambda params, workload: replaying(make(params).step, params, workload)
 
 
 def builders(rule: Rule, paths: Collection[str], device: torch.device) -> dict[str, Builder]:
@@ -64,18 +66,15 @@ def builders(rule: Rule, paths: Collection[str], device: torch.device) -> dict[s
         found["compiled"] = partial(rule.contender, compile=True)
     if "eager" in paths:
         found["eager"] = partial(rule.contender, compile=False)
-    if "captured" in paths and on_cuda and rule.name not in IN_BACKWARD:
+    if "captured" in paths and on_cuda and rule.name not in (*IN_BACKWARD, "SparseAdam"):
         found["captured"] = lambda params, workload: replaying(
             rule.step(params, compile=True), params, workload
         )
-    if "torch" in paths and hasattr(torch.optim, rule.name):
-        found["torch"] = torch_builder(rule)
-        if not (on_cuda and rule.name == "Adagrad"):
-            found["torch fused"] = torch_builder(rule, fused=True)
+    if "torch" in paths:
+        for name, factory in references(rule, device).items():
+            found[name] = reference_builder(rule, factory)
         if "captured" in found and rule.name in ("Adam", "AdamW"):
-            found["torch captured"] = torch_builder(
-                rule, captured=True, fused=True, capturable=True
-            )
+            found["torch captured"] = captured_torch_builder(rule)
     return found
 
 
@@ -115,7 +114,12 @@ class Bench:
         """Refuse, before anything is allocated, a comparison that cannot run."""
         found = builders(rule, self.paths, self.device)
         if not found:
-            raise BenchError(f"{rule.name} has no {' or '.join(self.paths)} path on {self.device}")
+            problem = f"{rule.name} has no {' or '.join(self.paths)} path on {self.device}"
+            if "torch" in self.paths and rule.name in PACKAGES:
+                problem += f": its reference, {PACKAGES[rule.name]}, is not installed"
+            raise BenchError(problem)
+        if not specs:
+            raise BenchError(f"{rule.name} is measured on matrices, and {set_name} has none")
         # Each path has weights and state. Gradients, their template and temporaries come on top.
         copies = len(found) * (1 + rule.state_tensors) + sum("captured" in n for n in found) + 5
         needed = copies * byte_count(specs) + 2 * PROBE_BYTES[self.device.type]
@@ -137,7 +141,7 @@ class Bench:
             contenders | bandwidth.contenders,
             self.device,
             seconds=self.seconds,
-            warmup=1,
+            warmup=rule.warmup,
             progress=lambda fraction: status(f"timing, {fraction:.0%}"),
         )
         rate, floor = bandwidth.bytes_per_second(timings), rule.floor_bytes(specs)

@@ -11,9 +11,19 @@ import compiled_optim as co
 from compiled_optim.bench.backward import backward_stepping
 from compiled_optim.bench.errors import require_known
 from compiled_optim.bench.shapes import Workload, byte_count
+from compiled_optim.bench.sparse import listed_rows, sparse_stepping
 from compiled_optim.bench.timing import Action, Contender, stepping
 
 IN_BACKWARD = ("OverlapSGD", "Adalite")
+# torch's Muon takes nothing else, and only tables get sparse gradients.
+MATRICES_ONLY = ("Muon", "SparseAdam")
+
+
+def for_training(optimizer: Any) -> Any:
+    """A schedule-free optimizer steps only in its training mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 @dataclass(frozen=True)
@@ -26,8 +36,16 @@ class Rule:
     state_tensors: int
     transfers: int
     reason: str
+    # The first steps, which differ from all later ones and are not timed.
+    warmup: int = 1
+
+    def select(self, specs: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors of a model that this rule is measured on."""
+        return [spec for spec in specs if spec.dim() == 2 or self.name not in MATRICES_ONLY]
 
     def floor_bytes(self, specs: Sequence[Tensor]) -> int:
+        if self.name == "SparseAdam":
+            specs = [spec[: listed_rows(spec)] for spec in specs]
         total = self.transfers * byte_count(specs)
         if self.name == "Adalite":
             total += 3 * byte_count(spec for spec in specs if spec.dim() != 2)
@@ -43,7 +61,13 @@ class Rule:
             optimizer = getattr(co, self.name)(nn.ParameterList(params), **options)
             optimizer.init()
             return optimizer
-        return getattr(co, self.name)(params, **options)
+        if self.name == "Muon":
+            groups = [
+                {"params": [p for p in params if (p.dim() >= 2) == use_muon], "use_muon": use_muon}
+                for use_muon in (True, False)
+            ]
+            return co.Muon([group for group in groups if group["params"]], **options)
+        return for_training(getattr(co, self.name)(params, **options))
 
     def step(self, params: Sequence[Tensor], **keywords: Any) -> Action:
         """The whole step of a new optimizer, for a rule that steps after backward."""
@@ -56,7 +80,11 @@ class Rule:
     def contender(self, params: Sequence[Tensor], workload: Workload, **keywords: Any) -> Contender:
         if self.name in IN_BACKWARD:
             return backward_stepping(self.optimizer(params, **keywords).step, params, workload)
-        return stepping(self.step(params, **keywords), params, workload)
+        return self.stepping(self.step(params, **keywords), params, workload)
+
+    def stepping(self, step: Action, params: Sequence[Tensor], workload: Workload) -> Contender:
+        """Anyone's `step`, on the kind of gradients that this rule takes."""
+        return (sparse_stepping if self.name == "SparseAdam" else stepping)(step, params, workload)
 
 
 _DECAYED = {"lr": 1e-3, "weight_decay": 0.01}
@@ -83,6 +111,27 @@ _TABLE = (
         1,
         5,
         "read p g for all sums; then read p g, write p (3 more for v, except in a matrix)",
+    ),
+    Rule("RMSprop", {"lr": 1e-3}, 1, 5, "read p g v, write p v"),
+    Rule("RAdam", {"lr": 1e-3}, 2, 7, "as Adam, from its sixth step", warmup=6),
+    Rule("NAdam", {"lr": 1e-3}, 2, 7, "as Adam"),
+    Rule("Adamax", {"lr": 1e-3}, 2, 7, "as Adam"),
+    Rule("Adadelta", {"lr": 1.0}, 2, 7, "read p g and two averages, write p and both"),
+    Rule("ASGD", {"lr": 1e-3, "t0": 0.0}, 1, 5, "read p g and the average, write p and it", 3),
+    Rule("Rprop", {"lr": 1e-3}, 2, 7, "read p g, the last g and the step size; write all but g"),
+    # The row and column factors of a 1 x 1 convolution are each as large as it is.
+    Rule("Adafactor", {"lr": 1e-2}, 2, 6, "read p g for sums; then g for ‖u‖; then p g, write p"),
+    Rule("SparseAdam", {"lr": 1e-3}, 2, 7, "as Adam, in the rows that the gradient lists"),
+    Rule("Muon", _DECAYED, 1, 5, "as SGD; its matrix products take far longer than that"),
+    Rule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
+    Rule("AdamWScheduleFree", _DECAYED, 2, 7, "read p g z v, write p z v"),
+    # The gradients never change, so without a limit its step size would overflow.
+    Rule(
+        "Prodigy",
+        {"lr": 1.0, "growth_rate": 1.001},
+        4,
+        12,
+        "read p g p₀ s, write s for the step size; then as Adam",
     ),
 )
 RULES = {rule.name: rule for rule in _TABLE}

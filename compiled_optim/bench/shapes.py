@@ -105,11 +105,11 @@ class Workload:
         templates = {dtype: noise.to(dtype) for dtype in {spec.dtype for spec in specs}}
         # The offset of one element keeps a gradient from being parallel to its weight.
         self._weights = [templates[s.dtype].as_strided(s.shape, s.stride(), 1) for s in specs]
-        self._gradients = [templates[s.dtype].as_strided(s.shape, s.stride(), 0) for s in specs]
+        self.gradients = [templates[s.dtype].as_strided(s.shape, s.stride(), 0) for s in specs]
         # New CPU pages cost several steps' time to touch, so large gradients reuse theirs.
         self._recycled = [
             gradient.clone() if device.type == "cpu" and gradient.numel() >= 1 << 16 else None
-            for gradient in self._gradients
+            for gradient in self.gradients
         ]
         self.recycled_bytes = byte_count(kept for kept in self._recycled if kept is not None)
 
@@ -118,12 +118,12 @@ class Workload:
 
     def give_gradients(self, params: Sequence[Tensor]) -> None:
         """New, just written tensors, as backward leaves them after `zero_grad()`."""
-        for param, gradient, memory in zip(params, self._gradients, self._recycled, strict=True):
+        for param, gradient, memory in zip(params, self.gradients, self._recycled, strict=True):
             param.grad = gradient.clone() if memory is None else memory.detach().copy_(gradient)
 
     def refill_gradients(self, params: Sequence[Tensor]) -> None:
         """New values at the old addresses, which is what a captured graph reads."""
-        for param, gradient in zip(params, self._gradients, strict=True):
+        for param, gradient in zip(params, self.gradients, strict=True):
             assert param.grad is not None
             param.grad.copy_(gradient)
 

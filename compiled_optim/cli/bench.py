@@ -1,4 +1,4 @@
-"""`compiled-optim bench`: our paths beside torch's optimizers, on shape sets or a user's model."""
+"""`compiled-optim bench`: our paths beside their references, on shape sets or a user's model."""
 
 import argparse
 import math
@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=PATHS,
         metavar="PATH",
-        help=f"any of {', '.join(PATHS)} (default: all; captured needs CUDA)",
+        help=f"any of {', '.join(PATHS)} (default: all; captured needs CUDA; torch is the rule's "
+        "reference, also from another package if that is installed)",
     )
     add_device_option(parser)
     add("--dtype", choices=DTYPES, help="of the weights (default: float32, or the model's own)")
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     bench = Bench(find_device(args.device), args.paths, args.seconds)
     rules = [find_rule(name) for name in args.rules]
     sets = _chosen_sets(args)
-    cases = [(rule, name, specs) for rule in rules for name, specs in sets.items()]
+    cases = [(rule, name, rule.select(specs)) for rule in rules for name, specs in sets.items()]
     for case in cases:
         bench.check(*case)
 

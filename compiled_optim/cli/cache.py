@@ -140,8 +140,7 @@ def _optimizers(
 ) -> Iterator[Any]:
     """With the class's defaults and with bench's options, each with and without weight decay."""
     variants: list[dict[str, Any]] = [{"lr": 1e-3}, rule.options]
-    if "weight_decay" in rule.options:
-        variants += [own | {"weight_decay": decay} for own in variants for decay in (0.0, 0.01)]
+    variants += [own | {"weight_decay": decay} for own in variants for decay in (0.0, 0.01)]
     made, problem = 0, None
     for options in variants:
         params = [torch.nn.Parameter(torch.ones(s, dtype=dtype, device=device)) for s in SHAPES]
@@ -150,7 +149,7 @@ def _optimizers(
                 params, compile=True, **keywords
             )
             made += 1
-        except (TypeError, ValueError) as error:  # nesterov, say, suits only those with momentum
-            problem = error
+        except (TypeError, ValueError) as error:  # nesterov needs momentum; Rprop has no decay
+            problem = problem or error
     if not made:
         raise UsageError(f"{rule.name}: {problem}")

@@ -94,7 +94,7 @@ def print_results(
         table.columns[0].no_wrap, table.collapse_padding = True, console.is_terminal  # 80 columns
     for name, result in runs.items():
         speed = [timings[peers[name]].median / timings[name].median] if name in peers else []
-        compiled = getattr(result.optimizer, "compiled", None)
+        compiled = getattr(result.optimizers[0], "compiled", None)
         table.add_row(
             name,
             {True: "compiled", False: "eager", None: "ATen"}[compiled],

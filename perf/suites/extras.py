@@ -1,13 +1,16 @@
-"""Clipping, bf16 precisions, sparse rows and many tensors."""
+"""Clipping, bf16 precisions, the weight average, tracked norms, sparse rows and many tensors."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from compiled_optim.bench.shapes import Workload, drop_gradients
 from compiled_optim.bench.timing import Action, Contender, stepping
 from perf import peers
 from perf.case import Case, Row, Suite, speedup, timed_row
+
+EMA_DECAY = 0.999
 
 
 def clip_and_step(optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor]) -> Action:
@@ -35,9 +38,39 @@ def precision(case: Case) -> Iterator[Row]:
     }
     params = workload.parameters()
     fused = stepping(peers.torch_fused(case.rule)(params).step, params, workload)
-    timings = case.measure(ours | {"torch fused": fused})
+    timings = case.longer(3).measure(ours | {"torch fused": fused})
     for name in ours:
-        yield speedup(f"torch's fused bf16 step, as {name}", timings, ["torch fused"], name)
+        against = f"torch's fused bf16 step, as {name}"
+        targets = case.on_cpu(1.0) if name == "stochastic" else ()
+        yield speedup(against, timings, ["torch fused"], name, targets=targets)
+
+
+def step_and_average(optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor]) -> Action:
+    model = torch.nn.ParameterList(params)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(EMA_DECAY))
+
+    def step() -> None:
+        optimizer.step()
+        average.update_parameters(model)
+
+    return step
+
+
+def averaging(case: Case) -> Iterator[Row]:
+    params = case.workload.parameters()
+    theirs = step_and_average(peers.torch_fused(case.rule)(params), params)
+    ours = case.contender(case.rule.contender, ema_decay=EMA_DECAY)
+    contenders = {"ours": ours, "torch": stepping(theirs, params, case.workload)}
+    against = "torch's fused step and AveragedModel's update"
+    targets = case.on_cpu(1.1) if case.set == "gpt2" else ()
+    yield speedup(against, case.longer(3).measure(contenders), ["torch"], targets=targets)
+
+
+def norms(case: Case) -> Iterator[Row]:
+    tracked = case.contender(case.rule.contender, track_norms=True)
+    timings = case.measure({"tracked": tracked, "plain": case.contender(case.rule.contender)})
+    ratio = timings["tracked"].median / timings["plain"].median
+    yield timed_row("time over that of a step without", ratio, "x", timings)
 
 
 def sparse(case: Case) -> Iterator[Row]:
@@ -100,6 +133,8 @@ def scaling(case: Case) -> Iterator[Row]:
 
 
 CLIPPING = Suite("Clipping inside the step", clipping, rules=("AdamW",))
-PRECISION = Suite("bf16 weights", precision, ("AdamW",), ("resnet50",), ("small", "gpt2"))
+PRECISION = Suite("bf16 weights", precision, ("AdamW",), ("resnet50", "gpt2"), ("small",))
+AVERAGING = Suite("With ema_decay", averaging, ("AdamW",), ("nanogpt", "gpt2"), ("resnet50",))
+NORMS = Suite("With track_norms", norms, ("AdamW",), ("nanogpt", "gpt2"), ("small", "resnet50"))
 SPARSE = Suite("Sparse rows, frozen when idle", sparse, ("SparseLamb",), ("1000000x64",))
-SCALING = Suite("1,000 and 10,000 tensors", scaling, ("AdamW", "Lamb"), ("small",))
+SCALING = Suite("1,000 and 10,000 tensors", scaling, ("AdamW", "Lamb"), ("small",), rehearsed=False)

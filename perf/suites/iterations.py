@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
 
 from compiled_optim.bench.timing import Contender
 from perf.case import Case, Row, Suite, speedup
@@ -32,8 +31,7 @@ def run(case: Case) -> Iterator[Row]:
         if name == "torch fused" or name.endswith("foreach") == foreach
     }
     # Forward and backward vary by more than a step takes, so five rounds would only show noise.
-    longer = replace(case, seconds=40 * case.seconds)
-    timings = longer.measure({"ours": contender(case.rule.optimizer), **rivals})
+    timings = case.longer(40).measure({"ours": contender(case.rule.optimizer), **rivals})
     yield speedup(f"the fastest peer, {batch[:, 1:].numel()} tokens a batch", timings, rivals)
 
 
@@ -43,4 +41,5 @@ ITERATIONS = Suite(
     rules=("AdamW", "Lamb"),
     sets=tuple(SIZES),
     packages=("timm", "pytorch_optimizer"),
+    rehearsed=False,
 )

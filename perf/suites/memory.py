@@ -127,7 +127,13 @@ def gradients(case: Case) -> Iterator[Row]:
     yield Row("peak process memory", found["process"] / 1e9, "GB", detail=detail)
 
 
-MEMORY = Suite("Peak memory of the step", memory, ("AdamW", "Lamb"), ("gpt2",), ("resnet50",))
+MEMORY = Suite(
+    "Peak memory of the step", memory, ("AdamW", "Lamb"), ("gpt2",), ("resnet50",), rehearsed=False
+)
 GRADIENTS = Suite(
-    "Memory of a GPT that steps inside backward", gradients, (*IN_BACKWARD, "AdamW"), ("gpt2",)
+    "Memory of a GPT that steps inside backward",
+    gradients,
+    (*IN_BACKWARD, "AdamW"),
+    ("gpt2",),
+    rehearsed=False,
 )

@@ -48,7 +48,8 @@ def rank_samples(case: Case, rank: int, store: str) -> dict[str, tuple[float, ..
     factories |= peers.timm_peers(case.rule)
     contenders = {name: contender(make) for name, make in factories.items()}
     # A fixed number of rounds, or the ranks could disagree on when to stop.
-    timings = measure(contenders, case.device, min_rounds=ROUNDS, max_rounds=ROUNDS, warmup=1)
+    rounds = 1 if case.rehearsal else ROUNDS
+    timings = measure(contenders, case.device, min_rounds=rounds, max_rounds=rounds, warmup=1)
     dist.destroy_process_group()
     return {name: timing.samples for name, timing in timings.items()}
 

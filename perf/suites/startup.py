@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from compiled_optim.backends.store import location
 from compiled_optim.bench.errors import BenchError
 from compiled_optim.bench.timing import stepping, time_once
+from compiled_optim.runtime import native
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.suites.steps import peer_contender
@@ -50,6 +52,13 @@ def first_steps(case: Case, caches: Path, store: Path, root: Path = ROOT, **keyw
     return float(output.split()[-1])
 
 
+def warm_store(case: Case) -> Path:
+    """The usual store, once it holds all that this case loads."""
+    time_once(case.contender(case.rule.contender), case.device)
+    native.fetch()
+    return location()
+
+
 def startup(case: Case) -> Iterator[Row]:
     def row(start: str, seconds: float, *targets: float) -> Row:
         measure, detail = f"construction and three steps, {start}", "one run, in a new process"
@@ -58,11 +67,11 @@ def startup(case: Case) -> Iterator[Row]:
     # A background build may still be writing when its parent has gone.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        package = export_baseline(folder / "package") if case.set == "nanogpt" else None
-        store = folder / "store"
-        cold = first_steps(case, folder / "cold", store)
-        yield row("nothing cached", cold)
-        if package:
+        # Kernels do not depend on the model, so one set shows what building them costs.
+        if case.set == "nanogpt":
+            package = export_baseline(folder / "package")
+            cold = first_steps(case, folder / "cold", folder / "store")
+            yield row("nothing cached", cold)
             before = first_steps(case, folder / "baseline", folder / "unused", package)
             yield Row(
                 f"time over that of commit {BASELINE}, nothing cached",
@@ -72,9 +81,7 @@ def startup(case: Case) -> Iterator[Row]:
                 at_most=True,
                 detail=f"ours {cold:.1f} s; {BASELINE} {before:.1f} s",
             )
-        # The first process does not wait for what its steps can do without.
-        _python(["-m", "compiled_optim", "cache", "build", case.rule_name], folder / "cold", store)
-        yield row("only the store warm", first_steps(case, folder / "warm", store), 0.3)
+        yield row("only the store warm", first_steps(case, folder / "warm", warm_store(case)), 0.3)
         seconds = first_steps(case, folder / "background", folder / "empty", compile="background")
         yield row('nothing cached, compile="background"', seconds, 0.5)
 
@@ -84,16 +91,20 @@ def compiled_peers(case: Case) -> Iterator[Row]:
     step = peers.torch_compiled_step(case.rule, params)
     rivals = {"torch.compile": stepping(step, params, case.workload)}
     if case.device.type == "cpu":
-        rivals["HeavyBall"] = peer_contender(case, peers.heavyball_adamw(case.rule))
+        rivals["HeavyBall"] = peer_contender(case, peers.heavyball_adamw(case.rule), compiles=True)
     for rival in rivals.values():  # they may compile again in their second and third steps
         for _ in range(2):
             time_once(rival, case.device)
+    # As in the `steps` suite, which shows how far the machine's speed has drifted since then.
+    rivals["torch fused"] = peer_contender(case, peers.torch_fused(case.rule))
     timings = case.measure({"ours": case.contender(case.rule.contender), **rivals})
     for name in rivals:
         yield speedup(name, timings, [name])
 
 
-STARTUP = Suite("Start-up", startup, ("AdamW", "Lamb"), ("nanogpt", "resnet50"), ("gpt2",))
+STARTUP = Suite(
+    "Start-up", startup, ("AdamW", "Lamb"), ("nanogpt", "resnet50"), ("gpt2",), rehearsed=False
+)
 COMPILED_PEERS = Suite(
     "Peers that compile",
     compiled_peers,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from compiled_optim.bench.rules import IN_BACKWARD, RULES
 from compiled_optim.bench.timing import Contender, stepping
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
@@ -14,11 +13,15 @@ PEER_TARGETS = {
     "Lamb": {"small": 25, "resnet50": 2.3, "gpt2": 2.8},
     "SGDLARS": {"small": 25, "resnet50": 2.2, "gpt2": 2.2},
 }
+BESIDE_LOOPS = ("SGD", "Adam", "Adagrad", "SparseLamb", "LARS", "AGC")
+BESIDE_LOOPS += ("DeltaAdaGrad", "RescaleAdam")
 
 
-def peer_contender(case: Case, factory: peers.Factory) -> Contender:
+def peer_contender(case: Case, factory: peers.Factory, compiles: bool = False) -> Contender:
+    if case.rehearsal and not compiles:
+        return Contender(lambda: None)
     params = case.workload.parameters()
-    return stepping(factory(params).step, params, case.workload)
+    return case.rule.stepping(factory(params).step, params, case.workload)
 
 
 def peer_factories(case: Case) -> dict[str, peers.Factory]:
@@ -60,7 +63,7 @@ def run(case: Case) -> Iterator[Row]:
 STEPS = Suite(
     "The step, beside peers, loops and the bandwidth floor",
     run,
-    rules=(*PEER_TARGETS, *(r for r in RULES if r not in (*PEER_TARGETS, *IN_BACKWARD))),
+    rules=(*PEER_TARGETS, *BESIDE_LOOPS),
     packages=("timm", "pytorch_optimizer"),
     more_sets=dict.fromkeys(("AdamW", "Lamb"), ("ppo", "nanogpt")),
 )

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from compiled_optim.bench import compare
+from compiled_optim.bench import compare, references
 from compiled_optim.bench.bandwidth import PROBE_BYTES
 from compiled_optim.bench.rules import RULES
 
@@ -72,6 +72,23 @@ def test_every_rule_can_be_measured(bench):
     assert code == 0 and [comparison["rule"] for comparison in found] == list(RULES)
 
 
+def test_a_rule_runs_beside_each_form_of_its_reference(bench):
+    _, _, _, found = bench("--rules RAdam Muon SparseAdam --shapes 20x4,4 --paths torch")
+    assert [([r["path"] for r in c["results"]], c["tensors"], c["floor_bytes"]) for c in found] == [
+        (["torch", "torch foreach"], 2, 84 * 28),
+        (["torch"], 1, 80 * 20),
+        (["torch"], 1, 8 * 28),
+    ]
+
+
+def test_a_reference_that_is_not_installed_is_left_out(bench, monkeypatch):
+    monkeypatch.setitem(references.PACKAGES, "Lion", "absent_lion")
+    _, _, _, (found,) = bench("--rules Lion --shapes 4 --paths eager torch")
+    assert [result["path"] for result in found["results"]] == ["eager"]
+    code, _, err, _ = bench("--rules Lion --shapes 4 --paths torch")
+    assert code == 2 and "absent_lion, is not installed" in err
+
+
 @pytest.mark.parametrize(
     ("model", "elements"),
     [("bench_models.py:tied", 20), ("bench_models:tied", 20), ("bench_models.py:reads_values", 8)],
@@ -89,12 +106,13 @@ def test_a_users_model_gives_its_trainable_tensors(bench, model, elements):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--rules Lion", "choose from SGD, Adam, AdamW"),
+        ("--rules Shampoo", "choose from SGD, Adam, AdamW"),
         ("--sets vit", "choose from small, resnet50, gpt2"),
         ("--paths fast", "choose from compiled, eager, captured, torch"),
         ("--device tpu", "choose from cpu"),
         ("--seconds nan", "--seconds"),
         ("--rules Lamb --paths torch", "Lamb has no torch path"),
+        ("--rules Muon --shapes 8,2x2x2", "measured on matrices, and 8,2x2x2 has none"),
         ("--markdown nowhere/out.md", "cannot write nowhere/out.md"),
         ("--shapes 10000000x10000000", "TB of memory"),
         ("--model bench_models.py:huge", "TB of memory"),

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import compiled_optim as co
 from compiled_optim.bench import memory, timing
 from compiled_optim.bench.backward import backward_stepping
 from compiled_optim.bench.bandwidth import PROBE_BYTES, Bandwidth
@@ -15,6 +16,7 @@ from compiled_optim.bench.errors import BenchError
 from compiled_optim.bench.graphs import replaying
 from compiled_optim.bench.rules import RULES
 from compiled_optim.bench.shapes import Workload, element_count, parse_shapes, shape_set
+from compiled_optim.bench.sparse import sparse_stepping
 from compiled_optim.bench.timing import Contender, Timing, measure, stepping, time_once
 
 CPU = torch.device("cpu")
@@ -98,6 +100,21 @@ def test_every_step_gets_new_gradients_even_if_the_last_one_overwrote_them():
     assert len({id(gradient) for gradient in seen}) == len(seen) == 14
     assert values[0].any() and torch.equal(values[0], values[-1])
     assert all(param.grad is None for param in params)
+
+
+def test_a_sparse_gradient_lists_another_tenth_of_the_rows_each_time():
+    workload = Workload(parse_shapes("100x4"), CPU)
+    params, seen = workload.parameters(), []
+    contender = sparse_stepping(lambda: seen.append(params[0].grad), params, workload)
+    measure({"a": contender}, CPU, seconds=0, min_rounds=2, warmup=0)
+    first, second = (set(gradient.coalesce().indices()[0].tolist()) for gradient in seen)
+    assert len(first) == len(second) == 10 and first != second
+
+
+def test_every_optimizer_can_be_measured():
+    classes = {name: cls for name in co.__all__ if isinstance(cls := getattr(co, name), type)}
+    optimizers = {name for name, cls in classes.items() if issubclass(cls, torch.optim.Optimizer)}
+    assert optimizers - {"RuleOptimizer"} == set(RULES)
 
 
 def test_contenders_get_equal_weights_of_their_own_with_the_models_strides():

@@ -1,6 +1,7 @@
 """perf/: its rivals do the same arithmetic as we do, its suites run, and its results merge."""
 
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 from xml.etree import ElementTree
 
@@ -10,20 +11,22 @@ import torch
 from compiled_optim.bench.backward import backward_stepping
 from compiled_optim.bench.errors import BenchError
 from compiled_optim.bench.memory import can_track_peak
-from compiled_optim.bench.rules import IN_BACKWARD, RULES
+from compiled_optim.bench.references import references
+from compiled_optim.bench.rules import RULES
 from compiled_optim.bench.shapes import Workload, shape_set
 from compiled_optim.bench.timing import stepping, time_once
 from perf import loops, peers, results
 from perf.__main__ import _parser, _plan, main
 from perf.case import Case, Row
 from perf.models import model_and_batch, resnet50
-from perf.suites import SUITES, captured, memory, situations, startup
+from perf.suites import SUITES, captured, memory, narrow, situations, startup
 from perf.suites.backward import step_in_backward
 from perf.suites.steps import peer_factories
 
 SHAPES = "6x5,7,4x3x2x2"
 needs_peers = pytest.mark.skipif(
-    not (find_spec("timm") and find_spec("pytorch_optimizer")), reason="needs perf/requirements.txt"
+    not all(map(find_spec, ("timm", "pytorch_optimizer", "lion_pytorch"))),
+    reason="needs perf/requirements.txt",
 )
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -44,7 +47,7 @@ def assert_same_movement(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-12)
 
 
-@pytest.mark.parametrize("rule", [name for name in RULES if name not in IN_BACKWARD])
+@pytest.mark.parametrize("rule", SUITES["steps"].rules)
 def test_a_loop_does_what_our_rule_does(rule):
     case = Case(rule, SHAPES)
     found = movement(case, lambda params: loops.loop_step(case.rule, params))
@@ -72,6 +75,44 @@ def test_a_peer_does_what_our_rule_does(rule):
         assert_same_movement(movement(case, lambda p, make=factory: make(p).step), ours)
 
 
+@pytest.mark.parametrize("name", SUITES["references"].rules)
+def test_a_reference_does_what_our_rule_does(name):
+    case, rule = Case(name, "6x5,4x3"), RULES[name]
+    if not (forms := references(rule, case.device)):
+        pytest.skip("needs perf/requirements.txt")
+    ours = movement(case, rule.step, rule.stepping)
+    for factory in forms.values():
+        found = movement(case, lambda p, make=factory: make(p).step, rule.stepping)
+        assert_same_movement(found, ours)
+
+
+@needs_peers
+@pytest.mark.parametrize("name", SUITES["caution"].rules)
+def test_timm_is_as_cautious_as_our_rule(name):
+    case = Case(name, SHAPES)
+    rule = replace(case.rule, options=case.rule.options | {"caution": True})
+
+    def alternating(step, params, workload):
+        """Constant gradients would never disagree with their average."""
+        generator = torch.Generator().manual_seed(0)
+
+        def noisy_step():
+            for param in params:
+                param.grad.normal_(generator=generator)
+            step()
+
+        return stepping(noisy_step, params, workload)
+
+    ours = movement(case, rule.step, alternating)
+    assert not torch.allclose(ours, movement(case, case.rule.step, alternating))
+    for factory in peers.timm_peers(rule).values():
+        assert_same_movement(movement(case, lambda p, f=factory: f(p).step, alternating), ours)
+
+
+def test_every_rule_is_in_a_suite():
+    assert {rule for suite in SUITES.values() for rule in suite.rules} == set(RULES)
+
+
 @pytest.mark.parametrize(
     ("suite", "rule", "shapes", "targets"),
     [
@@ -84,7 +125,13 @@ def test_a_peer_does_what_our_rule_does(rule):
         ("eager", "AdamW", SHAPES, ["≥ 1x"]),
         ("reassigned", "AdamW", SHAPES, ["≤ 1.5x"]),
         ("experts", "AdamW", "16*4x4", ["≥ 1x"]),
-        ("precision", "AdamW", SHAPES, ["", "", ""]),
+        ("precision", "AdamW", SHAPES, ["", "≥ 1x", ""]),
+        ("references", "RMSprop", "small", ["≥ 25x"]),
+        ("references", "SparseAdam", "200x4", [""]),
+        pytest.param("caution", "Lion", SHAPES, [""], marks=needs_peers),
+        ("muon", "Muon", "3*8x8", ["", ""]),
+        ("ema", "AdamW", SHAPES, [""]),
+        ("norms", "AdamW", SHAPES, [""]),
         ("sparse", "SparseLamb", "200x4", ["≥ 10x", ""]),
         ("scaling", "AdamW", SHAPES, ["≤ 11x", "≤ 11x"]),
         ("iterations", "AdamW", "small", [""]),
@@ -95,6 +142,26 @@ def test_a_suite_gives_its_rows(suite, rule, shapes, targets):
     rows = list(SUITES[suite].run(Case(rule, shapes, seconds=0)))
     assert [row.target for row in rows] == targets
     assert all(row.value > 0 and len(row.times) >= 2 for row in rows)
+
+
+def test_narrow_state_is_weighed_and_timed_beside_the_peers_that_run(monkeypatch, capsys):
+    def refuse(params):
+        raise NotImplementedError("needs a GPU")
+
+    monkeypatch.setattr(peers, "adamw_8_bit", lambda rule: {"A": refuse, "B": torch.optim.AdamW})
+    rows = list(narrow.speed(Case("AdamW", "512x512", seconds=0)))
+    assert [row.target for row in rows] == ["≤ 4 bytes", "≥ 1.25x", "≤ 2.2 bytes", "≥ 0.6x", "≥ 1x"]
+    assert rows[0].value == 4 and 2 < rows[2].value <= 2.2 and rows[4].measure.endswith("of B")
+    assert "A does not run on cpu" in capsys.readouterr().out
+
+
+def test_a_rehearsal_steps_ours_once_and_builds_no_plain_peer(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(peers, "require", lambda packages: None)
+    monkeypatch.setattr(torch.optim.AdamW, "step", None)
+    (row,) = SUITES["steps"].run(Case("AdamW", "ppo", rehearsal=True))
+    assert row.times["ours"]["runs"] == 1
+    assert main(["steps", "--rules=AdamW", "--sets=ppo", "--build", f"--out={tmp_path}"]) == 0
+    assert "speed-up" not in capsys.readouterr().out and not any(tmp_path.iterdir())
 
 
 def test_only_adamw_and_lamb_step_on_the_tiny_sets(monkeypatch):
@@ -150,16 +217,16 @@ def test_first_steps_are_timed_in_a_new_process(tmp_path):
 
 
 def test_only_the_warm_start_finds_a_store_and_none_finds_other_caches(monkeypatch, tmp_path):
-    used, starts = set(), []
+    used, starts = {tmp_path / "filled"}, []
 
     def python(arguments, caches, store, root=startup.ROOT):
-        if "build" not in arguments:
-            starts.append((caches in used, store in used, root == startup.ROOT))
+        starts.append((caches in used, store in used, root == startup.ROOT))
         used.update((caches, store))
         return "1.0" if root == startup.ROOT else "4.0"
 
     monkeypatch.setattr(startup, "_python", python)
     monkeypatch.setattr(startup, "export_baseline", lambda folder: tmp_path)
+    monkeypatch.setattr(startup, "warm_store", lambda case: tmp_path / "filled")
     rows = [(row.value, row.target) for row in startup.startup(Case("Lamb", "nanogpt"))]
     assert rows == [(1, ""), (0.25, "≤ 0.5x"), (1, "≤ 0.3 s"), (1, "≤ 0.5 s")]
     cold, baseline, warm = (False, False, True), (False, False, False), (False, True, True)
@@ -230,7 +297,7 @@ def test_the_command_runs_only_the_chosen_cases(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("captured", "choose from steps, backward"),
+        ("captured", "choose from steps, references"),
         ("--sets vit", "choose from small"),
         ("sparse --rules SGD", "none of these suites"),
     ],

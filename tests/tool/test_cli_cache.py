@@ -97,10 +97,11 @@ def test_build_matches_a_run(cli, asked):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["[b]Muon"], "[b]Muon"),
+        (["[b]Shampoo"], "[b]Shampoo"),
         (["sgd", "--device", "tpu"], "unknown device"),
         (["sgd", "--option", "nesterov"], "NAME=VALUE"),
         (["sgd", "--option", "colour=red"], "colour"),
+        (["rprop", "--option", "colour=red"], "colour"),
         (["adalite", "--clip"], "steps in backward"),
     ],
 )

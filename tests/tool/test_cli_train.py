@@ -6,6 +6,7 @@ import torch
 from compiled_optim.bench.shapes import shape_set
 from compiled_optim.demo.model import Transformer
 from compiled_optim.demo.text import WINDOW, read_text
+from compiled_optim.demo.training import torch_muon_and_adamw
 
 TEXT = "Le café coûte 3 €, dit-il.\nThe quick brown fox jumps over the lazy dog.\n" * 3
 
@@ -21,11 +22,16 @@ def test_compiled_training_learns_and_matches_its_peers(cli, monkeypatch, device
     code, out, err = cli("train", "--steps", 14, "--device", device)
     assert code == 0
     rows = results(out)
-    assert [mode for mode, _, _ in rows.values()] == ["compiled", "eager", "compiled", "ATen"]
-    assert set(launched) == {"Lamb", "AdamW"}
+    assert [mode for mode, _, _ in rows.values()] == [
+        "compiled",
+        "eager",
+        *["compiled", "ATen"] * 2,
+    ]
+    assert set(launched) == {"Lamb", "AdamW", "Muon"}
     assert all(final < first - 1 for _, first, final in rows.values())
     assert rows["Lamb"][2] == pytest.approx(rows["Lamb, compile=False"][2], abs=5e-3)
     assert rows["AdamW"][2] == pytest.approx(rows["torch AdamW, fused"][2], abs=5e-3)
+    assert rows["Muon"][2] == pytest.approx(rows["torch Muon + AdamW"][2], abs=1e-2)
     assert "step 14/14: Lamb loss" in err
     assert "\x1b" not in out + err
 
@@ -50,6 +56,16 @@ def test_the_table_gives_adamws_speed_up_over_torchs_fused_step(cli, eager):
     assert float(ratio) == pytest.approx(float(theirs) / float(ours), rel=0.01, abs=0.01)
 
 
+def test_torchs_pair_steps_the_blocks_matrices_by_muon_and_the_rest_by_adamw():
+    model = Transformer()
+    muon, adamw = (
+        {param for group in optimizer.param_groups for param in group["params"]}
+        for optimizer in torch_muon_and_adamw(model)
+    )
+    assert muon == {param for param in model.blocks.parameters() if param.dim() == 2}
+    assert adamw == set(model.parameters()) - muon
+
+
 def test_the_model_has_the_blocks_of_the_nanogpt_set():
     blocks = shape_set("nanogpt")[2:-2]
     assert [p.numel() for p in Transformer().blocks.parameters()] == [s.numel() for s in blocks]
@@ -59,7 +75,7 @@ def test_the_shortest_text_and_the_fewest_steps(cli, eager, tmp_path):
     path = tmp_path / "short.txt"
     path.write_text("x" * WINDOW)
     code, out, _ = cli("train", path, "--steps", 2)
-    assert (code, len(results(out))) == (0, 4)
+    assert (code, len(results(out))) == (0, 6)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
