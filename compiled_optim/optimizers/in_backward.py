@@ -1,6 +1,7 @@
 """Optimizers that update each tensor during the backward pass."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, Unpack
 
 import torch
@@ -9,20 +10,24 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from ..rules.overlap import adalite, overlap_sgd
-from ..runtime import AnyRule, BackwardHooks
+from ..runtime import AnyRule, BackwardHooks, Engine, Job
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import Extras, Number, RuleOptimizer
 from .validation import check_number
+from .wrapper import Wrapper
 
 
-class Removable(Protocol):
+class Hooks(Protocol):
     def remove(self) -> None: ...
 
+    def accumulating(self) -> AbstractContextManager[None]: ...
 
-def step_in_backward(optimizer: Optimizer) -> Removable:
+
+def step_in_backward(optimizer: Optimizer) -> Hooks:
     """Make every `loss.backward()` one step of `optimizer`, which frees gradients as it goes.
 
     The hooks last until `remove()` is called on the result, or the optimizer is dropped.
+    Inside `with result.accumulating():`, passes only add up gradients for the next one outside.
     A second call returns the same handle.
     """
     if not isinstance(optimizer, BaseOptimizer):
@@ -37,8 +42,23 @@ def step_in_backward(optimizer: Optimizer) -> Removable:
 
 def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
     if optimizer._backward_hooks is None or not optimizer._backward_hooks.attached:
-        optimizer._backward_hooks = BackwardHooks(optimizer, type(optimizer)._engine_and_job)
+        optimizer._backward_hooks = BackwardHooks(optimizer, _engine_and_job, check_ready)
     return optimizer._backward_hooks
+
+
+def _engine_and_job(optimizer: Any) -> tuple[Engine, Job]:
+    # A pass may run in a wrapper's `step(closure)`, where that wrapper is part of the job already.
+    while isinstance(optimizer, Wrapper) and optimizer in getattr(optimizer._core, "_wrappers", ()):
+        optimizer = optimizer.optim
+    return optimizer._engine_and_job()
+
+
+def check_ready(optimizer: Optimizer) -> None:
+    """Refuse what `step()` would, for a step that does not go through it."""
+    if check := getattr(optimizer, "_check_ready", None):
+        check()
+    if isinstance(optimizer, Wrapper):
+        check_ready(optimizer.optim)
 
 
 class InBackwardOptimizer(RuleOptimizer):
@@ -58,6 +78,10 @@ class InBackwardOptimizer(RuleOptimizer):
         """Detach the hooks. `step(loss)` then updates after the backward pass."""
         if self._backward_hooks is not None:
             self._backward_hooks.remove()
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """A block in which `step(loss)` and `loss.backward()` only add up gradients."""
+        return (self._backward_hooks or _attach(self)).accumulating()
 
     @private.untraced
     def step(  # type: ignore[override]
@@ -85,8 +109,12 @@ class InBackwardOptimizer(RuleOptimizer):
             loss.backward()
         else:
             loss = evaluate(closure)
-        params = self._job({}).params() if passes == (hooks and hooks.passes) else None
-        if params is not None and (backward_runs or any(p.grad is not None for p in params)):
+        if hooks is not None:
+            if hooks.is_accumulating or hooks.passes != passes:
+                return loss
+            hooks.refuse_wrappers()
+        params = self._job({}).params()
+        if backward_runs or any(p.grad is not None for p in params):
             self._update()
             for param in params:
                 param.grad = None

@@ -1,10 +1,10 @@
 """Stepping during the backward pass, from post-accumulate-grad hooks."""
 
 import gc
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from .._torch import private
 from ..storage.sharding import is_distributed
 from ..storage.slot import parameter_name
+from .data_parallel import WrapperGuard
 from .engine import Engine
 from .job import Job
 from .plan import Plan
@@ -39,22 +40,25 @@ class BackwardHooks:
     """The hooks that make an optimizer step in backward. They go when it does."""
 
     def __init__(
-        self, optimizer: Optimizer, engine_and_job: Callable[[Any], tuple[Engine, Job]]
+        self,
+        optimizer: Optimizer,
+        engine_and_job: Callable[[Any], tuple[Engine, Job]],
+        check_ready: Callable[[Any], None],
     ) -> None:
-        self._engine_and_job = engine_and_job
+        self._engine_and_job, self._check_ready = engine_and_job, check_ready
         engine, job = engine_and_job(optimizer)
         _refuse_global_rules(engine, job)
-        _refuse_data_parallel(job.params())
         _refuse_second_optimizer(job.params())
+        self._guard = WrapperGuard(job.params())
         engine.apart, engine.plan = True, None
 
-        self.paused = False
+        self.is_accumulating = self._has_accumulated = False
         self.passes = 0
         self._optimizer = weakref.ref(optimizer)
         self._current: Callable[[], _Pass | None] = _no_pass
         self._lock = threading.Lock()
         self._handles: dict[int, Any] = {}
-        self._remove = weakref.finalize(optimizer, _remove_all, self._handles)
+        self._remove = weakref.finalize(optimizer, _remove_all, self._handles, self._guard)
         self._attach(job.params())
         _all_hooks.add(self)
 
@@ -69,6 +73,20 @@ class BackwardHooks:
             engine, _ = self._engine_and_job(self._optimizer())
             engine.apart, engine.plan = False, None
 
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Let passes only add to `.grad`. The first one after the block steps on the sum."""
+        before, self.is_accumulating = self.is_accumulating, True
+        try:
+            yield
+        finally:
+            self.is_accumulating = before
+
+    def refuse_wrappers(self) -> None:
+        """For a caller whose backward pass may have reached no hook, as after `fully_shard`."""
+        if self.attached:
+            self._guard.check(self._engine_and_job(self._optimizer())[1].params())
+
     def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
         new = [p for p in params if id(p) not in self._handles and not is_lazy(p)]
         for param in new:
@@ -80,9 +98,16 @@ class BackwardHooks:
         return new
 
     def _fire(self, param: Tensor) -> None:
-        if self.paused:
+        if self.is_accumulating:
+            self._has_accumulated = True
             return
-        current = self._current() or self._open()
+        try:
+            current = self._current() or self._open()
+        except Exception:
+            # The step is lost whole, or the next one would get a part of its gradients.
+            for held, _ in self._handles.values():
+                held.grad = None
+            raise
         ordinal, grad = current.plan.ordinals.get(id(param)), param.grad
         if ordinal is None:  # the user has taken it out of its group
             return
@@ -114,8 +139,8 @@ class BackwardHooks:
                 return current
             engine, job = self._engine_and_job(self._optimizer())
             old = engine.plan and weakref.ref(engine.plan)
-            if self.passes == 0:
-                _refuse_data_parallel(job.params())
+            self._check_ready(self._optimizer())
+            self._guard.check(job.params())
             if job.transforms:
                 _refuse_global_rules(engine, job)
             current = _Pass(job, engine.prepare(job), self._close)
@@ -129,11 +154,18 @@ class BackwardHooks:
     def _close(self, current: _Pass) -> None:
         self._current = _no_pass
         engine, job, grads = self._engine, current.job, current.waiting
+        missed: list[Tensor] = []
         if current.is_new_plan or len(self._handles) != len(grads):
             # A parameter that has just been added has had no hook until now.
-            for param in self._attach(current.plan.params):
-                if param.grad is not None:
-                    grads[current.plan.ordinals[id(param)]], param.grad = param.grad, None
+            missed = self._attach(current.plan.params)
+        if self._has_accumulated:
+            # Only earlier microbatches may have reached a parameter.
+            missed, self._has_accumulated = current.plan.params, False
+        for param in missed:
+            if param.grad is not None:
+                if (ordinal := current.plan.ordinals.get(id(param))) is not None:
+                    grads[ordinal] = param.grad
+                param.grad = None
         with torch.no_grad():
             engine.update(job, grads, engine.check_layouts(job, grads))
         self.passes += 1
@@ -152,7 +184,8 @@ def _no_pass() -> None:
     return None
 
 
-def _remove_all(handles: dict[int, Any]) -> None:
+def _remove_all(handles: dict[int, Any], guard: WrapperGuard) -> None:
+    guard.close()
     for _, handle in handles.values():
         handle.remove()
     handles.clear()
@@ -185,21 +218,3 @@ def _refuse_global_rules(engine: Engine, job: Job) -> None:
         raise ValueError(
             f"{_REFUSAL}: {job.needs_all_gradients} needs every gradient before the first update"
         )
-
-
-def _refuse_data_parallel(params: Sequence[Tensor]) -> None:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return
-    wrappers: list[type] = [torch.nn.parallel.DistributedDataParallel]
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        wrappers += [fsdp.FullyShardedDataParallel, fsdp.FSDPModule]
-    ours = set(map(id, params))
-    # A parameter does not know what wraps it, so the wrappers are looked for instead.
-    for found in gc.get_objects():
-        if issubclass(type(found), tuple(wrappers)) and not ours.isdisjoint(
-            map(id, found.parameters())
-        ):
-            raise ValueError(
-                f"{_REFUSAL} under {type(found).__name__}: DDP and FSDP average gradients after "
-                "the hooks have run, so the ranks would drift apart"
-            )

@@ -20,6 +20,8 @@ class Recording(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(cls.__name__ == "DTensor" for cls in types):
+            return NotImplemented  # it comes back as calls on the local parts
         kwargs = kwargs or {}
         if torch.Tag.data_dependent_output in func.tags:
             raise HostRead(f"{func} reads a value on the host")
@@ -30,7 +32,7 @@ class Recording(TorchDispatchMode):
         if torch.Tag.dynamic_output_shape in func.tags and not by_position:
             raise HostRead(f"{func} has a data-dependent shape")
         result = func(*args, **kwargs)
-        if func.namespace == "aten":
+        if func.namespace in ("aten", "c10d"):
             self.calls.append((func, args, kwargs, result))
         return result
 
@@ -43,6 +45,8 @@ class Recording(TorchDispatchMode):
                 torch.Tensor, lambda t: fresh.get(id(t), t), (args, kwargs)
             )
             again = func(*args, **kwargs)
+            if func.namespace == "c10d":
+                torch.distributed.Work.unbox(tree_leaves(again)[-1]).wait()
             fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(again), strict=True))
         return fresh
 

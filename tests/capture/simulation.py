@@ -4,9 +4,10 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
-from compiled_optim import capture
 from compiled_optim._torch import cuda
+from compiled_optim.capture import step
 from tests.capture.replay import Recording
 
 
@@ -27,18 +28,61 @@ class _Graph:
         self.has_just_run = False
 
 
-def simulate_graphs(monkeypatch):
+class _Stream:
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
+class Streams:
+    """Only which stream is current: work on a CPU is in order anyway."""
+
+    def __init__(self):
+        self.default = _Stream()
+        self.captured = []
+        self._stack = [self.default]
+
+    def current(self):
+        node = torch._C._current_autograd_node()
+        return (node and node.metadata.get("stream")) or self._stack[-1]
+
     @contextlib.contextmanager
-    def graph(target, **options):
+    def using(self, stream):
+        self._stack.append(stream)
+        try:
+            yield
+        finally:
+            self._stack.pop()
+
+    def tie(self, params):
+        """On CUDA, an AccumulateGrad node that is kept alive runs on the stream that made it."""
+        for param in params:
+            get_gradient_edge(param).node.metadata["stream"] = self.current()
+
+
+def simulate_graphs(monkeypatch):
+    streams = Streams()
+
+    @contextlib.contextmanager
+    def graph(target, stream=None, **options):
+        streams.captured.append(stream)
         with target.recording, mock.patch.object(cuda, "is_capturing", lambda device: True):
             yield
 
     fork_rng = torch.random.fork_rng
     monkeypatch.setattr(torch.random, "fork_rng", lambda devices: fork_rng([]))
-    monkeypatch.setattr(capture, "_GRAPH_DEVICE", "cpu")
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", _Graph)
-    monkeypatch.setattr(torch.cuda, "graph", graph)
-    for name in ("Stream", "current_stream", "stream", "device"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    for name in ("stream", "device"):
-        getattr(torch.cuda, name).return_value.__exit__.return_value = False
+    monkeypatch.setattr(step, "_GRAPH_DEVICE", "cpu")
+    stand_ins = {
+        "CUDAGraph": _Graph,
+        "graph": graph,
+        "Stream": _Stream,
+        "stream": streams.using,
+        "current_stream": streams.current,
+        "default_stream": lambda: streams.default,
+        "device": contextlib.nullcontext,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return streams

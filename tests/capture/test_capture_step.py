@@ -87,10 +87,42 @@ def test_a_call_never_waits_for_the_device(device):
     assert_same(ours, plain)
 
 
-def test_accumulating_uneven_parts_equals_the_whole_batch(device):
-    ours, plain = pair("sgd", device, norm=False, accumulate=3)
+@pytest.mark.parametrize(
+    ("name", "hooked"), [("sgd", False), ("sgd", True), ("sgdlars", True), ("adalite", False)]
+)
+def test_accumulating_uneven_parts_equals_the_whole_batch(name, hooked, device):
+    ours, plain = pair(name, device, norm=False, accumulate=3)
+    if hooked:
+        co.step_in_backward(ours.opt)
     torch.testing.assert_close(ours.run(range(4)), plain.run(range(4)))
     assert_matches(ours.opt, plain.opt)
+
+
+@over(["adamw", "sgdlars"])
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_replay_is_refused_whenever_a_step_would_be(config, inner, device, monkeypatch):
+    def refuse():
+        raise RuntimeError("not ready")
+
+    ours, plain = pair(config.name, device)
+    ours.run(range(2)), plain.run(range(3))
+    layer = getattr(ours.opt, "optim", ours.opt) if inner else ours.opt
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="not ready"):
+        patch.setattr(layer, "_check_ready", refuse, raising=False)
+        ours.run([9])
+    ours.run([2])
+    assert_same(ours, plain)
+
+
+@pytest.mark.cuda
+def test_a_loss_that_is_kept_from_the_default_stream_is_named():
+    ours, plain = pair("adamw", torch.device("cuda"), norm=False)
+    kept = ours.loss(*batch(0, ours.device))
+    with pytest.raises(RuntimeError, match="delete or detach"):
+        ours.run([0])
+    del kept
+    ours.run([0]), plain.run([0])
+    assert_same(ours, plain)
 
 
 def new_group(trainer):
@@ -196,9 +228,13 @@ def test_bad_arguments_are_named():
         co.capture_step(model, model, opt)(x)
     with pytest.raises(ValueError, match="one first dimension"):
         co.capture_step(trainer.loss, model, opt, accumulate=2)(x, y[:4])
+    with pytest.raises(ValueError, match="empty batch"):
+        co.capture_step(trainer.loss, model, opt, accumulate=2)(x[:0], y[:0])
+    with pytest.raises(TypeError, match="process_group must be"):
+        co.capture_step(trainer.loss, model, opt, process_group=[0, 1])
     overlap = co.OverlapSGD(model, lr=0.1, compile=False)
-    with pytest.raises(ValueError, match="cannot accumulate"):
-        co.capture_step(trainer.loss, model, overlap, accumulate=2)(x, y)
+    with pytest.raises(RuntimeError, match="pass accumulate="), overlap.accumulating():
+        co.capture_step(trainer.loss, model, overlap)(x, y)
 
 
 @pytest.mark.xdist_group("Adam")

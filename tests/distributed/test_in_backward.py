@@ -1,12 +1,16 @@
 """Hooks run before DDP and FSDP average the gradients, so stepping in backward is refused."""
 
+import gc
+from unittest import mock
+
 import pytest
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
-from tests.distributed.common import loss_on, make_model, shard_model, whole
-from tests.distributed.ranks import one_worker
+from tests.distributed.common import loss_on, make_model, mesh, shard_model, whole
+from tests.distributed.ranks import WORLD, one_worker
 from tests.support import assert_identical
 
 pytestmark = one_worker
@@ -52,33 +56,89 @@ def test_refused_on_a_wrapped_model(ranks, name, wrapper, given):
         assert wrapper in message
 
 
-def wrap_after_attaching(name):
-    inner = make_model()
+def shard_first_layer(model):
+    fully_shard(model[0], mesh=mesh(WORLD))
+    return model
+
+
+def flatten(model):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+
+
+def wrap_after_attaching(name, wrap, passes):
+    inner = make_model(wide=True)
     opt = attach(name, inner)
-    wrapped = DistributedDataParallel(inner)
-    with pytest.raises(ValueError) as caught:
-        loss_on(wrapped, 0, split=True).backward()
-    del opt
-    return str(caught.value), weights(inner)
+    for step in range(passes):
+        loss_on(inner, step, split=False).backward()
+    held = opt.param_groups[0]["params"]
+    before = [whole(param) for param in held]
+    with pytest.raises(RuntimeError) as caught:
+        wrapped = wrap(inner)
+        loss = loss_on(wrapped, 0, split=True)
+        loss.backward() if name == "AdamW" else opt.step(loss)
+    assert_identical([whole(param) for param in held], before)
+    return str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["OverlapSGD", "AdamW"])
-def test_refused_when_ddp_comes_after_the_hooks(ranks, name):
-    for message, after in ranks.run(wrap_after_attaching, name):
-        assert "DistributedDataParallel" in message
-        assert_identical(after, weights(make_model()))
+@pytest.mark.parametrize("passes", [0, 2])
+@pytest.mark.parametrize(
+    ("name", "wrap", "named"),
+    [
+        ("OverlapSGD", DistributedDataParallel, "under DistributedDataParallel"),
+        ("AdamW", DistributedDataParallel, "under DistributedDataParallel"),
+        ("AdamW", flatten, "under FullyShardedDataParallel"),
+        ("AdamW", shard_first_layer, "under FSDP"),
+        ("OverlapSGD", shard_model, "under FSDP"),
+    ],
+)
+def test_refused_when_the_wrapper_comes_after_the_hooks(ranks, name, wrap, named, passes):
+    for message in ranks.run(wrap_after_attaching, name, wrap, passes):
+        assert named in message
+
+
+def add_wrapped_parameters():
+    model, other = make_model(), DistributedDataParallel(make_model())
+    opt = attach("AdamW", model)
+    loss_on(model, 0, split=False).backward()
+    opt.add_param_group({"params": other.parameters()})
+    with pytest.raises(ValueError, match="DistributedDataParallel"):
+        loss_on(model, 1, split=False).backward()
+
+
+def test_refused_when_wrapped_parameters_join_the_optimizer(ranks):
+    ranks.run(add_wrapped_parameters)
+
+
+def wrap_and_remove_hooks():
+    model = make_model()
+    opt = attach("OverlapSGD", model)
+    wrapped = DistributedDataParallel(model)
+    opt.remove_hooks()
+    opt.step(loss_on(wrapped, 0, split=True))
+    return weights(model)
+
+
+def after_one_step():
+    model = make_model()
+    loss_on(model, 0, split=False).backward()
+    return [(param - 0.1 * param.grad).detach() for param in model.parameters()]
+
+
+def test_without_its_hooks_the_optimizer_trains_under_ddp(ranks):
+    for after in ranks.run(wrap_and_remove_hooks):
+        torch.testing.assert_close(after, after_one_step())
 
 
 def train_beside_a_wrapped_model():
-    other, model = DistributedDataParallel(make_model()), make_model()
-    attach("OverlapSGD", model).step(loss_on(model, 0, split=False))
+    model = make_model()
+    opt = attach("OverlapSGD", model)
+    other = DistributedDataParallel(make_model())
+    with mock.patch.object(gc, "get_objects", side_effect=AssertionError("a pass searched")):
+        opt.step(loss_on(model, 0, split=False))
     del other
     return weights(model)
 
 
 def test_a_model_that_is_not_wrapped_may_step_in_backward(ranks):
-    model = make_model()
-    loss_on(model, 0, split=False).backward()
-    expected = [(param - 0.1 * param.grad).detach() for param in model.parameters()]
     for after in ranks.run(train_beside_a_wrapped_model):
-        torch.testing.assert_close(after, expected)
+        torch.testing.assert_close(after, after_one_step())

@@ -57,6 +57,64 @@ def test_equals_ordinary_steps_under_a_scheduler(config, device):
             scheduler.step()
 
 
+def microbatches(model, step):
+    """Only the first one reaches the last layer, which is large."""
+    return [loss_of(model, step), loss_of(model[:5], step + 1), loss_of(model[:5], step + 2)]
+
+
+@over([*RULES, "adalite"])
+def test_accumulated_microbatches_make_one_step(config, device):
+    twins = Twins(config, device)
+    for step in range(2):
+        *earlier, last = microbatches(twins.model, step)
+        before = snapshot(twins.opt)
+        with twins.handle.accumulating():
+            for loss in earlier:
+                with twins.handle.accumulating():
+                    pass
+                loss.backward()
+        assert_identical(snapshot(twins.opt), before)
+        last.backward()
+        assert all(p.grad is None for p in twins.model.parameters())
+
+        twins.reference.zero_grad()
+        sum(microbatches(twins.twin, step)).backward()
+        twins.reference.step()
+        assert_matches(twins.opt, twins.reference)
+
+
+@pytest.mark.parametrize("calls", [(), ("init",), ("init", "remove_hooks")], ids=repr)
+def test_step_only_adds_up_while_accumulating(device, calls):
+    model, twin = make_model(device), make_model(device)
+    opt, reference = (co.Adalite(m, lr=0.01, compile=False) for m in (model, twin))
+    for name in calls:
+        getattr(opt, name)()
+    *earlier, last = microbatches(model, 0)
+    with opt.accumulating():
+        for loss in earlier:
+            opt.step(loss)
+    opt.step(last)
+    reference.step(sum(microbatches(twin, 0)))
+    assert_matches(opt, reference)
+
+
+@over(["adamw", "sgdlars"])
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_pass_is_refused_whenever_a_step_would_be(config, inner, device, monkeypatch):
+    def refuse():
+        raise RuntimeError("not ready")
+
+    twins = Twins(config, device)
+    twins.run([0])
+    layer = getattr(twins.opt, "optim", twins.opt) if inner else twins.opt
+    with twins.handle.accumulating():
+        loss_of(twins.model, 6).backward()
+    with monkeypatch.context() as patch, refused(twins.opt, RuntimeError, "not ready"):
+        patch.setattr(layer, "_check_ready", refuse, raising=False)
+        loss_of(twins.model, 7).backward()
+    twins.run([1])
+
+
 @over(RULES)
 def test_after_removal_steps_are_ordinary(config, device):
     twins = Twins(config, device)

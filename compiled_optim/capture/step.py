@@ -1,9 +1,8 @@
-"""Captures forward, backward and the optimizer's step in one CUDA graph."""
+"""The training step that `capture_step` returns, and the graphs that it keeps."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -11,17 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._torch import private
-from .optimizers.base import BaseOptimizer
-from .optimizers.in_backward import InBackwardOptimizer
-from .optimizers.wrapper import Wrapper
+from .._torch import parallel, private
+from ..optimizers.base import BaseOptimizer
+from ..optimizers.in_backward import InBackwardOptimizer, check_ready
+from ..optimizers.wrapper import Wrapper
+from . import batch, streams
+from .modules import ModuleWatch
+from .ranks import Peers
 
 # Each graph keeps its own activations and gradients, so only a few batch shapes are remembered.
 _GRAPHS_KEPT = 4
 _GRAPH_DEVICE = "cuda"
-_get_device, _get_grad, _is_training, _requires_grad = map(
-    attrgetter, ("device", "grad", "training", "requires_grad")
-)
+_get_device, _get_grad = attrgetter("device"), attrgetter("grad")
 
 
 def capture_step(
@@ -32,6 +32,7 @@ def capture_step(
     accumulate: int = 1,
     scaler: torch.amp.GradScaler | None = None,
     warmup: int = 3,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Callable[..., Tensor]:
     """Return a function that takes a batch, trains on it for one step and returns the loss.
 
@@ -45,9 +46,11 @@ def capture_step(
         optimizer: One of this package's.
         accumulate: Split each batch along its first dimension, and add up this many gradients.
         scaler: A GradScaler, for an optimizer with `fused_unscale=True`.
-        warmup: Forward and backward passes before each capture. DDP needs 11.
+        warmup: Forward and backward passes before each capture. DDP's first gets at least 11.
+        process_group: The ranks that must capture together, if `loss_fn` or a hook runs
+            collectives of its own. Those of DDP, FSDP, DTensors and SyncBatchNorm are found.
     """
-    return _TrainingStep(loss_fn, model, optimizer, accumulate, scaler, warmup)
+    return _TrainingStep(loss_fn, model, optimizer, accumulate, scaler, warmup, process_group)
 
 
 @dataclass
@@ -59,41 +62,6 @@ class _Graph:
     memory: list[object]
 
 
-class _ModuleWatch:
-    """A model's modules and tensors. A walk takes milliseconds, so it waits for a change."""
-
-    _params: list[Tensor]
-    _tensors: list[Tensor]
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._walk()
-
-    def describe(self, params: list[Tensor]) -> list[Any]:
-        found = self._contents()
-        if len(found) != len(self._seen) or not all(map(is_, found, self._seen)):
-            self._walk()
-        if len(params) != len(self._params) or not all(map(is_, params, self._params)):
-            tensors = chain(params, self._model.parameters(), self._model.buffers())
-            self._params, self._tensors = params, list({id(t): t for t in tensors}.values())
-        return [
-            self._ids,
-            list(map(_is_training, self._modules)),
-            list(map(Tensor.data_ptr, self._tensors)),
-            list(map(_requires_grad, self._tensors)),
-        ]
-
-    def _walk(self) -> None:
-        self._modules = list(self._model.modules())
-        self._ids = list(map(id, self._modules))
-        self._registries = [d for module in self._modules for d in private.registries(module)]
-        self._seen = self._contents()
-        self._params, self._tensors = [], []
-
-    def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
-
-
 class _TrainingStep:
     def __init__(
         self,
@@ -103,6 +71,7 @@ class _TrainingStep:
         accumulate: int,
         scaler: torch.amp.GradScaler | None,
         warmup: int,
+        group: Any,
     ) -> None:
         if not isinstance(optimizer, BaseOptimizer) or (
             isinstance(optimizer, Wrapper) and optimizer._core is None
@@ -111,8 +80,10 @@ class _TrainingStep:
         for name, count in (("accumulate", accumulate), ("warmup", warmup)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}")
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise TypeError(f"process_group must be a group that this rank is in, not {group!r}")
         self._loss_fn, self._model, self._optimizer = loss_fn, model, optimizer
-        self._accumulate, self._warmup = accumulate, warmup
+        self._accumulate, self._warmup, self._group = accumulate, warmup, group
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         if self._scaler and not getattr(optimizer, private.AMP_SCALING_FLAG):
             raise ValueError(
@@ -126,12 +97,14 @@ class _TrainingStep:
         if isinstance(core := self._layers[-1], InBackwardOptimizer) and not core._backward_hooks:
             core.init()
         self._graphs: dict[Hashable, _Graph] = {}
-        self._modules = _ModuleWatch(model)
+        self._modules = ModuleWatch(model)
         self._captured_for: list[Any] = []
+        self._peers = Peers(model, [], [], None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self._accumulate > 1 and any(layer._steps_in_backward() for layer in self._layers):
-            raise ValueError("an optimizer that steps in backward cannot accumulate gradients")
+        check_ready(self._optimizer)
+        if any(hooks.is_accumulating for hooks in self._hooks()):
+            raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
         leaves, structure = private.tree_flatten((args, kwargs))
         engine, job = self._optimizer._engine_and_job()
         params = job.params()
@@ -139,19 +112,29 @@ class _TrainingStep:
             raise ValueError(f"capture_step needs all parameters on one device, not on {devices}")
         device = devices.pop()
         # Made on every device, so that a batch that a graph cannot take is always refused.
-        key = (str(structure), *map(_signature, leaves))
+        form = (str(structure), *map(batch.signature, leaves))
+        wrappers = parallel.wrappers_of(params)
         if device.type != _GRAPH_DEVICE:
-            return self._train([_on(device, leaf) for leaf in leaves], structure)
+            if parallel.is_initialized():
+                self._find_peers(params, wrappers)
+            return self._train([batch.on(device, leaf) for leaf in leaves], structure)
 
-        if not engine.fits(job):
-            self._graphs.clear()
-        circumstances = [engine.fingerprint(job), *self._circumstances(params)]
-        if circumstances != self._captured_for:
-            self._graphs.clear()
-            self._captured_for = circumstances
+        if self._graphs and not engine.fits(job):
+            self._forget()
+        circumstances = [engine.fingerprint(job), wrappers, *self._circumstances(params)]
+        if is_stale := circumstances != self._captured_for:
+            self._find_peers(params, wrappers)
+        is_stale, all_forms = self._peers.agree(is_stale, hash(form))
+        if is_stale:
+            self._forget()
 
         with torch.cuda.device(device):
-            captured = self._graphs.pop(key, None) or self._capture(leaves, structure, device)
+            key = (form, all_forms)
+            if (captured := self._graphs.pop(key, None)) is None:
+                # Should this fail on one rank alone, its next call makes all of them start over.
+                self._captured_for = []
+                captured = self._capture(leaves, structure, device)
+                self._captured_for = circumstances
             self._graphs[key] = captured
             for static, leaf in zip(captured.inputs, leaves, strict=True):
                 if isinstance(leaf, Tensor):
@@ -165,26 +148,41 @@ class _TrainingStep:
         return captured.loss.clone()
 
     def _circumstances(self, params: list[Tensor]) -> list[Any]:
-        """All that a graph has frozen, beyond the engine and the batch's form."""
+        """All that a graph has frozen, beyond the engine, the wrappers and the batch's form."""
         return [
             self._modules.describe(params),
             [layer._steps_in_backward() for layer in self._layers],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         ]
 
+    def _hooks(self) -> list[Any]:
+        return [layer._backward_hooks for layer in self._layers if layer._steps_in_backward()]
+
+    def _forget(self) -> None:
+        self._graphs.clear()
+        self._captured_for = []
+
+    def _find_peers(self, params: list[Tensor], wrappers: list[Any]) -> None:
+        for hooks in self._hooks():
+            hooks.refuse_wrappers()
+        self._peers = Peers(self._model, params, wrappers, self._group)
+
     def _capture(self, leaves: list[Any], structure: Any, device: torch.device) -> _Graph:
         if len(self._graphs) == _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
-        inputs = [_on(device, leaf, copy=True) for leaf in leaves]
+        inputs = [batch.on(device, leaf, copy=True) for leaf in leaves]
         engine, job = self._optimizer._engine_and_job()
-        stream = torch.cuda.Stream(device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), self._leaving_no_trace(device):
-            for _ in range(self._warmup):
-                self._backward(inputs, structure)
-        torch.cuda.current_stream().wait_stream(stream)
+        passes = max(self._warmup, self._peers.prepare(device, is_first=not self._graphs))
+        with self._leaving_no_trace(device):
+            stream = streams.find_stream(
+                lambda: self._backward(inputs, structure),
+                {*job.params(), *self._model.parameters()},
+                torch.cuda.Stream(device),
+            )
+            with streams.beside(stream):
+                for _ in range(passes - 1):
+                    self._backward(inputs, structure)
 
-        self._zero_grad()
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a DataLoader's that pins memory, may go on using CUDA.
         capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
@@ -195,18 +193,21 @@ class _TrainingStep:
     @contextmanager
     def _leaving_no_trace(self, device: torch.device) -> Iterator[None]:
         buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
-        hooks = [layer._backward_hooks for layer in self._layers if layer._backward_hooks]
-        for hook in hooks:
-            hook.paused = True
         try:
-            with torch.random.fork_rng([device]):
+            with self._without_stepping(), torch.random.fork_rng([device]):
                 yield
         finally:
-            for hook in hooks:
-                hook.paused = False
+            self._zero_grad()
             with torch.no_grad():
                 for buffer, saved in buffers:
                     buffer.copy_(saved)
+
+    @contextmanager
+    def _without_stepping(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for hooks in self._hooks():
+                stack.enter_context(hooks.accumulating())
+            yield
 
     def _train(self, leaves: list[Any], structure: Any) -> Tensor:
         if self._scaler is None:
@@ -226,48 +227,23 @@ class _TrainingStep:
         self._zero_grad()
         # Casts that autocast has cached would be stale weights in a graph.
         torch.clear_autocast_cache()
-        losses = []
-        for share, part in _split(leaves, self._accumulate):
-            args, kwargs = private.tree_unflatten(part, structure)
-            with torch.enable_grad():
-                loss = self._loss_fn(*args, **kwargs)
-                if not isinstance(loss, Tensor) or loss.numel() != 1:
-                    raise TypeError("loss_fn must return the loss, as a tensor with one element")
-                loss = loss if share == 1 else loss * share
-                (self._scaler.scale(loss) if self._scaler else loss).backward()
-            losses.append(loss.detach())
+        *earlier, last = batch.split(leaves, self._accumulate)
+        if len(earlier) + 1 < self._accumulate and self._peers.exchange_in_every_pass:
+            raise ValueError(
+                f"accumulate={self._accumulate} needs at least as many examples, not "
+                f"{len(earlier) + 1}: each pass of this model runs collectives on every rank"
+            )
+        with self._without_stepping(), self._peers.accumulating():
+            losses = [self._pass(share, part, structure) for share, part in earlier]
+        losses.append(self._pass(*last, structure))
         return sum(losses[1:], losses[0])
 
-
-def _split(leaves: list[Any], parts: int) -> Iterator[tuple[float, list[Any]]]:
-    """Yield each part of the batch, with its share of the examples."""
-    if parts == 1:
-        yield 1, leaves
-        return
-    batched = [isinstance(leaf, Tensor) and leaf.ndim > 0 for leaf in leaves]
-    sizes = {len(leaf) for leaf, is_batched in zip(leaves, batched, strict=True) if is_batched}
-    if len(sizes) != 1:
-        raise ValueError(f"accumulate needs tensors with one first dimension, not {sorted(sizes)}")
-    size = sizes.pop()
-    for index in range(parts):
-        start, end = size * index // parts, size * (index + 1) // parts
-        if end > start:
-            part = [x[start:end] if cut else x for x, cut in zip(leaves, batched, strict=True)]
-            yield (end - start) / size, part
-
-
-def _on(device: torch.device, leaf: Any, copy: bool = False) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    return leaf.detach().to(device, copy=copy, non_blocking=device.type == "cuda")
-
-
-def _signature(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor):
-        return leaf.shape, leaf.dtype
-    if leaf is None or isinstance(leaf, bool | int | float | str | torch.dtype):
-        return repr(leaf)
-    raise TypeError(
-        f"a graph cannot follow a {type(leaf).__name__} in the batch: pass tensors, numbers and "
-        "strings, in plain lists, tuples and dicts"
-    )
+    def _pass(self, share: float, leaves: list[Any], structure: Any) -> Tensor:
+        args, kwargs = private.tree_unflatten(leaves, structure)
+        with torch.enable_grad():
+            loss = self._loss_fn(*args, **kwargs)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise TypeError("loss_fn must return the loss, as a tensor with one element")
+            loss = loss if share == 1 else loss * share
+            (self._scaler.scale(loss) if self._scaler else loss).backward()
+        return loss.detach()
