@@ -21,6 +21,7 @@ SUITES = {
     "caution": references.CAUTION,
     "muon": muon.MUON,
     "captured": captured.CAPTURED,
+    "capture-step": captured.CAPTURE_OVERHEAD,
     "backward": backward.BACKWARD,
     "clipping": extras.CLIPPING,
     "eager": situations.EAGER,

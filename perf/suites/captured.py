@@ -1,7 +1,8 @@
-"""On CUDA: the captured step beside captured peers, and both without a graph."""
+"""The captured step beside captured peers on CUDA, and the Python that `capture_step` adds."""
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -98,15 +99,45 @@ def host_time(case: Case) -> Row:
     return timed_row(what, ratio, "x", timings, targets=(1.0,), at_most=True)
 
 
+class _Idle:
+    """Stands in for a stream or a graph."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        pass
+
+    def wait_stream(self, other: "_Idle") -> None:
+        pass
+
+    def replay(self) -> None:
+        pass
+
+
+@contextmanager
+def _without_replays(device: torch.device) -> Iterator[None]:
+    """A replay does nothing, so all that is left of a call is what `capture_step` adds."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(mock.patch.object(torch.cuda.CUDAGraph, "replay", _Idle.replay))
+        else:
+            fork_rng = torch.random.fork_rng
+            stack.enter_context(mock.patch("torch.random.fork_rng", lambda devices: fork_rng([])))
+            stack.enter_context(mock.patch("compiled_optim.capture.step._GRAPH_DEVICE", "cpu"))
+            stand_ins = dict.fromkeys(
+                ("CUDAGraph", "Stream", "current_stream", "default_stream"), _Idle
+            )
+            blocks = dict.fromkeys(("graph", "stream", "device"), lambda *_, **__: nullcontext())
+            stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins, **blocks))
+        yield
+
+
 def capture_step_overhead(case: Case) -> Row:
     model = resnet50().to(case.device)
-    images = torch.randn(2, 3, 64, 64, device=case.device)
+    images = torch.randn(2, 3, 32, 32, device=case.device)
     labels = torch.arange(2, device=case.device)
     optimizer = case.rule.optimizer(list(model.parameters()))
     step = co.capture_step(lambda x, y: cross_entropy(model(x), y), model, optimizer)
-    step(images, labels)  # this one captures
-    # Without the replay itself, all that is left of a call is what `capture_step` adds.
-    with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: None):
+    with _without_replays(case.device):
+        step(images, labels)  # this one captures
         timings = _host_timings(case, {"ours": Contender(lambda: step(images, labels))})
     what, added = "host time that capture_step adds to a replay", 1e3 * timings["ours"].median
     return timed_row(what, added, "ms", timings, targets=(0.3,), at_most=True)
@@ -128,4 +159,12 @@ CAPTURED = Suite(
     run,
     rules=("AdamW", "Lamb", "SGDLARS"),
     devices=("cuda",),
+)
+CAPTURE_OVERHEAD = Suite(
+    "The Python that capture_step adds to a replay, with stand-ins for CUDA's streams and graph",
+    lambda case: [capture_step_overhead(case)],
+    rules=("AdamW",),
+    sets=("resnet50",),
+    devices=("cpu",),
+    rehearsed=False,
 )

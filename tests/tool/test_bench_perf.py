@@ -212,6 +212,17 @@ def test_host_time_is_held_to_torchs(rule, device):
     assert row.target == "≤ 1x" and row.value > 0
 
 
+def test_capture_steps_python_is_timed_on_replays_without_a_gpu(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))
+    model(torch.empty(2, 3, 32, 32))
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr(captured, "resnet50", lambda: model)
+    (row,) = SUITES["capture-step"].run(Case("AdamW", "resnet50", seconds=0))
+    assert row.target == "≤ 0.3 ms" and row.value > 0
+    assert len(passes) == 3 + 1
+
+
 def test_first_steps_are_timed_in_a_new_process(tmp_path):
     assert startup.first_steps(Case("AdamW", SHAPES), tmp_path, tmp_path / "store") > 0
 
