@@ -6,8 +6,10 @@ from pathlib import Path
 from compiled_optim.cli.arguments import at_least, require_writable
 from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
-from compiled_optim.cli.script import run_script
+from compiled_optim.cli.script import file_program, module_program, run_script
+from compiled_optim.cli.streams import kept_streams
 from compiled_optim.profiler.compare import add_comparison
+from compiled_optim.profiler.record import Record
 from compiled_optim.profiler.report import Report
 from compiled_optim.profiler.session import recording
 
@@ -15,7 +17,7 @@ INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] script.py [args]"
+    parser.usage = "%(prog)s [options] (script.py | -m module) [args]"
     # An abbreviation could claim one of the script's own options.
     parser.allow_abbrev = False
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="stop after N steps")
@@ -23,9 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="write a Chrome trace of five iterations"
     )
-    parser.add_argument("--no-compare", action="store_true", help="don't time our equivalents")
+    parser.add_argument("--no-compare", action="store_true", help="don't time any alternatives")
     parser.add_argument(
-        "script", nargs=argparse.REMAINDER, help="a Python file and the arguments for it"
+        "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a Python file or module, and the arguments for it"
     )
 
 
@@ -33,16 +38,22 @@ def run(args: argparse.Namespace) -> int:
     argv = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not argv:
         raise UsageError("name a script: compiled-optim profile [options] script.py [args]")
-    try:
-        source = Path(argv[0]).read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read the script {argv[0]}: {error.strerror}") from error
+    program = module_program(argv[0]) if args.is_module else file_program(argv[0])
     for path in filter(None, (args.json, args.trace)):
         require_writable(path)
 
     report, exit_code = Report(), 0
-    with recording(report, args.steps, args.trace) as records:
-        exit_code = run_script(source, argv)
+    with kept_streams() as reclaim_streams:
+        with recording(report, args.steps, args.trace) as records:
+            exit_code = run_script(program, argv)
+        reclaim_streams()
+        _conclude(args, report, records, exit_code)
+    return exit_code
+
+
+def _conclude(
+    args: argparse.Namespace, report: Report, records: list[Record], exit_code: int
+) -> None:
     if records and exit_code in (0, INTERRUPTED) and not args.no_compare:
         gc.collect()  # frees the script's model before scratch tensors are made
         with progress(len(records)) as show:
@@ -55,7 +66,6 @@ def run(args: argparse.Namespace) -> int:
         args.json.write_text(json.dumps(report.to_dict() | {"exit_code": exit_code}, indent=2))
     if records or exit_code == 0:
         print_report(report)
-    return exit_code
 
 
 def print_report(report: Report) -> None:
@@ -75,3 +85,4 @@ def print_report(report: Report) -> None:
         if advice := entry.advice():
             console.print(f"\n{entry.name}", style="bold")
             console.print(*(f"  {line}" for line in advice), sep="\n", soft_wrap=True)
+    console.print("", *report.notes(), sep="\n", soft_wrap=True)

@@ -1,6 +1,13 @@
 """Measures the optimizers of running code, and what switching them to ours would gain."""
 
-from compiled_optim.profiler.report import Comparison, OptimizerReport, Report
+from compiled_optim.profiler.report import (
+    Change,
+    Comparison,
+    Edit,
+    OptimizerReport,
+    Report,
+    TorchForm,
+)
 from compiled_optim.profiler.session import profile
 
-__all__ = ["Comparison", "OptimizerReport", "Report", "profile"]
+__all__ = ["Change", "Comparison", "Edit", "OptimizerReport", "Report", "TorchForm", "profile"]

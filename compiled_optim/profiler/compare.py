@@ -1,81 +1,107 @@
-"""Times our equivalent of a profiled optimizer on scratch tensors of the same shapes."""
+"""Times our equivalent of a profiled optimizer, and torch's other forms of it."""
 
-from collections.abc import Callable
-from itertools import islice
+import contextlib
+import gc
+import statistics
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-
 from compiled_optim.bench.errors import BenchError
-from compiled_optim.bench.memory import require_memory
-from compiled_optim.bench.shapes import Workload, byte_count
-from compiled_optim.bench.timing import Contender, measure, stepping, time_once
-from compiled_optim.profiler.equivalents import Equivalent, find_equivalent
+from compiled_optim.bench.timing import Contender, measure
+from compiled_optim.profiler import changes, startup
+from compiled_optim.profiler.equivalents import IMPLEMENTATION_OPTIONS, OURS_ALREADY, is_ours, spell
+from compiled_optim.profiler.narrowing import narrower_state_bytes
 from compiled_optim.profiler.record import Record
-from compiled_optim.profiler.report import Comparison, OptimizerReport
+from compiled_optim.profiler.report import Comparison, OptimizerReport, TorchForm
+from compiled_optim.profiler.scratch import Blueprint, Scratch
 
-# Templates and gradients, then weights and up to three moments for each of the two optimizers.
-COPIES_OF_THE_WEIGHTS = 11
+# Ours or another form of torch's may refuse their options, and the profile is worth having even so.
+REFUSALS = (AssertionError, BenchError, RuntimeError, TypeError, ValueError)
 
 
 def add_comparison(entry: OptimizerReport, record: Record) -> None:
-    equivalent = find_equivalent(record.cls)
-    snapshot = record.snapshot
-    if any(base.__module__.startswith("compiled_optim.") for base in record.cls.__mro__):
-        entry.no_comparison = "This is already one of ours: there is nothing to change."
-    elif entry.wraps:
+    equivalent = record.equivalent
+    if entry.wraps and not is_ours(record.cls):
         entry.no_comparison = f"It wraps {', '.join(entry.wraps)}; the times are its own work only."
-    elif equivalent is None:
-        entry.no_comparison = "There is no equivalent in compiled_optim, so no gain to offer."
-    elif snapshot.sparse_gradients:
-        entry.no_comparison = "No estimate: with sparse gradients the time depends on the data."
-    elif len(snapshot.devices) != 1 or next(iter(snapshot.devices)).type not in ("cpu", "cuda"):
-        entry.no_comparison = "No estimate: its tensors are not all on one CPU or CUDA device."
-    elif not any(group.specs for group in snapshot.groups):
-        entry.no_comparison = "No estimate: none of its tensors is trained."
-    else:
-        try:
-            entry.comparison = _compare(entry, record, equivalent)
-        # Ours may refuse their options, and the profile is worth having even so.
-        except (BenchError, RuntimeError, TypeError, ValueError) as error:
-            entry.no_comparison = f"No estimate for {equivalent.name}: {error}"
+        return
+    if isinstance(equivalent, str):
+        entry.no_comparison = equivalent
+        return
+    blueprint = Blueprint(record.snapshot, equivalent)
+    with contextlib.suppress(*REFUSALS):  # the comparison gives the reason
+        entry.narrower_state_bytes = narrower_state_bytes(blueprint)
+    if equivalent.is_same:
+        entry.no_comparison = OURS_ALREADY
+        return
+    try:
+        _require_one_device(record)
+        entry.comparison = _compare(entry, record, Scratch(blueprint))
+    except REFUSALS as error:
+        entry.no_comparison = f"No estimate for {equivalent.name}: {error}"
+        return
+    if entry.comparison.compiled and entry.recommendation == "ours":
+        gc.collect()  # the new process needs the scratch tensors' memory
+        seconds = startup.seconds_in_a_new_process(blueprint)
+        entry.comparison = replace(entry.comparison, startup_seconds=seconds)
 
 
-def _compare(entry: OptimizerReport, record: Record, equivalent: Equivalent) -> Comparison:
-    (device,) = record.snapshot.devices
-    groups = [group for group in record.snapshot.groups if group.specs]
-    specs = [spec for group in groups for spec in group.specs]
-    require_memory(COPIES_OF_THE_WEIGHTS * byte_count(specs), device, "the comparison")
-    workload = Workload(specs, device)
-    loss: Any = torch.ones((), device=device)
+def _require_one_device(record: Record) -> None:
+    snapshot = record.snapshot
+    if len(snapshot.devices) != 1 or next(iter(snapshot.devices)).type not in ("cpu", "cuda"):
+        raise BenchError("its tensors are not all on one CPU or CUDA device.")
+    if not snapshot.specs:
+        raise BenchError("none of its tensors is trained.")
 
-    def build(
-        cls: Callable[..., Optimizer], options: Callable[[dict[str, Any]], dict[str, Any]]
-    ) -> tuple[Optimizer, Contender]:
-        params = workload.parameters()
-        rest = iter(params)
-        optimizer = cls(
-            [{"params": list(islice(rest, len(g.specs))), **options(g.options)} for g in groups]
-        )
-        return optimizer, stepping(lambda: optimizer.step(lambda: loss), params, workload)
 
-    optimizer, ours = build(equivalent.ours, equivalent.options)
-    first_step = time_once(ours, device)
-    contenders = {"ours": ours}
+def _compare(entry: OptimizerReport, record: Record, scratch: Scratch) -> Comparison:
+    equivalent = scratch.blueprint.equivalent
+    optimizer, first_step_seconds, built_kernels = startup.start(scratch)
+    ours = scratch.contender(optimizer)
     # Only torch's uncompiled step can be rebuilt faithfully. Others keep their profiled time.
     if equivalent.torch_class and not any(sample.compilations for sample in record.samples):
-        _, contenders["theirs"] = build(equivalent.torch_class, dict)
-    timings = measure(contenders, device, seconds=1.0, max_rounds=50)
-    theirs = timings["theirs"].median if "theirs" in timings else entry.step_seconds
-    speedup = theirs / timings["ours"].median
+        our_seconds, speedup = _race(scratch, ours, {})
+    else:
+        our_seconds = _medians({"ours": ours}, scratch)["ours"]
+        speedup = statistics.median(sample.seconds for sample in record.steady()) / our_seconds
+
+    # Steps that overlap in several threads take their time only once.
+    spent = entry.step_seconds
+    if entry.share is not None and entry.iteration_seconds is not None:
+        spent = entry.share * entry.iteration_seconds
+    options = next(group.options for group in record.snapshot.groups if group.specs)
+    forms = []
+    for keywords in equivalent.other_forms(options, scratch.device):
+        with contextlib.suppress(*REFUSALS):  # not every form takes every device and dtype
+            own = speedup / _race(scratch, ours, keywords)[1]
+            change = changes.to_form(record, equivalent, keywords)
+            forms.append(TorchForm(spell(keywords), own, spent * (1 - 1 / own), change))
+
+    change = changes.to_ours(record, equivalent)
+    defaults = record.snapshot.defaults
+    lost = defaults.keys() - equivalent.options(defaults).keys() - IMPLEMENTATION_OPTIONS
     return Comparison(
         equivalent=equivalent.name,
-        compiled=optimizer.compiled,  # type: ignore[attr-defined]
-        step_seconds=timings["ours"].median,
-        first_step_seconds=first_step,
+        compiled=optimizer.compiled,
+        step_seconds=our_seconds,
+        first_step_seconds=first_step_seconds,
+        built_kernels=built_kernels,
         speedup=speedup,
-        saved_seconds=entry.step_seconds * (1 - 1 / speedup),
-        replacement=equivalent.replacement(record),
+        saved_seconds=spent * (1 - 1 / speedup),
+        change=change,
+        replacement="\n".join(change.edits[-1].new).strip() if change.edits else change.instruction,
         same_numbers=equivalent.torch_class is not None,
+        missing_options=[] if equivalent.torch_class else sorted(lost),
+        fastest_torch=max(forms, key=lambda form: form.speedup, default=None),
     )
+
+
+def _race(scratch: Scratch, ours: Contender, form: dict[str, Any]) -> tuple[float, float]:
+    """Our seconds, and our speed-up over one form of torch's: all at once need more memory."""
+    theirs = scratch.contender(scratch.blueprint.torchs(scratch.workload.parameters(), **form))
+    seconds = _medians({"ours": ours, "theirs": theirs}, scratch)
+    return seconds["ours"], seconds["theirs"] / seconds["ours"]
+
+
+def _medians(contenders: dict[str, Contender], scratch: Scratch) -> dict[str, float]:
+    timings = measure(contenders, scratch.device, seconds=1.0, max_rounds=50)
+    return {name: timing.median for name, timing in timings.items()}

@@ -1,11 +1,12 @@
 """The steps of one optimizer."""
 
-import statistics
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from compiled_optim.profiler.equivalents import Equivalent
 from compiled_optim.profiler.report import OptimizerReport
 from compiled_optim.profiler.sites import Site
 from compiled_optim.profiler.snapshot import Snapshot
@@ -30,16 +31,23 @@ class Record:
     cls: type[Optimizer]
     site: Site | None
     snapshot: Snapshot
+    equivalent: Equivalent | str
     samples: list[Sample] = field(default_factory=list)
     wraps: set[str] = field(default_factory=set)
     last_step_ended: float = 0.0
 
+    def steady(self) -> list[Sample]:
+        """The first step allocates and compiles, and tracing slows every operation."""
+        later = self.samples[1:]
+        return [sample for sample in later if not sample.traced] or later or self.samples
+
     def summarize(self) -> OptimizerReport:
         first, *later = self.samples
-        # The first step allocates and compiles, and tracing slows every operation.
-        steady = [sample for sample in later if not sample.traced] or later
-        step = statistics.median(sample.seconds for sample in steady or [first])
-        iteration = statistics.median(s.since_last_step for s in steady) if steady else None
+        steady = self.steady()
+        # Totals, since a median would drop what comes only now and then, such as rollouts.
+        elapsed = sum(sample.since_last_step for sample in steady) if later else 0.0
+        # Steps that overlap in several threads take their time only once.
+        stepping = sum(min(sample.seconds, sample.since_last_step) for sample in steady)
         return OptimizerReport(
             name=public_name(self.cls),
             tensors=self.snapshot.tensors,
@@ -47,10 +55,11 @@ class Record:
             state_bytes=self.snapshot.state_bytes,
             steps=len(self.samples),
             first_step_seconds=first.seconds,
-            step_seconds=step,
-            iteration_seconds=iteration,
-            share=step / iteration if iteration else None,
+            step_seconds=fmean(sample.seconds for sample in steady),
+            iteration_seconds=elapsed / len(steady) if later else None,
+            share=stepping / elapsed if elapsed else None,
             recompiles=sum(sample.compilations for sample in later),
+            total_seconds=sum(sample.seconds for sample in self.samples),
             wraps=sorted(self.wraps),
             location=self.site.location if self.site else None,
             line=self.site.line if self.site else None,

@@ -1,7 +1,9 @@
 """Times every optimizer's steps through torch's global step hooks."""
 
 import functools
+import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +22,7 @@ from torch.optim.optimizer import (
 
 from compiled_optim._torch.private import dynamo_compile_count, untraced
 from compiled_optim.bench.timing import synchronize
+from compiled_optim.profiler.equivalents import find_equivalent
 from compiled_optim.profiler.record import Record, Sample, public_name
 from compiled_optim.profiler.sites import Site
 from compiled_optim.profiler.snapshot import take_snapshot
@@ -43,6 +46,15 @@ class Call:
     wraps: set[str] = field(default_factory=set)
 
 
+class Strand(threading.local):
+    """What one thread is in the middle of, and where the clock and Dynamo's count then stood."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.clock = 0.0
+        self.compilations = 0
+
+
 class Recorder:
     def __init__(
         self, sites: Mapping[Optimizer, Site], limit: int | None, trace: Trace | None
@@ -51,59 +63,81 @@ class Recorder:
         self.stopping = False
         self._sites, self._limit, self._trace = sites, limit, trace
         self._by_optimizer: WeakKeyDictionary[Optimizer, Record] = WeakKeyDictionary()
-        self._calls: list[Call] = []
+        self._strand = Strand()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
         self._devices: set[torch.device] = set()
-        self._clock = 0.0  # stands still during the profiler's own work
-        self._resume()
+        # The profiler's own work, during which its clock stands still.
+        self._own_seconds = 0.0
+        dynamo_compile_count()  # its first call imports Dynamo
+        self._began = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began - self._own_seconds
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_pre_hook(self._before_step),
-            register_optimizer_step_post_hook(self._after_step),
-        ):
-            yield
+        report_error = threading.excepthook
+
+        def unless_stopped(args: Any) -> None:
+            if args.exc_type is not StopProfiling:
+                report_error(args)
+
+        threading.excepthook = unless_stopped
+        try:
+            with (
+                register_optimizer_step_pre_hook(self._before_step),
+                register_optimizer_step_post_hook(self._after_step),
+            ):
+                yield
+        finally:
+            if threading.excepthook is unless_stopped:
+                threading.excepthook = report_error
+
+    def _is_blind(self) -> bool:
+        """A forked child reports to nobody, and a step that is being captured does not run."""
+        if os.getpid() != self._process:
+            return True
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     @untraced
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if _capturing():
+        if self._is_blind():
             return None
-        self._devices.update(p.device for g in optimizer.param_groups for p in g["params"][:1])
-        frame = self._pause()
-        self._stop_if_due()
-        if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": self._excluded(kwargs["closure"])}
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], self._excluded(args[1]), *args[2:])
-        # A subclass that calls `super().step()` passes through the hooks twice.
-        if not self._calls or self._calls[-1].optimizer is not optimizer:
-            self._calls.append(Call(optimizer, frame))
-        self._resume()
+        self._devices.update([p.device for g in optimizer.param_groups for p in g["params"][:1]])
+        with self._paused() as (calls, frame):
+            self._stop_if_due()
+            if callable(kwargs.get("closure")):
+                kwargs = {**kwargs, "closure": self._excluded(kwargs["closure"])}
+            elif len(args) > 1 and callable(args[1]):
+                args = (args[0], self._excluded(args[1]), *args[2:])
+            # A subclass that calls `super().step()` passes through the hooks twice.
+            if not calls or calls[-1].optimizer is not optimizer:
+                calls.append(Call(optimizer, frame))
         return args, kwargs
 
     @untraced
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if _capturing():
+        if self._is_blind():
             return
-        frame = self._pause()
-        if self._calls and self._calls[-1].frame is frame:
-            self._record(optimizer, self._calls.pop())
-        self._stop_if_due()
-        self._resume()
+        with self._paused() as (calls, frame):
+            if calls and calls[-1].frame is frame:
+                self._record(optimizer, calls.pop())
+            self._stop_if_due()
 
     def _excluded(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """A closure is the forward and backward pass, which is no part of the step's time."""
 
         @untraced
         def switch(entering: bool) -> None:
-            self._pause()
-            if entering:
-                self._calls.append(Call())
-            else:
-                self._calls.pop()
-            self._resume()
+            with self._paused() as (calls, _):
+                if entering:
+                    calls.append(Call())
+                else:
+                    calls.pop()
 
         @functools.wraps(closure)
         def excluded(*args: Any, **kwargs: Any) -> Any:
@@ -118,45 +152,47 @@ class Recorder:
     def _record(self, optimizer: Optimizer, call: Call) -> None:
         record = self._by_optimizer.get(optimizer)
         if record is None or record.cls is not type(optimizer):  # `convert` changes the class
-            record = Record(type(optimizer), self._sites.get(optimizer), take_snapshot(optimizer))
+            site, snapshot = self._sites.get(optimizer), take_snapshot(optimizer)
+            record = Record(type(optimizer), site, snapshot, find_equivalent(optimizer))
             self._by_optimizer[optimizer] = record
-            self.records.append(record)
         traced = self._trace is not None and self._trace.active
-        interval, record.last_step_ended = self._clock - record.last_step_ended, self._clock
+        now, calls = self._strand.clock, self._strand.calls
+        interval, record.last_step_ended = now - record.last_step_ended, now
         record.samples.append(Sample(call.seconds, interval, call.compilations, traced))
         steps = len(record.samples)
-        if steps > 1 and steps.bit_count() == 1:  # rarely, yet soon after groups or state grow
+        if steps == 1:
+            self.records.append(record)
+        elif steps.bit_count() == 1:  # rarely, yet soon after groups or state grow
             record.snapshot = take_snapshot(optimizer)
         record.wraps |= call.wraps
-        if self._calls:
-            self._calls[-1].wraps.add(public_name(record.cls))
+        if calls:
+            calls[-1].wraps.add(public_name(record.cls))
         if self._trace:
             self._trace.after_step(steps)
         self.stopping |= steps == self._limit
 
     def _stop_if_due(self) -> None:
-        if self.stopping and not self._calls:
+        if self.stopping and not self._strand.calls:
             raise StopProfiling
 
-    def _pause(self) -> FrameType | None:
-        """Charge the innermost call for the time since `_resume`, and find the step's frame."""
-        for device in self._devices:
+    @contextmanager
+    def _paused(self) -> Iterator[tuple[list[Call], FrameType | None]]:
+        """Charge this thread's innermost call, then yield its calls and the step's frame."""
+        for device in [*self._devices]:
             synchronize(device)
-        elapsed = time.perf_counter() - self._resumed_at
-        self._clock += elapsed
-        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        # A step that raised never reached its post hook.
-        while self._calls and self._calls[-1].frame and self._calls[-1].frame not in stack:
-            self._calls.pop()
-        if self._calls:
-            self._calls[-1].seconds += elapsed
-            self._calls[-1].compilations += dynamo_compile_count() - self._compiled_before
-        return next((frame for frame in stack if frame.f_code.co_qualname == HOOK_CALLER), None)
-
-    def _resume(self) -> None:
-        self._compiled_before = dynamo_compile_count()
-        self._resumed_at = time.perf_counter()
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        with self._lock:
+            paused_at, strand = time.perf_counter(), self._strand
+            clock, calls = paused_at - self._own_seconds, strand.calls
+            stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+            # A step that raised never reached its post hook.
+            while calls and calls[-1].frame and calls[-1].frame not in stack:
+                calls.pop()
+            if calls:
+                calls[-1].seconds += clock - strand.clock
+                calls[-1].compilations += dynamo_compile_count() - strand.compilations
+            strand.clock = clock
+            try:
+                yield calls, next((f for f in stack if f.f_code.co_qualname == HOOK_CALLER), None)
+            finally:
+                strand.compilations = dynamo_compile_count()
+                self._own_seconds += time.perf_counter() - paused_at

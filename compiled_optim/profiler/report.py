@@ -1,13 +1,38 @@
 """What a profile found, as plain data and as sentences."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from compiled_optim.bench.memory import format_bytes
+from compiled_optim.profiler.advice import Recommendation, advise, recommend
 
-# Timing noise makes a smaller speed-up meaningless.
-SMALLEST_SPEEDUP = 1.05
+
+@dataclass(frozen=True)
+class Edit:
+    """From `line` of the file as it is now, the lines `old` become the lines `new`."""
+
+    line: int
+    old: list[str]
+    new: list[str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """How to switch. With no `edits` to the file at `path`, the instruction says it all."""
+
+    instruction: str
+    path: str | None = None
+    edits: list[Edit] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TorchForm:
+    """The same class of torch's with other keywords, such as `fused=True`."""
+
+    keywords: str
+    speedup: float
+    saved_seconds: float
+    change: Change
 
 
 @dataclass(frozen=True)
@@ -17,16 +42,26 @@ class Comparison:
     equivalent: str
     compiled: bool
     step_seconds: float
+    # From the constructor to the end of the first step, in the profiler's process.
     first_step_seconds: float
     speedup: float
     saved_seconds: float
+    # The new text of the lines that build the optimizer or, with no edit, the instruction.
     replacement: str
     same_numbers: bool
+    change: Change | None = None
+    missing_options: list[str] = field(default_factory=list)
+    # The fastest of torch's forms other than the profiled one.
+    fastest_torch: TorchForm | None = None
+    # Whether `first_step_seconds` includes a build.
+    built_kernels: bool = False
+    # The same, with the import, alone in a new process. Only timed where ours is recommended.
+    startup_seconds: float | None = None
 
 
 @dataclass
 class OptimizerReport:
-    """Times are medians without the first step, and leave out closures and wrapped optimizers."""
+    """Times are means without the first step, and leave out closures and wrapped optimizers."""
 
     name: str
     tensors: int
@@ -43,29 +78,17 @@ class OptimizerReport:
     line: str | None
     comparison: Comparison | None = None
     no_comparison: str | None = None
+    # What our state would take, by `state_bits`, where that is less than now.
+    narrower_state_bytes: dict[int, int] = field(default_factory=dict)
+    # All steps together, the first too.
+    total_seconds: float = 0.0
+
+    @property
+    def recommendation(self) -> Recommendation | None:
+        return recommend(self)
 
     def advice(self) -> list[str]:
-        ours = self.comparison
-        if ours is None:
-            return [self.no_comparison] if self.no_comparison else []
-        mode = "compiled" if ours.compiled else "eager"
-        measured = f"{ours.equivalent} ({mode}) runs at {ours.speedup:.2f}x its speed"
-        if ours.speedup < SMALLEST_SPEEDUP:
-            return [f"No gain: on the same shapes, {measured}. Keep it."]
-        gain = f"{ours.saved_seconds * 1000:.3f} ms a step"
-        if self.iteration_seconds:
-            gain += f", {ours.saved_seconds / self.iteration_seconds:.1%} of the iteration"
-        payback = math.ceil(ours.first_step_seconds / ours.saved_seconds)
-        lines = [
-            f"Expected gain: {gain}. On the same shapes, {measured}.",
-            f"Our first step: {ours.first_step_seconds:.2f} s, earned back by step {payback:,}.",
-            f"Import compiled_optim and change {self.location or 'the line that builds it'}:",
-            *([f"  - {self.line}"] if self.line else []),
-            f"  + {ours.replacement}",
-        ]
-        if not ours.same_numbers:
-            lines.append("Implementations differ in defaults and details: compare the loss curves.")
-        return lines
+        return advise(self)
 
     def figures(self) -> dict[str, str]:
         iteration = self.iteration_seconds
@@ -87,13 +110,31 @@ class Report:
 
     optimizers: list[OptimizerReport] = field(default_factory=list)
     stopped_early: bool = False
+    # The whole block or script, with its imports and set-up.
+    seconds: float = 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        entries = [asdict(e) | {"recommendation": e.recommendation} for e in self.optimizers]
+        return asdict(self) | {"optimizers": entries}
+
+    def notes(self) -> list[str]:
+        """What holds for the run as a whole."""
+        if not self.optimizers:
+            return []
+        stepping = sum(entry.total_seconds for entry in self.optimizers)
+        notes = [
+            f"The run took {self.seconds:.2f} s with its set-up, and all steps {stepping:.2f} s."
+        ]
+        if self.stopped_early:
+            notes.append(
+                "It was cut short. Work that comes only now and then, such as evaluation or "
+                "rollouts, may be missing, and then shares and gains are too high."
+            )
+        return notes
 
     def __str__(self) -> str:
         lines = []
         for entry in self.optimizers:
             figures = ", ".join(f"{name} {value}" for name, value in entry.figures().items())
             lines += [f"{entry.name}: {figures}", *(f"  {line}" for line in entry.advice())]
-        return "\n".join(lines) or "No optimizer took a step."
+        return "\n".join(lines + self.notes()) or "No optimizer took a step."

@@ -41,17 +41,19 @@ def profile(
 def recording(
     report: Report, steps: int | None, trace_path: str | PathLike[str] | None
 ) -> Iterator[list[Record]]:
-    """Record the block's steps, and fill in `report` however the block ends."""
+    """Record the block's steps, and fill in `report` and the list however the block ends."""
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ValueError(f"steps must be a positive integer or None, not {steps!r}")
     trace = None if trace_path is None else Trace(Path(trace_path))
     with construction_sites() as sites:
         recorder = Recorder(sites, steps, trace)
+        records: list[Record] = []
         try:
             with recorder.attached(), suppress(StopProfiling):
-                yield recorder.records
+                yield records
         finally:
-            report.optimizers = [record.summarize() for record in recorder.records]
-            report.stopped_early = recorder.stopping
+            records += recorder.records
+            report.optimizers = [record.summarize() for record in records]
+            report.stopped_early, report.seconds = recorder.stopping, recorder.seconds
             if trace:
                 trace.close()

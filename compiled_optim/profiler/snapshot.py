@@ -27,45 +27,59 @@ class Snapshot:
     tensors: int
     parameter_bytes: int
     state_bytes: int
-    sparse_gradients: bool
+    # Copies, by the tensor's place among all specs: a sparse step's time depends on the rows.
+    sparse_gradients: dict[int, Tensor]
+
+    @property
+    def specs(self) -> list[Tensor]:
+        return [spec for group in self.groups for spec in group.specs]
 
 
 def take_snapshot(optimizer: Optimizer) -> Snapshot:
     params = [p for group in optimizer.param_groups for p in group["params"]]
-    gradients = [p.grad for p in params if p.grad is not None]
+    gradients = {p: grad for p in params if (grad := p.grad) is not None}
 
-    def is_updated(param: Tensor) -> bool:
+    def updated(candidates: list[Tensor]) -> list[Tensor]:
         # Some optimizers free the gradients as they step.
-        return param.grad is not None if gradients else param.requires_grad
+        return [p for p in candidates if (p in gradients if gradients else p.requires_grad)]
 
     return Snapshot(
         groups=[
-            Group(specs_from_tensors(_tensors_in(list(filter(is_updated, g["params"])))), _plain(g))
-            for g in optimizer.param_groups
+            Group(specs_from_tensors(_tensors_in(updated(group["params"]))), _options(group))
+            for group in optimizer.param_groups
         ],
-        defaults=_plain(optimizer.defaults),
+        defaults=_options(optimizer.defaults),
         devices={p.device for p in params},
         tensors=len(params),
         parameter_bytes=byte_count(_tensors_in(params)),
-        state_bytes=byte_count(_tensors_in(optimizer.state)),
-        sparse_gradients=any(gradient.layout != torch.strided for gradient in gradients),
+        state_bytes=state_bytes(optimizer),
+        sparse_gradients={
+            place: gradients[p].detach().clone()
+            for place, p in enumerate(updated(params))
+            if p in gradients and gradients[p].layout != torch.strided
+        },
     )
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    return byte_count(_tensors_in(optimizer.state))
 
 
 def _tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [local_shard(value)]
     if isinstance(value, dict):
-        value = list(value.values())
+        value = list(value.values())  # in one go: another thread may be adding state
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors_in(item)]
     return []
 
 
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    def number(value: Any) -> Any:
+def _options(options: dict[str, Any]) -> dict[str, Any]:
+    # A tensor stays one, since some of torch's forms refuse it.
+    def copied(value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(map(number, value))
-        return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+            return tuple(map(copied, value))
+        return value.detach().clone() if isinstance(value, Tensor) else value
 
-    return {k: number(v) for k, v in options.items() if k not in ("params", "param_names")}
+    return {k: copied(v) for k, v in options.items() if k not in ("params", "param_names")}

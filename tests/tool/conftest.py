@@ -2,7 +2,11 @@ from typing import NamedTuple
 
 import pytest
 
+import compiled_optim as co
+from compiled_optim.bench.timing import Timing, time_once
 from compiled_optim.cli import main
+from compiled_optim.profiler import advice, compare
+from compiled_optim.profiler.scratch import Scratch
 from compiled_optim.runtime import Engine
 
 
@@ -31,6 +35,31 @@ def cli(capsys, monkeypatch):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def step_costs(monkeypatch):
+    """The seconds that the profiler's comparison finds for each kind of step. Each still runs."""
+    costs = dict(ours=1.0, fused=2.0, foreach=3.0, plain=4.0)
+    kinds, make_contender = {}, Scratch.contender
+
+    def contender(scratch, optimizer):
+        made, group = make_contender(scratch, optimizer), optimizer.param_groups[0]
+        form = next(filter(group.get, ("fused", "foreach")), "plain")
+        kinds[made] = "ours" if isinstance(optimizer, co.RuleOptimizer) else form
+        return made
+
+    def measure(contenders, device, **limits):
+        for each in contenders.values():
+            if kinds[each] != "ours":
+                time_once(each, device)
+        return {name: Timing((costs[kinds[each]],)) for name, each in contenders.items()}
+
+    monkeypatch.setattr(Scratch, "contender", contender)
+    monkeypatch.setattr(compare, "measure", measure)
+    # The step's real share of an iteration is up to the machine's load.
+    monkeypatch.setattr(advice, "SMALLEST_GAIN", 0)
+    return costs
 
 
 @pytest.fixture

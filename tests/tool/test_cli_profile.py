@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def profile_script(cli, tmp_path, monkeypatch):
     return run
 
 
-def test_the_report_names_the_optimizer_and_the_line_to_change(profile_script):
+def test_the_report_names_the_optimizer_and_the_line_to_change(profile_script, step_costs):
     (code, out, err), report = profile_script("train(4)")
     (entry,) = report["optimizers"]
     assert code == report["exit_code"] == 0
@@ -44,7 +45,8 @@ def test_the_report_names_the_optimizer_and_the_line_to_change(profile_script):
     assert entry["location"].endswith("job/[b]run.py:3")
     replacement = "optimizer = compiled_optim.AdamW(model.parameters(), lr=0.01)"
     assert entry["comparison"]["replacement"] == replacement
-    assert replacement in out or "No gain" in out
+    assert entry["recommendation"] == "ours"
+    assert f"+ {replacement}" in out
     assert "\x1b" not in out + err
 
 
@@ -121,6 +123,58 @@ finally:
     assert "aten::linear" in names
 
 
+def test_a_module_runs_as_under_python_m(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("profiled_job").mkdir()
+    Path("profiled_job/__init__.py").write_text("STEPS = 3")
+    ending = "from . import STEPS\ntrain(STEPS)\nprint(__name__, sys.argv)"
+    Path("profiled_job/__main__.py").write_text(TRAINING + ending)
+    code, out, _ = cli("profile", "--json", "report.json", "-m", "profiled_job", "--steps", "1")
+    (entry,) = json.loads(Path("report.json").read_text())["optimizers"]
+    main = str(Path("profiled_job/__main__.py").absolute())
+    assert (code, entry["steps"], entry["location"]) == (0, 3, f"{main}:3")
+    assert f"__main__ {[main, '--steps', '1']}" in out
+
+
+def test_threads_that_outlive_the_script_are_waited_for(profile_script):
+    ending = """
+import threading, time
+from concurrent.futures import ThreadPoolExecutor
+sys.idle_pool = ThreadPoolExecutor()
+sys.idle_pool.submit(train, 2).result()
+threading.Thread(target=lambda: (time.sleep(0.3), train(3))).start()
+"""
+    (code, _, _), report = profile_script(ending, "--no-compare")
+    vars(sys).pop("idle_pool").shutdown()
+    assert (code, report["optimizers"][0]["steps"]) == (0, 5)
+
+
+def test_steps_stops_an_endless_thread_quietly(profile_script):
+    ending = "import threading\nthreading.Thread(target=train, args=[10**9]).start()"
+    (code, out, err), report = profile_script(ending, "--steps", 4, "--no-compare")
+    assert (code, err, report["optimizers"][0]["steps"]) == (0, "", 4)
+    assert "cut short" in out
+
+
+@pytest.mark.parametrize(
+    "meddling",
+    [
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer)\nprint('theirs')",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach())\nprint('theirs')\n"
+        "sys.stderr.close()\nos.dup2(os.open(os.devnull, os.O_WRONLY), 2)",
+    ],
+    ids=["rewrapped", "detached and closed"],
+)
+def test_the_report_survives_what_a_script_does_to_its_streams(tmp_path, meddling):
+    script = tmp_path / "job.py"
+    script.write_text(f"{TRAINING}import io\n{meddling}\ntrain(2)")
+    command = [sys.executable, "-m", "compiled_optim", "profile", script]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.index("theirs") < done.stdout.index("torch.optim.AdamW")
+    assert done.stderr == "measuring the equivalent of torch.optim.AdamW\n"
+
+
 def test_a_script_without_steps_is_told_so(profile_script):
     (code, out, _), report = profile_script("")
     assert (code, report["optimizers"]) == (0, [])
@@ -131,6 +185,8 @@ def test_a_script_without_steps_is_told_so(profile_script):
     ("argv", "message"),
     [
         ([], "name a script"),
+        (["-m"], "name a script"),
+        (["-m", "no_such_module"], "cannot run the module no_such_module"),
         (["missing.py"], "cannot read the script missing.py"),
         (["--json", "no/such/report.json", "job.py"], "cannot write no/such/report.json"),
         (["--trace", ".", "job.py"], "cannot write ."),

@@ -1,6 +1,9 @@
 import copy
 import gc
+import inspect
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +12,8 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.profiler import recorder
+from compiled_optim.optimizers.convert import EQUIVALENTS
+from compiled_optim.profiler import recorder, scratch
 
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -72,6 +76,39 @@ def test_several_optimizers_get_their_own_share(clock):
             second.step()
     figures = [(e.steps, e.step_seconds, e.iteration_seconds, e.share) for e in report.optimizers]
     assert figures == [(3, 1, 10, 0.1), (3, 3, 10, 0.3)]
+
+
+def test_work_that_comes_now_and_then_counts_in_the_share_and_the_gain(clock, step_costs):
+    step_costs.update(ours=1, plain=4, foreach=4, fused=4)
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    optimizer = torch.optim.SGD([weight])
+    optimizer.register_step_pre_hook(lambda *_: setattr(clock, "now", clock.now + 1))
+    with co.profile() as report:
+        optimizer.step()
+        for _ in range(2):
+            clock.now += 60  # a rollout
+            for _ in range(10):
+                clock.now += 3
+                optimizer.step()
+    (entry,) = report.optimizers
+    assert (entry.step_seconds, entry.iteration_seconds, entry.share) == (1, 10, 0.1)
+    assert (entry.total_seconds, report.seconds) == (21, 201)
+    assert "750.000 ms a step, 7.5% of the training time" in str(report)
+
+
+def test_steps_that_overlap_in_threads_are_each_counted_once():
+    all_inside = threading.Barrier(3, timeout=30)
+
+    class Waiting(Slow):
+        def step(self):
+            all_inside.wait()
+
+    with co.profile(compare=False) as report, ThreadPoolExecutor(3) as pool:
+        shared, own = Waiting(None, 0), Waiting(None, 0)
+        list(pool.map(lambda o: [o.step() for _ in range(5)], [shared, shared, own]))
+    assert sorted((e.steps, e.wraps) for e in report.optimizers) == [(5, []), (10, [])]
+    assert all(0 < entry.share <= 1 for entry in report.optimizers)
 
 
 def test_wrappers_and_closures_are_not_counted_twice(clock):
@@ -176,24 +213,42 @@ def test_a_dropped_optimizer_is_freed_and_still_compared():
     assert report.optimizers[0].comparison.equivalent == "compiled_optim.SGD"
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad"])
-def test_torchs_classes_have_exact_equivalents(name, device):
-    def make(params):
-        weight, bias = params
-        groups = [{"params": [("weight", weight)]}, {"params": [("bias", bias)], "lr": 0.5}]
-        optimizer = getattr(torch.optim, name)(groups, lr=torch.tensor(0.1), foreach=False)
+@pytest.mark.parametrize("cls", EQUIVALENTS, ids=lambda cls: cls.__name__)
+def test_every_class_that_convert_takes_is_compared(cls, device):
+    is_sparse = cls is torch.optim.SparseAdam
+    tables = [nn.Embedding(5, 4, sparse=is_sparse, device=device) for _ in range(2)]
+    groups = [{"params": [(f"t{i}", t.weight)], "lr": 0.1 + i} for i, t in enumerate(tables)]
+    with co.profile() as report:
+        optimizer = cls(groups, lr=0.1)
         torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        return optimizer
+        sum(table(torch.tensor([1, 3], device=device)).sum() for table in tables).backward()
+        optimizer.step()
+    (entry,) = report.optimizers
+    assert entry.no_comparison is None
+    assert entry.comparison.equivalent == f"compiled_optim.{cls.__name__}"
+    assert entry.comparison.same_numbers
 
-    comparison = profiled(make, device).comparison
-    assert (comparison.equivalent, comparison.same_numbers) == (f"compiled_optim.{name}", True)
-    assert comparison.replacement == "optimizer = compiled_optim.convert(optimizer)"
+
+@pytest.mark.parametrize("cls", EQUIVALENTS, ids=lambda cls: cls.__name__)
+def test_renaming_the_class_in_a_call_keeps_its_meaning(cls):
+    def described(cls):
+        parameters = inspect.signature(cls).parameters.values()
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        return positional, {p.name for p in parameters}
+
+    (their_order, their_names), (order, names) = described(cls), described(EQUIVALENTS[cls])
+    assert order[: len(their_order)] == their_order
+    assert names >= their_names
 
 
-def test_a_namesake_is_compared_with_a_caveat():
-    comparison = profiled(Lamb).comparison
-    assert comparison.replacement == "compiled_optim.Lamb(params, lr=0.5, eps=1e-06)"
-    assert not comparison.same_numbers
+def test_a_namesake_is_compared_with_a_caveat(step_costs):
+    step_costs.update(ours=1e-9)
+    entry = profiled(Lamb)
+    assert not entry.comparison.same_numbers
+    advice = "\n".join(entry.advice())
+    assert "Build compiled_optim.Lamb in its place, with lr=0.5, eps=1e-06" in advice
+    assert "compare the loss curves" in advice
+    assert "not carried over: their_own_option" in advice
 
 
 class Tweaked(torch.optim.AdamW):
@@ -204,8 +259,9 @@ class Tweaked(torch.optim.AdamW):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (torch.optim.RMSprop, "no equivalent"),
-        (Tweaked, "no equivalent"),
+        (type("Unheard", (Lamb,), {}), "no equivalent"),
+        (Tweaked, "whose own step would be lost"),
+        (type("Derived", (co.SGD,), {}), "already one of ours"),
         (co.Lamb, "already one of ours"),
         (lambda params: Lamb(params, lr=-1.0), "No estimate for compiled_optim.Lamb"),
     ],
@@ -216,12 +272,23 @@ def test_no_comparison_comes_with_its_reason(make, reason):
     assert reason in entry.advice()[0]
 
 
-def test_sparse_gradients_get_no_estimate():
+def test_sparse_gradients_are_timed_with_the_rows_that_the_run_had(monkeypatch):
+    rows, contender = set(), scratch.Scratch.contender
+
+    def watching(self, optimizer):
+        (weight,) = optimizer.param_groups[0]["params"]
+        optimizer.register_step_pre_hook(
+            lambda *_: rows.add(tuple(weight.grad.coalesce().indices()[0].tolist()))
+        )
+        return contender(self, optimizer)
+
+    monkeypatch.setattr(scratch.Scratch, "contender", watching)
     table = nn.Embedding(10, 4, sparse=True)
     with co.profile() as report:
-        table(torch.tensor([1])).sum().backward()
+        table(torch.tensor([7, 1, 7])).sum().backward()
         torch.optim.SGD(table.parameters()).step()
-    assert "sparse gradients" in str(report)
+    assert rows == {(1, 7)}
+    assert report.optimizers[0].comparison.fastest_torch.keywords == "foreach=True"
 
 
 def test_a_comparison_too_large_for_memory_is_refused_before_allocating():
@@ -236,18 +303,59 @@ def test_a_comparison_too_large_for_memory_is_refused_before_allocating():
     assert "memory" in report.optimizers[0].no_comparison
 
 
-def test_advice_gives_the_gain_and_the_line_or_says_there_is_none():
+@pytest.mark.parametrize(
+    ("options", "costs", "recommendation", "keywords"),
+    [
+        ({}, dict(ours=1, fused=1), "torch", "fused=True"),
+        ({}, dict(ours=1, fused=1.05), "torch", "fused=True"),
+        ({}, dict(ours=1, fused=3), "ours", "fused=True"),
+        ({}, dict(ours=20, foreach=5), "torch", "foreach=True"),
+        ({}, dict(ours=11, fused=11), "keep", "fused=True"),
+        ({"fused": True}, dict(ours=1, fused=1, foreach=5), "keep", "foreach=True, fused=False"),
+        ({"foreach": True}, dict(ours=1, fused=1), "torch", "fused=True, foreach=False"),
+        # torch refuses this rate with foreach=True.
+        ({"lr": torch.tensor(0.1)}, dict(ours=20, foreach=1), "keep", "fused=True"),
+    ],
+)
+def test_ours_is_recommended_only_if_it_beats_torchs_fastest_form(
+    step_costs, options, costs, recommendation, keywords
+):
+    step_costs.update(dict(plain=11.5, foreach=11.5, fused=11.5) | costs)
+    entry = profiled(lambda params: torch.optim.AdamW(params, **options))
+    assert entry.recommendation == recommendation
+    assert entry.comparison.fastest_torch.keywords == keywords
+    opening = {"torch": f"Use torch's own {keywords}", "ours": "Switch to", "keep": "No gain"}
+    assert entry.advice()[0].startswith(opening[recommendation])
+
+
+def test_advice_weighs_the_gain_against_the_iteration_and_the_start_up():
     entry = profiled(lambda params: torch.optim.SGD(params, lr=0.1))
-    entry.iteration_seconds = 0.010
-    entry.comparison = replace(
-        entry.comparison, speedup=2.0, saved_seconds=0.002, first_step_seconds=1.0
-    )
+    entry.iteration_seconds, entry.first_step_seconds = 0.010, 0.25
+    figures = dict(speedup=2.0, saved_seconds=0.002, first_step_seconds=20.0, startup_seconds=1.25)
+    entry.comparison = replace(entry.comparison, fastest_torch=None, built_kernels=True, **figures)
     advice = "\n".join(entry.advice())
-    assert "2.000 ms a step, 20.0% of the iteration" in advice
-    assert "earned back by step 500" in advice
-    assert "+ entry = profiled(lambda params: compiled_optim.SGD(params, lr=0.1))" in advice
-    entry.comparison = replace(entry.comparison, speedup=0.9)
+    assert "2.000 ms a step, 20.0% of the training time" in advice
+    assert "for runs of over 500 steps (this one took 3)" in advice
+    assert "1.25 s in each run, earned back in 500 steps" in advice
+    assert "builds the kernels, which took 20.00 s here" in advice
+    entry.iteration_seconds = 1.0
     assert entry.advice()[0].startswith("No gain")
+
+
+def test_compiled_start_up_is_timed_anew_though_this_process_has_the_kernels(
+    step_costs, launched, monkeypatch
+):
+    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "1")
+    step_costs.update(ours=1, plain=100, foreach=100, fused=100)
+    model = nn.Linear(4, 2)
+    train(model, co.AdamW(model.parameters()))
+    groups = [{"params": model.parameters(), "the_scripts_own": lambda: None}]
+    with co.profile() as report:
+        train(model, torch.optim.AdamW(groups), steps=1)
+    comparison = report.optimizers[0].comparison
+    assert launched == ["AdamW"] * 4
+    assert (comparison.compiled, comparison.built_kernels) == (True, False)
+    assert f"Start-up: {comparison.startup_seconds:.2f} s in each run" in str(report)
 
 
 def test_bad_arguments_are_refused_before_the_block_runs(tmp_path):
