@@ -108,13 +108,13 @@ class _TrainingStep:
         leaves, structure = private.tree_flatten((args, kwargs))
         engine, job = self._optimizer._engine_and_job()
         params = job.params()
-        if len(devices := set(map(_get_device, params))) != 1:
-            raise ValueError(f"capture_step needs all parameters on one device, not on {devices}")
-        device = devices.pop()
+        # A weight that changes device also makes the graphs stale, so a replay looks at only one.
+        device = _device_of(params[:1] if self._graphs else params)
         # Made on every device, so that a batch that a graph cannot take is always refused.
         form = (str(structure), *map(batch.signature, leaves))
         wrappers = parallel.wrappers_of(params)
         if device.type != _GRAPH_DEVICE:
+            self._forget()
             if parallel.is_initialized():
                 self._find_peers(params, wrappers)
             return self._train([batch.on(device, leaf) for leaf in leaves], structure)
@@ -123,6 +123,7 @@ class _TrainingStep:
             self._forget()
         circumstances = [engine.fingerprint(job), wrappers, *self._circumstances(params)]
         if is_stale := circumstances != self._captured_for:
+            device = _device_of(params)
             self._find_peers(params, wrappers)
         is_stale, all_forms = self._peers.agree(is_stale, hash(form))
         if is_stale:
@@ -247,3 +248,9 @@ class _TrainingStep:
             loss = loss if share == 1 else loss * share
             (self._scaler.scale(loss) if self._scaler else loss).backward()
         return loss.detach()
+
+
+def _device_of(params: list[Tensor]) -> torch.device:
+    if len(devices := set(map(_get_device, params))) != 1:
+        raise ValueError(f"capture_step needs all parameters on one device, not on {devices}")
+    return devices.pop()
