@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -137,12 +137,13 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def wrap_shard(local: Tensor, like: Any) -> Tensor:
+def wrap_shard(local: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
     """A DTensor over this very memory; `from_local` would copy an offloaded shard to the GPU."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-    meta = TensorMeta(like.shape, like.stride(), local.dtype)
+    whole = like if like.shape == shape else torch.empty(shape, device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
     return DTensor(local, DTensorSpec(like.device_mesh, like.placements, meta), requires_grad=False)
 
 

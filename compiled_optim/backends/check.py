@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiler.operands import WITHIN_TILE
 from .launch import Kernel
 from .source import ALIGNMENT, Access, Source
 
@@ -19,7 +20,7 @@ def check(kernel: Kernel, source: Source, device: torch.device) -> None:
             free[-1] = min(free[-1], 3) * ALIGNMENT
         rows, middle, last = (fixed or n for fixed, n in zip(source.kind, free, strict=False))
         sizes = source.size_values(tiles, (rows, middle, last), groups)
-        expected = _scratch(source, tiles, rows * middle * last, groups)
+        expected = _scratch(source, tiles, rows, middle * last, groups)
         # What is read and written through different arguments is still the same memory.
         copies = {id(tensor): _copy(tensor, device) for tensor in expected}
         actual = [copies[id(tensor)] for tensor in expected]
@@ -36,19 +37,21 @@ def check(kernel: Kernel, source: Source, device: torch.device) -> None:
                 )
 
 
-def _scratch(source: Source, tiles: int, tile: int, groups: int) -> list[Tensor]:
+def _scratch(source: Source, tiles: int, rows: int, row: int, groups: int) -> list[Tensor]:
     """Two tiles a tensor, in a jumbled order, with gaps that must stay as they are."""
     generator = torch.Generator().manual_seed(0)
-    pitch = -(-tile // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+    pitch = -(-rows * row // ALIGNMENT) * ALIGNMENT + ALIGNMENT
     shift = 0 if source.kind.aligned else 1
     numbers = torch.arange(tiles)
     # A column stage has one tile for each tensor.
-    is_split = any(argument.ref and argument.ref.unit == "element" for argument in source.arguments)
+    is_split = any(ref and ref.unit in ("element", *WITHIN_TILE) for _, ref, *_ in source.arguments)
     owners, starts = (numbers // 2, numbers % 2 * pitch) if is_split else (numbers, numbers * 0)
     made: dict[Any, Tensor] = {}
     for access, ref, dtype, _ in source.arguments:
         if access is Access.TILES:
-            tensor = torch.stack([owners, starts, numbers.flip(0)], 1).flatten()
+            tensor = torch.stack(
+                [owners, starts, numbers.flip(0), starts // pitch * rows], 1
+            ).flatten()
         elif access is Access.ADDRESSES:
             tensor = numbers.flip(0) * 2 * pitch + shift
         elif dtype.is_floating_point:
@@ -56,7 +59,8 @@ def _scratch(source: Source, tiles: int, tile: int, groups: int) -> list[Tensor]
             steps = torch.randint(16, 120, (2 * pitch * tiles + groups,), generator=generator)
             tensor = (steps / 128).to(dtype)
         else:
-            tensor = torch.randint(min(2, groups), (pitch * tiles,), generator=generator).to(dtype)
+            most = 100 if access is Access.MEMORY and dtype != torch.bool else min(2, groups)
+            tensor = torch.randint(most, (2 * pitch * tiles,), generator=generator).to(dtype)
         made.setdefault((access, ref), tensor)
     return [made[argument.access, argument.ref] for argument in source.arguments]
 
@@ -86,6 +90,8 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _agree(found: Tensor, wanted: Tensor) -> bool:
+    if wanted.dtype == torch.int8:  # codes, which may round either way
+        return bool(((found.int() - wanted.int()).abs() <= 1).all())
     if not wanted.is_floating_point():
         return torch.equal(found, wanted)
     # A rule may cast to float32 itself, and stochastic rounding may go either way.

@@ -1,9 +1,9 @@
 """Writes the function that torch.compile gets: a stage, between loads and stores by address.
 
 A launch covers `tiles` runs of `[rows, middle, last]` elements. A row of the tile table says
-whose they are, where in that tensor they start, and the place of their partial sums. The tensor's
-own address, in elements, comes from a row of the address table. Memory is one vector that starts
-at address 0.
+whose they are, at which of its elements they start, the place of their partial sums, and at which
+of its rows they start. The tensor's own address, in elements, comes from a row of the address
+table. Memory is one vector that starts at address 0.
 """
 
 import functools
@@ -16,9 +16,18 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compiler.lowering import Stage
-from ..compiler.operands import GROUP, POSITION, SUMMED_DIMS, Operand, Ref, Role
+from ..compiler.operands import (
+    GROUP,
+    POSITION,
+    SUMMED_DIMS,
+    WITHIN_TILE,
+    Operand,
+    Ref,
+    Role,
+    shape_in_tile,
+)
 
-TILE_FIELDS = 3
+TILE_FIELDS = 4
 # An aligned kernel counts on addresses that are multiples of this many bytes, and on rows that are
 # multiples of this many elements.
 ALIGNMENT = 16
@@ -117,7 +126,7 @@ class _Writer:
             return {"XBLOCK": 1 if is_sum else 128, "R0_BLOCK": 512}
         if stage.sums("tensor"):
             return {"XBLOCK": 1, "R0_BLOCK": FLAT_TILE}
-        if stage.sums("column"):
+        if stage.sums("column") or stage.sums("matrix_column"):
             return {"XBLOCK": 256, "R0_BLOCK": 4}
         if stage.sums("row") or stage.sums("slice"):
             return {"XBLOCK": 8, "R0_BLOCK": 128 if kind.aligned else 16}
@@ -168,19 +177,21 @@ class _Writer:
         buffer = self._argument(Access.BUFFER, *operand)
         if ref.unit == "tensor":
             return f"load({buffer}, {self._tile_field(0)}, 1, 0, [0, 0, 0, 0], {shape})"
-        return f"load({buffer}, None, 1, 0, {self._dense_strides(ref.unit)}, {shape})"
+        return f"load({buffer}, None, 1, 0, {self._strides(ref.unit)}, {shape})"
 
     def _write_tiles(self, operand: Operand, value: str) -> str:
         ref, dtype = operand
         if ref.role is not Role.SUM:
             value = f"{value}.expand({self._shape(ref.unit)}).to({dtype})"
             return f"store({self._addressed(operand, is_written=True)}, {value})"
-        if not self._is_flat and ref.unit != "column":
-            value += ".double()"
-        value = f"{value}.sum({SUMMED_DIMS[ref.unit]}, keepdim=True).to({dtype})"
-        if ref.unit in ("row", "slice"):
+        if self._stage.is_max:
+            value += ".amax"
+        else:
+            value += ".sum" if self._is_flat or ref.unit == "column" else ".double().sum"
+        value += f"({SUMMED_DIMS[ref.unit]}, keepdim=True).to({dtype})"
+        if ref.unit in WITHIN_TILE:
             buffer = self._argument(Access.BUFFER, ref, dtype, True)
-            return f"store({buffer}, None, 1, 0, {self._dense_strides(ref.unit)}, {value})"
+            return f"store({buffer}, None, 1, 0, {self._strides(ref.unit)}, {value})"
         partials, place = self._argument(Access.PARTIALS, ref, dtype, True), self._tile_field(2)
         if ref.unit == "tensor":
             return f"store({partials}, {place}, 1, 0, [0, 0, 0, 0], {value})"
@@ -192,7 +203,13 @@ class _Writer:
     def _addressed(self, operand: Operand, is_written: bool = False) -> str:
         table = self._argument(Access.ADDRESSES, operand.ref, torch.int64)
         first = f"load({table}, {self._tile_field(0)}, 1, 0, [0], [{self._size('tiles')}])"
-        if operand.ref.unit == "element":
+        if (unit := operand.ref.unit) in WITHIN_TILE:
+            _, _, middle, last = shape_in_tile(unit, self._dims())
+            first = f"{first} + {self._tile_field(3)} * ({middle} * {last})"
+            return (
+                f"{self._memory(operand, is_written)}, {first}, 1, 0, {self._strides(unit, False)}"
+            )
+        if unit == "element":
             first = f"({first} + {self._tile_field(1)})"
         granule = ALIGNMENT // operand.dtype.itemsize if self._kind.aligned else 1
         if granule > 1:
@@ -200,7 +217,7 @@ class _Writer:
         # The pitches are products of sizes. Not knowing that, Inductor gives every operand the
         # same loops, and so can fuse them all.
         kind = self._kind
-        row = "0" if kind.rows == 1 or operand.ref.unit == "column" else self._length("row_pitch")
+        row = "0" if kind.rows == 1 or unit == "column" else self._length("row_pitch")
         middle = "0" if kind.middle == 1 else self._length("middle_pitch")
         return (
             f"{self._memory(operand, is_written)}, {first}, {granule}, 0, [0, {row}, {middle}, 1]"
@@ -225,12 +242,13 @@ class _Writer:
         ]
 
     def _shape(self, unit: str) -> str:
-        summed = SUMMED_DIMS.get(unit, ())
-        return f"[{', '.join('1' if i in summed else n for i, n in enumerate(self._dims()))}]"
+        return f"[{', '.join(map(str, shape_in_tile(unit, self._dims())))}]"
 
-    def _dense_strides(self, unit: str) -> str:
-        _, rows, middle, _ = self._dims()
-        return f"[{rows} * {middle}, {middle}, 1, 0]" if unit == "row" else f"[{rows}, 1, 0, 0]"
+    def _strides(self, unit: str, are_tiles_adjacent: bool = True) -> str:
+        """Those of dense values, one for each unit."""
+        _, rows, middle, last = shape_in_tile(unit, self._dims())
+        first = f"{rows} * {middle} * {last}" if are_tiles_adjacent else 0
+        return f"[{first}, {middle} * {last}, {int(unit == 'row')}, {int(last != 1)}]"
 
     def _length(self, name: str) -> str:
         return f"{self._size(name)} * {ALIGNMENT}" if self._kind.aligned else self._size(name)

@@ -124,8 +124,8 @@ class Bench:
         copies = len(found) * (1 + rule.state_tensors) + sum("captured" in n for n in found) + 5
         needed = copies * byte_count(specs) + 2 * PROBE_BYTES[self.device.type]
         memory.require_memory(needed, self.device, f"comparing {rule.name} on {set_name}")
-        if found.keys() & set(COMPILED_PATHS) and (problem := compiler_problem(self.device)):
-            raise BenchError(f"cannot compile: {problem}. To go without, pass --paths eager torch")
+        if found.keys() & set(COMPILED_PATHS) and (cause := compiler_problem(self.device)):
+            raise BenchError(f"cannot compile: {cause}. To go without, pass --paths eager torch")
 
     def compare(
         self, rule: Rule, set_name: str, specs: Sequence[Tensor], status: Callable[[str], object]

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .._torch import parallel, private
 from ..optimizers.base import BaseOptimizer
-from ..optimizers.in_backward import InBackwardOptimizer, check_ready
+from ..optimizers.in_backward import InBackwardOptimizer
 from ..optimizers.wrapper import Wrapper
 from . import batch, streams
 from .modules import ModuleWatch
@@ -102,7 +102,7 @@ class _TrainingStep:
         self._peers = Peers(model, [], [], None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        check_ready(self._optimizer)
+        self._optimizer._check_ready()
         if any(hooks.is_accumulating for hooks in self._hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
         leaves, structure = private.tree_flatten((args, kwargs))

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from .states import spanned_dims
+
 
 @dataclass(frozen=True)
 class Form:
@@ -20,13 +22,20 @@ class Form:
         return "column" in self.units
 
     @property
+    def stacked(self) -> bool:
+        """Whether the tensor is a stack of matrices, each of which is one of the fold's rows."""
+        return not self.units.isdisjoint(("matrix", "matrix_column"))
+
+    @property
     def middle(self) -> bool:
         """Whether rows must be told apart from the slices that hold them."""
-        return "row" in self.units and len(self.units) > 1
+        return self.stacked or ("row" in self.units and len(self.units) > 1)
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int, int]:
         if self.flat:
             return 1, 1, math.prod(shape)
+        if self.stacked:
+            return math.prod(shape[:-2]), shape[-2], shape[-1]
         if self.middle:
             return shape[0], math.prod(shape[1:-1]), shape[-1]
         if "row" in self.units:
@@ -34,5 +43,4 @@ class Form:
         return shape[0], 1, math.prod(shape[1:])
 
     def reduced_dims(self, ndim: int) -> Collection[int]:
-        dims = {"slice": range(1, ndim), "row": [ndim - 1], "column": [0]}
-        return {dim for unit in self.units for dim in dims[unit]}
+        return {dim for unit in self.units for dim in spanned_dims(unit, ndim)}

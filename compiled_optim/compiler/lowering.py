@@ -6,28 +6,33 @@ the big loop. Values for every element are never kept between passes: each pass 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
-from .operands import ACTIVE, POSITION, Operand, Ref, Role
-from .recorder import shared_sum, unit_sum
-from .schedule import schedule
+from .markers import map_matrices, reduction, shared_sum
+from .operands import ACTIVE, POSITION, WITHIN_TILE, Operand, Ref, Role
+from .schedule import pass_of, schedule
 from .scopes import scope
 
-SCOPES = ("tensor", "column", "element")
+SCOPES = ("tensor", "column", "element", "matrix")
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`forward(self, *inputs)`, in `code`, returns the outputs. For a sum it returns the terms."""
+    """`forward(self, *inputs)`, in `code`, returns the outputs. For a sum it returns the terms.
+
+    A "matrix" stage has no code: the rule's own function rewrites its one operand.
+    """
 
     scope: str
     code: str
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     graph: fx.Graph = field(compare=False)
+    # Whether what it calls sums are maxima.
+    is_max: bool = False
 
     def sums(self, unit: str) -> list[Ref]:
         return [ref for ref, _ in self.outputs if ref.role is Role.SUM and ref.unit == unit]
@@ -51,9 +56,13 @@ class _Context:
         return Operand(ref, self.compute if dtype.is_floating_point else dtype)
 
     def total(self, node: fx.Node) -> Operand:
-        role, unit = Role.SUM if node.target is unit_sum else Role.SHARED, str(node.args[1])
+        _, first, second = cast(Any, node.args)
+        if node.target is map_matrices:
+            return Operand(Ref(Role.MATRIX, first, "element"), second)
+        if node.target is shared_sum:
+            return Operand(Ref(Role.SHARED, second, first), torch.float64)
         dtype = torch.float64 if scope(node) == "tensor" else self.compute
-        return Operand(Ref(role, self._number(node), unit), dtype)
+        return Operand(Ref(Role.SUM, self._number(node), first), dtype)
 
     def _number(self, node: fx.Node) -> int:
         return self.numbers.setdefault(node, len(self.numbers))
@@ -68,19 +77,26 @@ def lower(
     """`writes` gives the new value of each buffer, and `dtypes` the type of those that persist."""
     taken, ready, last = schedule(graph, list(writes.values()))
     context = _Context(compute, dtypes)
-    builders: dict[tuple[int, int, str], _Builder] = {}
+    builders: dict[tuple[int, int, tuple[str, ...]], _Builder] = {}
 
-    def builder(level: int, kind: str, unit: str = "") -> _Builder:
-        key = (level, SCOPES.index(kind), unit)
+    def builder(level: int, kind: str, *purpose: str) -> _Builder:
+        key = (level, SCOPES.index(kind), purpose)
         return builders.setdefault(key, _Builder(context, kind, level))
 
     # Sums over different units get stages of their own. In one kernel Inductor would make a loop
     # for each anyway, and pass whole tensors between them.
     for node, level in taken.items():
-        if node.target is unit_sum:
-            builder(level, "element", str(node.args[1])).take_sum(node)
+        if node.target is reduction:
+            builder(level, "element", *pass_of(node)).take_sum(node)
+        elif node.target is map_matrices:
+            builder(level, "element").take_sum(node)
+            builder(level, "matrix", str(node.args[1])).rewrite(context.total(node))
+    # All elements of a row read its state, which therefore changes after the last pass.
+    for ref, node in writes.items():
+        if ref.unit in WITHIN_TILE:
+            builder(last + 1, "element", ref.unit).put(context.stored(ref), node)
     # The finest stages go first, since they say which values the coarser ones must export.
-    for kind in reversed(SCOPES):
+    for kind in reversed(SCOPES[:-1]):
         exports = {node: level for node, level in context.exports.items() if scope(node) == kind}
         written = {ref: node for ref, node in writes.items() if ref.unit == kind}
         final = last
@@ -88,6 +104,8 @@ def lower(
             # Finishing early saves a stage.
             terms = {node: level for node, level in taken.items() if node.target is shared_sum}
             final = max((ready[node] for node in (*exports, *written.values(), *terms)), default=0)
+            if any(node.target is map_matrices for node in taken):
+                final = last  # nothing is written before a user's function, which may raise
             for node, level in terms.items():
                 builder(level, kind).take_sum(node)
         for node, level in exports.items():
@@ -104,16 +122,22 @@ class _Builder:
         self._inputs: dict[Operand, fx.Node] = {}
         self._outputs: dict[Operand, fx.Node] = {}
         self._values: dict[fx.Node, fx.Node] = {}
+        self._is_max = False
 
     def finish(self) -> Stage:
         self._graph.output(tuple(self._outputs.values()))
         code = self._graph.python_code("self").src
-        return Stage(self._kind, code, tuple(self._inputs), tuple(self._outputs), self._graph)
+        operands = tuple(self._inputs), tuple(self._outputs)
+        return Stage(self._kind, code, *operands, self._graph, self._is_max)
+
+    def rewrite(self, operand: Operand) -> None:
+        self._outputs[operand] = self._read(operand)
 
     def put(self, operand: Operand, node: fx.Node) -> None:
         self._outputs[operand] = self._value(node)
 
     def take_sum(self, node: fx.Node) -> None:
+        self._is_max = node.target is reduction and node.args[2] == "max"
         self.put(self._context.total(node), node.all_input_nodes[0])
 
     def _value(self, node: fx.Node) -> Any:
@@ -128,7 +152,7 @@ class _Builder:
             return self._read(context.exported(node))
         if node.op == "placeholder":
             return self._read(context.stored(node.meta["ref"]))
-        if node.target in (unit_sum, shared_sum):
+        if node.target in (reduction, shared_sum, map_matrices):
             return self._read(context.total(node))
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)  # type: ignore[misc]
         return self._graph.create_node(node.op, node.target, args, kwargs)

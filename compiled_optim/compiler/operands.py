@@ -1,5 +1,6 @@
 """What a stage reads and writes."""
 
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -23,14 +24,16 @@ class Role(StrEnum):
     POSITION = auto()
     # What a coarser stage has computed for a finer one.
     VALUE = auto()
-    # A sum over elements, and one over tensors. A stage writes the terms and reads the total.
+    # Over elements, and over tensors. A stage writes the terms, and a later one reads the total.
     SUM = auto()
     SHARED = auto()
+    # Scratch that a pass fills, and a matrix function then rewrites.
+    MATRIX = auto()
 
 
 class Ref(NamedTuple):
-    """`unit` is what shares one value: an "element", "row", "slice", "column", "tensor" or
-    "group", or "all" tensors."""
+    """`unit` is what shares one value: an "element", "row", "slice", "column", "matrix_column",
+    "tensor" or "group", or "all" tensors."""
 
     role: Role
     name: Any = None
@@ -39,7 +42,8 @@ class Ref(NamedTuple):
     @property
     def is_addressed(self) -> bool:
         """Whether each tensor has it in memory of its own, which a table of addresses finds."""
-        return self.role in (Role.WEIGHT, Role.GRAD, Role.STATE) or self.unit == "column"
+        roles = (Role.WEIGHT, Role.GRAD, Role.STATE, Role.MATRIX)
+        return self.role in roles or self.unit == "column"
 
 
 class Operand(NamedTuple):
@@ -52,7 +56,18 @@ POSITION = Ref(Role.POSITION, unit="element")
 ACTIVE, GROUP, ORDINAL = Ref(Role.ACTIVE), Ref(Role.GROUP), Ref(Role.ORDINAL)
 
 # The dimensions of `[tiles, rows, middle, last]` that a sum over each unit removes.
-SUMMED_DIMS = {"tensor": (1, 2, 3), "slice": (2, 3), "row": (3,), "column": (1,)}
+SUMMED_DIMS = dict(tensor=(1, 2, 3), slice=(2, 3), row=(3,), column=(1,), matrix_column=(2,))
+# The units that never span two tiles.
+WITHIN_TILE = ("slice", "row", "matrix_column")
+
+
+def shape_in_tile(unit: str, shape: Sequence[Any]) -> list[Any]:
+    """The shape of a value for each `unit` of `[tiles, rows, middle, last]`."""
+    return [1 if dim in SUMMED_DIMS.get(unit, ()) else size for dim, size in enumerate(shape)]
+
+
+def hyper_ref(name: str, item: int | None = None) -> Ref:
+    return Ref(Role.HYPER, (name, item), "group")
 
 
 def given(name: str) -> Ref:

@@ -6,66 +6,54 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .operands import ORDINAL, POSITION
-from .recorder import Recorder, StateSpec
-
 PRECISIONS = ("native", "stochastic", "master")
+STATE_BITS = (32, 16, 8)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def read_master(x: Recorder, dtype: torch.dtype) -> Tensor:
+def read_master(master: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The float32 weight, or the parameter wherever it is no longer that weight rounded.
 
     This starts the copy, and follows a user who loads or edits the parameter later.
     """
-    master = x.declare("master_weight", StateSpec("element", optional=True))
     info = torch.finfo(dtype)
-    rounding_error = x.weight.abs().clamp(min=info.smallest_normal) * (info.eps / 2)
-    return torch.where((master - x.weight).abs() <= rounding_error, master, x.weight)
+    rounding_error = weight.abs().clamp(min=info.smallest_normal) * (info.eps / 2)
+    return torch.where((master - weight).abs() <= rounding_error, master, weight)
 
 
-class StochasticRounding:
-    """Rounds up with the probability of the remainder, so that the mean is exact.
+def round_at_random(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """Round up with the probability of the remainder, so that the mean is exact."""
+    if dtype == torch.bfloat16:
+        rounded = ((value.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
+    else:
+        info = torch.finfo(dtype)
+        gap = _binade(value).clamp(min=info.smallest_normal) * info.eps
+        below = (value / gap).floor() * gap
+        rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
+    return torch.where(value.abs() < torch.inf, rounded, value)
 
-    The noise hashes the seed, the tensor's place in the optimizer, its update count and the
-    element's position. It therefore advances under graph replay, agrees across ranks and resumes.
+
+def noises(seed: Tensor, ordinal: Tensor, count: Tensor, position: Tensor) -> Iterator[Tensor]:
+    """Independent 16-bit noise for one buffer after another; each hash serves two.
+
+    It hashes the seed, the tensor's place in the optimizer, its update count and the element's
+    position. It therefore advances under graph replay, agrees across ranks and resumes.
     """
-
-    def __init__(self, x: Recorder, dtype: torch.dtype) -> None:
-        count = x.declare("rounding_step", StateSpec("tensor", optional=True)) + 1
-        x.store(rounding_step=count)
-        key = x.hyper("seed").long()
-        for part in (x.leaf(ORDINAL), count):
-            key = (key * 1_000_000_007 + part.long()) & 0x7FFFFFFF
-        self._noises = _noises(key, x.leaf(POSITION))
-        self._dtype = dtype
-
-    def __call__(self, value: Tensor) -> Tensor:
-        noise = next(self._noises)
-        if self._dtype == torch.bfloat16:
-            rounded = ((value.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
-        else:
-            info = torch.finfo(self._dtype)
-            gap = _binade(value).clamp(min=info.smallest_normal) * info.eps
-            below = (value / gap).floor() * gap
-            rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
-        return torch.where(value.abs() < torch.inf, rounded, value)
+    key = seed.long()
+    for part in (ordinal, count):
+        key = (key * 1_000_000_007 + part.long()) & 0x7FFFFFFF
+    for stream in itertools.count():
+        bits = _mix(position + _mix(((key + stream * 0x3779B1F5) & 0x7FFFFFFF).int()))
+        yield bits & 0xFFFF
+        yield (bits >> 16) & 0xFFFF
 
 
 def _binade(value: Tensor) -> Tensor:
     """The largest power of two that is at most |value|."""
     return (value.float().view(torch.int32) & 0x7F800000).view(torch.float32)
-
-
-def _noises(key: Tensor, position: Tensor) -> Iterator[Tensor]:
-    """Independent 16-bit noise for one buffer after another; each hash serves two."""
-    for stream in itertools.count():
-        bits = _mix(position + _mix(((key + stream * 0x3779B1F5) & 0x7FFFFFFF).int()))
-        yield bits & 0xFFFF
-        yield (bits >> 16) & 0xFFFF
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """Composes gradient transforms, a rule and a precision into a program of stages."""
 
-import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -11,9 +10,11 @@ from torch import Tensor, fx
 from .form import Form
 from .lowering import Stage, lower
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
-from .precision import StochasticRounding, compute_dtype, read_master
-from .recorder import Recorder, Setting, StateSpec
-from .scopes import annotate
+from .precision import compute_dtype, read_master
+from .recorder import Recorder
+from .setting import Answers, Setting
+from .states import WIDE, StateSpec
+from .tracing import is_symbol, node_of
 
 AnyRule = Callable[[Any], Tensor]
 
@@ -40,6 +41,7 @@ class Variant(NamedTuple):
     transforms: tuple[Transform | None, ...]
     dtype: torch.dtype
     grad_dtype: torch.dtype
+    device_type: str
     # What the rule's result replaces: the weight, or the gradient.
     target: Ref
 
@@ -48,90 +50,112 @@ class Variant(NamedTuple):
 class Program:
     stages: tuple[Stage, ...]
     form: Form
+    # What it keeps in a parameter's state, and the numbers that it keeps in the groups.
     states: Mapping[str, StateSpec] = field(hash=False)
+    numbers: Mapping[str, StateSpec] = field(hash=False)
+    # For state that is kept in codes, the unit that shares a scale.
+    coded: Mapping[str, str] = field(hash=False)
     # The type of everything that it keeps, reads or writes.
     dtypes: Mapping[Ref, torch.dtype] = field(hash=False)
+    matrix_functions: list[Callable[[Tensor], Tensor]] = field(hash=False)
+    # For each sum over tensors, a key. The terms of all programs with an equal key add up.
+    exchanges: list[Any] = field(hash=False)
     may_skip: bool
+    has_state_bits: bool
+    reads_listing: bool
     target: Ref
 
     def refs(self, role: Role) -> list[Ref]:
         return [ref for ref in self.dtypes if ref.role is role]
 
     def state_ref(self, name: str) -> Ref:
-        return Ref(Role.STATE, name, self.states[name].per)
+        return Ref(Role.STATE, name, self.states[name].unit)
 
 
-Answers = dict[tuple[Any, ...], Any]
-_recorded: weakref.WeakKeyDictionary[AnyRule, dict[Variant, list[tuple[Answers, Program]]]]
-_recorded = weakref.WeakKeyDictionary()
+class Programs:
+    """One optimizer's programs. They are not shared, since a callable may change in between.
+
+    A group's callable "rule" replaces `rule`. `observe` gets the step and the new weight.
+    """
+
+    def __init__(self, rule: AnyRule, observe: Callable[[Any, Tensor], None] | None = None) -> None:
+        self._rule, self._observe = rule, observe
+        self._recorded: dict[Variant, list[tuple[Answers, Program]]] = {}
+
+    def get(self, variant: Variant, setting: Setting) -> tuple[Answers, Program]:
+        """The program, and the answers about `setting` for which it holds."""
+        known = self._recorded.setdefault(variant, [])
+        for answers, program in known:
+            if all(setting.answer(question) == answer for question, answer in answers.items()):
+                return answers, program
+        x = Recorder(setting, variant.dtype, variant.device_type)
+        program = _finish(x, self._run(x, variant), variant)
+        # Equal programs become one object, so that tensors of different ranks can share launches.
+        program = next((other for _, other in known if other == program), program)
+        known.append((x.answers, program))
+        return x.answers, program
+
+    def _run(self, x: Recorder, variant: Variant) -> Tensor:
+        keeper, compute = x.keeper, compute_dtype(x.dtype)
+        if compute != x.dtype and variant.target == WEIGHT:
+            keeper.precision = x.option("precision", "native")
+        if keeper.precision == "master":
+            spec = StateSpec("element", "element", compute, optional=True)
+            x.weight = read_master(keeper.add("master_weight", spec), x.weight, x.dtype)
+        for index, transform in enumerate(variant.transforms):
+            if transform is not None:
+                names = given_to(index, {name: name for name in transform.numbers})
+                numbers = {name: x.given(given) for given, name in names.items()}
+                x.author = transform.function
+                x.grad = transform.function(x, **dict(transform.options), **numbers)
+
+        own = x.option("rule") if variant.target == WEIGHT else None
+        x.author = own if callable(own) else self._rule
+        result = x.author(x)
+        if not is_symbol(result):
+            raise TypeError(f"a rule must return the new weight, not {result!r}")
+        if self._observe:
+            own_keys = set(keeper.specs)
+            self._observe(x, result)
+            for key in keeper.specs.keys() - own_keys:
+                keeper.specs[key] = replace(keeper.specs[key], optional=True)
+        if keeper.precision == "master":
+            keeper.put("master_weight", result)
+        return keeper.rounded(result, x.dtype) if keeper.precision == "stochastic" else result
 
 
-def get_program(rule: AnyRule, variant: Variant, setting: Setting) -> tuple[Answers, Program]:
-    """The program, and the answers about `setting` for which it holds."""
-    known = _recorded.setdefault(rule, {}).setdefault(variant, [])
-    for answers, program in known:
-        if all(setting.answer(question) == answer for question, answer in answers.items()):
-            return answers, program
-    x = Recorder(setting)
-    program = _record(x, rule, variant)
-    # Equal programs become one object, so that tensors of different ranks can share launches.
-    program = next((other for _, other in known if other == program), program)
-    known.append((x.answers, program))
-    return x.answers, program
+def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
+    keeper, go = x.keeper, None if x.skip is None else ~x.skip
 
+    def unless_skipped(new: Tensor, old: Tensor, mask: Tensor | None = go) -> fx.Node:
+        return node_of(new if mask is None else torch.where(mask, new, old))
 
-def _record(x: Recorder, rule: AnyRule, variant: Variant) -> Program:
-    compute = compute_dtype(variant.dtype)
-    is_narrow = compute != variant.dtype and variant.target == WEIGHT
-    precision = x.option("precision", "native") if is_narrow else "native"
+    writes = {Ref(Role.CARRIED, name): node_of(value) for name, value in x.carried.items()}
+    writes[variant.target] = unless_skipped(result, x.leaf(variant.target))
+    dtypes = {WEIGHT: x.dtype, GRAD: variant.grad_dtype.to_real()}
+    for key, value in keeper.finish().items():
+        spec, mask = keeper.specs[key], go
+        ref = Ref(Role.CARRIED, key) if spec.per in WIDE else Ref(Role.STATE, key, spec.unit)
+        if spec.per == "tensor":
+            # A pass never meets a tensor without a gradient, but a tensor stage covers them all.
+            active = x.leaf(ACTIVE, torch.bool)
+            mask = active if go is None else active & go
+        dtypes[ref] = torch.float64 if spec.per in WIDE else spec.dtype
+        writes[ref] = unless_skipped(value, keeper.old(key), mask)
 
-    if precision == "master":
-        x.weight = read_master(x, variant.dtype)
-    for index, transform in enumerate(variant.transforms):
-        if transform is not None:
-            names = given_to(index, {name: name for name in transform.numbers})
-            numbers = {name: x.given(given) for given, name in names.items()}
-            x.grad = transform.function(x, **dict(transform.options), **numbers)
-    result = rule(x)
-    if precision == "master":
-        x.store(master_weight=result)
-    narrow = StochasticRounding(x, variant.dtype) if precision == "stochastic" else None
-
-    dtypes = {WEIGHT: variant.dtype, GRAD: variant.grad_dtype}
-    values = {variant.target: result}
-    for name, spec in x.states.items():
-        ref = Ref(Role.STATE, name, spec.per)
-        dtypes[ref] = {
-            "element": compute if precision == "master" else variant.dtype,
-            "column": compute,
-            "tensor": torch.float32 if spec.is_count else torch.float64,
-        }[spec.per]
-        if name in x.stored:
-            values[ref] = x.stored[name]
-
-    go = None if x.skip is None else ~x.skip
-    writes = {Ref(Role.CARRIED, name): _node(value) for name, value in x.carried.items()}
-    for ref, value in values.items():
-        if not isinstance(value, fx.Proxy):
-            what = f"store a tensor in {ref.name!r}" if ref.name else "return the new weight"
-            raise TypeError(f"a rule must {what}, not {value!r}")
-        if narrow and dtypes[ref] == variant.dtype:
-            value = narrow(value)
-        # A pass never meets a tensor without a gradient, but a tensor stage covers them all.
-        mask = go
-        if ref.unit == "tensor":
-            mask = x.leaf(ACTIVE) if go is None else x.leaf(ACTIVE) & go
-        writes[ref] = _node(value if mask is None else torch.where(mask, value, x.leaf(ref)))
-
-    annotate(x.graph)
-    for ref, node in writes.items():
-        if ref.unit != "element" and (unit := node.meta["unit"]) not in (ref.unit, "tensor"):
-            raise TypeError(f"{ref.name!r} is kept per {ref.unit}, but gets one per {unit}")
-    stages = lower(x.graph, writes, compute, dtypes)
+    stages = lower(x.graph, writes, compute_dtype(x.dtype), dtypes)
     dtypes.update(operand for stage in stages for operand in (*stage.inputs, *stage.outputs))
-    form = Form(frozenset(x.units))
-    return Program(stages, form, x.states, dtypes, x.skip is not None, variant.target)
-
-
-def _node(value: Tensor) -> fx.Node:
-    return cast(fx.Proxy, value).node
+    return Program(
+        stages,
+        Form(frozenset(x.units)),
+        {key: spec for key, spec in keeper.specs.items() if spec.per not in WIDE},
+        {key: spec for key, spec in keeper.specs.items() if spec.per in WIDE},
+        keeper.coded,
+        dtypes,
+        x.matrix_functions,
+        x.exchanges,
+        x.skip is not None,
+        x.has("state_bits"),
+        x.reads_listing,
+        variant.target,
+    )

@@ -1,125 +1,100 @@
 """Records what a rule does to its symbolic `Step` as an FX graph."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, cast
+from collections.abc import Callable
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, fx
 
-from ..rules.step import FullStep, Unit
-from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role, given
-
-
-@dataclass(frozen=True)
-class StateSpec:
-    per: str
-    initial: float = 0.0
-    is_count: bool = False
-    # For a flag that a checkpoint may leave out: the key whose presence sets it.
-    implied_by: str | None = None
-    # Whether a checkpoint from elsewhere may lack it.
-    optional: bool = False
-
-
-SHAPE_QUESTIONS = (("ndim",), ("rows of one",))
-
-
-@dataclass(frozen=True)
-class Setting:
-    """All that a rule may branch on."""
-
-    group: Mapping[str, Any]
-    shape: Sequence[int]
-    nonzero: Callable[[str], bool]
-
-    def answer(self, question: tuple[Any, ...]) -> Any:
-        match question:
-            case ("ndim",):
-                return len(self.shape)
-            case ("rows of one",):
-                return self.shape[-1] == 1
-            case ("has", name):
-                return name in self.group
-            case ("option", name, default):
-                return self.group.get(name, default)
-            case ("length", name):
-                value = self.group.get(name)
-                return len(value) if isinstance(value, Sequence) else None
-        return self.nonzero(question[1])
-
-
-def unit_sum(value: Tensor, unit: str) -> NoReturn:
-    """Marks a sum over a unit in the graph."""
-    raise NotImplementedError
-
-
-def shared_sum(value: Tensor, per: str, exchange: int) -> NoReturn:
-    """Marks a sum over tensors in the graph. Those with one `exchange` happen together."""
-    raise NotImplementedError
-
-
-class _Tracer(fx.proxy.GraphAppendingTracer):
-    def to_bool(self, obj: fx.Proxy) -> NoReturn:
-        raise TypeError("a rule cannot branch on a tensor's value: use torch.where, or an option")
-
-    def create_arg(self, a: Any) -> Any:
-        if isinstance(a, Tensor):
-            raise TypeError("a rule cannot use a tensor from outside: use a number, or x.hyper")
-        return super().create_arg(a)
+from ..rules.step import FullStep, Per, Unit
+from . import markers
+from .keeper import Keeper
+from .mistakes import at, current_line
+from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role, given, hyper_ref
+from .precision import compute_dtype
+from .scopes import lies_within
+from .setting import Answers, Setting
+from .tracing import Tracer, unit_of
 
 
 class Recorder(FullStep):
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, dtype: torch.dtype, device_type: str) -> None:
+        self.dtype, self.is_complex = dtype.to_real(), dtype.is_complex
+        self.device_type, self.prefix = device_type, ""
         self.graph = fx.Graph()
-        self.answers: dict[tuple[Any, ...], Any] = {}
-        self.states: dict[str, StateSpec] = {}
-        self.stored: dict[str, Tensor] = {}
+        self.answers: Answers = {}
         self.carried: dict[str, Tensor] = {}
         self.units: set[str] = set()
         self.skip: Tensor | None = None
+        self.reads_listing = False
+        self.matrix_functions: list[Callable[[Tensor], Tensor]] = []
+        # The function being recorded, and for each sum over tensors, who took it and where.
+        self.author: Any = None
+        self.exchanges: list[Any] = []
+        self.keeper = Keeper(self)
         self._setting = setting
-        self._tracer = _Tracer(self.graph)
+        self._tracer = Tracer(self.graph)
         self._leaves: dict[Ref, Tensor] = {}
         self._replaced: dict[str, Tensor] = {}
-        self._exchanges = 0
-        self.weight, self.grad = self.leaf(WEIGHT), self.leaf(GRAD)
+        self.weight = self.leaf(WEIGHT)
+        self.grad = self.unclipped = self.leaf(GRAD)
 
-    def leaf(self, ref: Ref) -> Tensor:
+    def leaf(self, ref: Ref, dtype: torch.dtype = torch.float64) -> Tensor:
         if ref not in self._leaves:
             node = self.graph.placeholder(f"leaf{len(self._leaves)}")
-            node.meta["ref"] = ref
-            self._leaves[ref] = cast(Tensor, fx.Proxy(node, self._tracer))
+            node.meta.update(ref=ref, dtype=torch.float64 if dtype.is_floating_point else dtype)
+            self._leaves[ref] = cast(Tensor, self._tracer.proxy(node))
         return self._leaves[ref]
 
-    def declare(self, name: str, spec: StateSpec) -> Tensor:
-        if spec.per == "column":
-            self.units.add("column")
-        per = self.states.setdefault(name, spec).per
-        return self.leaf(Ref(Role.STATE, name, per))
+    def ask(self, *question: Any) -> Any:
+        self.answers[question] = self._setting.answer(question)
+        return self.answers[question]
+
+    def unit(self, per: str) -> str:
+        """What kernels call a unit of this parameter. The form learns that it is in use."""
+        if per not in get_args(Unit):
+            raise ValueError(at(f"a unit is one of {get_args(Unit)}, not {per!r}"))
+        if per == "tensor" or self.ndim < 2 or (per == "matrix" and self.ndim == 2):
+            return "tensor"
+        # As in a 1 × 1 convolution. Without a sum, its elements vectorise.
+        dims = {"row": [-1], "matrix_column": [-2], "matrix": [-1, -2]}.get(per)
+        if dims and all(self.ask("shape", "is one", dim) for dim in dims):
+            return "element"
+        per = "column" if per == "matrix_column" and self.ndim == 2 else per
+        self.units.add(per)
+        by_first, by_last = ({"slice", "column"}, {"matrix", "matrix_column"})
+        if self.ndim > 3 and self.units & by_first and self.units & by_last:
+            raise ValueError(at(f"a {self.ndim}-D tensor cannot be cut into {sorted(self.units)}"))
+        return "slice" if per == "matrix" else per
 
     @property
     def ndim(self) -> int:
-        return cast(int, self._ask("ndim"))
+        return cast(int, self.ask("shape", "ndim"))
+
+    @property
+    def listed(self) -> Tensor:
+        # The engine marks what a sparse gradient leaves out by −0, which costs no memory.
+        self.reads_listing = True
+        return (self.leaf(GRAD) != 0) | (1 / self.leaf(GRAD) > 0)
 
     def hyper(self, name: str) -> Any:
         if name in self._replaced:
             return self._replaced[name]
-        if self._setting.group.get(name) is None:
-            raise ValueError(f"the rule needs {name}, which the parameter group does not set")
-        length = self._ask("length", name)
-        if length is None:
-            return self.leaf(Ref(Role.HYPER, (name, None), "group"))
-        return tuple(self.leaf(Ref(Role.HYPER, (name, item), "group")) for item in range(length))
+        if not self.has(name):
+            raise ValueError(at(f"the rule needs {name}, which the parameter group does not set"))
+        items = self.ask("items", name)
+        if items is None:
+            return self.leaf(hyper_ref(name))
+        return tuple(self.leaf(hyper_ref(name, i)) if it else None for i, it in enumerate(items))
 
     def option(self, name: str, default: Any = None) -> Any:
-        return self._ask("option", name, default)
+        return self.ask("option", name, default)
 
     def has(self, name: str) -> bool:
-        return cast(bool, self._ask("has", name))
+        return cast(bool, self.ask("has", name))
 
     def ever_nonzero(self, name: str) -> bool:
-        return cast(bool, self._ask("nonzero", name))
+        return cast(bool, self.ask("nonzero", name))
 
     def replace_hyper(self, name: str, value: Tensor) -> None:
         self._replaced[name] = value
@@ -137,54 +112,84 @@ class Recorder(FullStep):
     def state(
         self,
         name: str,
-        per: Literal["element", "tensor", "column"] = "element",
-        initial: float = 0.0,
+        per: Per = "element",
+        initial: float | Tensor = 0.0,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        if per not in ("element", "tensor", "column"):
-            raise ValueError(f"state is kept per 'element', 'tensor' or 'column', not {per!r}")
-        return self.declare(name, StateSpec(self._unit(per) if per == "column" else per, initial))
+        if per not in get_args(Per):
+            raise ValueError(at(f"state is kept per one of {get_args(Per)}, not {per!r}"))
+        return self.keeper.declare(self.prefix + name, per, initial, dtype)
 
     def store(self, **values: Tensor) -> None:
-        for name in values.keys() - self.states.keys():
-            raise ValueError(f"the rule stores {name!r} without declaring it by x.state({name!r})")
-        self.stored.update(values)
+        for name, value in values.items():
+            self.keeper.store(self.prefix + name, value)
 
-    def count(self, name: str = "step") -> Tensor:
-        self.stored[name] = self.declare(name, StateSpec("tensor", is_count=True)) + 1
-        return self.stored[name]
+    def count(self, name: str = "step", per: str = "tensor") -> Tensor:
+        if per not in ("tensor", "group", "optimizer"):
+            raise ValueError(at(f"a count is per 'tensor', 'group' or 'optimizer', not {per!r}"))
+        return self.keeper.count(self.prefix + name, per)
 
-    def is_fresh(self, name: str, writes: Tensor) -> Tensor:
-        flag = f"{name}_written"
-        written = self.declare(flag, StateSpec("tensor", implied_by=name, optional=True))
-        self.stored[flag] = torch.where(writes, 1.0, written)
-        return written == 0
+    def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
+        return self.keeper.is_fresh(self.prefix + name, writes)
 
     def sum(self, value: Tensor, per: Unit = "tensor") -> Tensor:
-        unit = self._unit(per)
-        if unit == "row" and self._ask("rows of one"):
-            # As in a 1 × 1 convolution. Without the sum, its elements vectorise.
-            return value
-        if unit != "tensor":
-            self.units.add(unit)
-        return self._mark(unit_sum, value, unit)
+        return self._reduce(value, per, "sum")
+
+    def max(self, value: Tensor, per: Unit = "tensor") -> Tensor:
+        return self._reduce(value, per, "max")
+
+    def mean(self, value: Tensor, per: Unit = "tensor") -> Tensor:
+        total, unit = self.sum(value, per), unit_of(value)
+        if unit == "element":
+            return total * (1 / self.size(per))
+        term = "matrix" if unit == "slice" and "matrix" in self.units else unit
+        return total * (self.size(cast(Unit, term)) / self.size(per))
 
     def size(self, per: Unit = "tensor") -> Tensor:
-        return self.leaf(Ref(Role.SIZE, self._unit(per)))
+        if per not in get_args(Unit):
+            raise ValueError(at(f"a unit is one of {get_args(Unit)}, not {per!r}"))
+        return self.leaf(Ref(Role.SIZE, "tensor" if per == "tensor" or self.ndim < 2 else per))
 
-    def sum_over_tensors(self, *values: Tensor, per: Literal["group", "all"]) -> tuple[Tensor, ...]:
-        self._exchanges += 1
-        active = self.leaf(ACTIVE)
-        terms = [torch.where(active, value, 0.0) for value in values]
-        return tuple(self._mark(shared_sum, term, per, self._exchanges) for term in terms)
+    def sum_over_tensors(self, value: Tensor, per: str = "all") -> Tensor:
+        if per not in ("all", "group"):
+            raise ValueError(at(f"tensors are summed per 'all' or 'group', not {per!r}"))
+        term = torch.where(self.leaf(ACTIVE, torch.bool), value, 0.0)
+        if unit_of(term) != "tensor":
+            raise TypeError(at("x.sum_over_tensors takes one number a tensor, such as an x.sum"))
+        place = (self.author, current_line(), per)
+        self.exchanges.append((place, sum(other == place for other, _ in self.exchanges)))
+        return self._mark(markers.shared_sum, term, per, len(self.exchanges) - 1)
 
-    def _ask(self, *question: Any) -> Any:
-        self.answers[question] = self._setting.answer(question)
-        return self.answers[question]
+    def map_matrices(
+        self, function: Callable[[Tensor], Tensor], value: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        if self.ndim < 2:
+            raise ValueError(at(f"x.map_matrices needs matrices, not a tensor of rank {self.ndim}"))
+        if not callable(function) or not isinstance(value, fx.Proxy) or unit_of(value) != "element":
+            raise TypeError(at("x.map_matrices takes a function and a value for every element"))
+        if self.skip is not None:  # a decomposition would raise at a NaN
+            value = torch.where(self.skip, 1.0, value)
+        self.matrix_functions.append(function)
+        number = len(self.matrix_functions) - 1
+        return self._mark(markers.map_matrices, value, number, dtype or compute_dtype(self.dtype))
+
+    def _reduce(self, value: Tensor, per: Unit, kind: str) -> Tensor:
+        unit = self.unit(per)
+        terms = unit_of(value) if isinstance(value, fx.Proxy) else "tensor"
+        if terms == "tensor" or not lies_within(terms, unit):
+            raise TypeError(
+                at(
+                    f"a {kind} over each {per} takes a value for every element, or for every part "
+                    f"of a {per}, not one for every {terms}"
+                )
+            )
+        if terms == unit:
+            return value
+        if terms == "column":
+            # Columns span tiles, so each of their elements adds its share.
+            share = 1 / self.size("column") if kind == "sum" else 1
+            value = torch.ones_like(self.weight) * (value * share)
+        return self._mark(markers.reduction, value, unit, kind)
 
     def _mark(self, marker: Callable[..., Any], *args: Any) -> Tensor:
         return cast(Tensor, self._tracer.create_proxy("call_function", marker, args, {}))
-
-    def _unit(self, per: str) -> str:
-        if per not in ("tensor", "slice", "row", "column"):
-            raise ValueError(f"a unit is 'tensor', 'slice', 'row' or 'column', not {per!r}")
-        return "tensor" if per == "tensor" or self.ndim < 2 else per

@@ -1,6 +1,7 @@
 """Decides in which pass over the weights each of a rule's sums is taken.
 
-A sum taken at level n can be used from level n + 1. The last level writes the weights.
+A sum taken at level n can be used from level n + 1. The last level writes the weights. Maxima and
+matrix functions are scheduled as sums are.
 """
 
 from collections.abc import Collection, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from .recorder import shared_sum, unit_sum
+from .markers import map_matrices, reduction, shared_sum
 
 
 class Schedule(NamedTuple):
@@ -18,43 +19,57 @@ class Schedule(NamedTuple):
     last: int
 
 
+def pass_of(node: fx.Node) -> tuple[str, ...]:
+    """Reductions can share a pass if they are of one kind, from one unit to one unit."""
+    return node.all_input_nodes[0].meta["unit"], *map(str, node.args[1:])
+
+
 def schedule(graph: fx.Graph, results: Collection[fx.Node]) -> Schedule:
-    needed = set(results)
+    # Other tensors may need a sum over tensors, even if this one does not.
+    needed = {*results, *(node for node in graph.nodes if node.target is shared_sum)}
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
     nodes = [node for node in graph.nodes if node in needed]
 
-    taken: dict[fx.Node, int] = {}
-    last = max(_propagate(nodes, taken).values())
+    # Batches of matrices take turns with one scratch buffer, so none may wait once it has begun.
+    last_exchange = _last_exchange(_propagate(nodes, {}, 0)[0])
+    taken, ready = _propagate(nodes, {}, last_exchange)
+    if any(n.target is map_matrices and at < _last_exchange(taken) for n, at in taken.items()):
+        raise TypeError("x.sum_over_tensors cannot take what x.map_matrices has returned")
+    last = max(ready.values())
 
     # A sum waits for the latest pass of its kind that can take it, as that often reads its
     # operands anyway.
-    passes = {(node.args[1], level) for node, level in taken.items() if node.target is unit_sum}
+    passes = {(pass_of(node), level) for node, level in taken.items() if node.target is reduction}
     deadline = dict.fromkeys(nodes, last)
     for node in reversed(nodes):
-        if node.target is unit_sum:
-            taken[node] = max(
-                n for unit, n in passes if unit == node.args[1] and n < deadline[node]
-            )
+        if node.target is reduction:
+            kind = pass_of(node)
+            taken[node] = max(n for other, n in passes if other == kind and n < deadline[node])
         for source in node.all_input_nodes:
             deadline[source] = min(deadline[source], taken.get(node, deadline[node]))
-    return Schedule(taken, _propagate(nodes, taken), last)
+    return Schedule(*_propagate(nodes, taken, last_exchange), last)
 
 
-def _propagate(nodes: Sequence[fx.Node], taken: dict[fx.Node, int]) -> dict[fx.Node, int]:
-    """Return when each value is ready, giving sums that have no level yet the earliest one."""
+def _last_exchange(taken: dict[fx.Node, int]) -> int:
+    return max((level for node, level in taken.items() if node.target is shared_sum), default=0)
+
+
+def _propagate(
+    nodes: Sequence[fx.Node], taken: dict[fx.Node, int], matrices_from: int
+) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
+    """Give sums that have no level yet the earliest one, and find when each value is ready."""
     ready: dict[fx.Node, int] = {}
-    next_exchange = 0
+    exchange = 0
     for node in nodes:
         level = max((ready[source] for source in node.all_input_nodes), default=0)
-        if node.target is unit_sum:
+        if node.target is reduction:
             taken.setdefault(node, level)
-        elif node.target is shared_sum and node not in taken:
+        elif node.target is map_matrices:
+            taken.setdefault(node, max(level, matrices_from))
+        elif node.target is shared_sum:
             # Every cohort must meet the same exchanges in the same order, whatever its depth.
-            peers = [n for n in nodes if n.target is shared_sum and n.args[2] == node.args[2]]
-            level = max(next_exchange, *(ready[peer.all_input_nodes[0]] for peer in peers))
-            taken.update(dict.fromkeys(peers, level))
-            next_exchange = level + 1
+            exchange = taken.setdefault(node, max(level, exchange))
         ready[node] = taken[node] + 1 if node in taken else level
-    return ready
+    return taken, ready

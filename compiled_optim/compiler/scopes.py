@@ -1,4 +1,4 @@
-"""Finds what each value of a rule varies with, by running the rule's graph on tiny tensors."""
+"""Finds what each value of a rule varies with, by running its operation on tiny tensors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,37 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .operands import ACTIVE, POSITION
-from .recorder import shared_sum, unit_sum
+from .markers import map_matrices, reduction, shared_sum
+from .mistakes import at
 
+# There are two tensors, so that an operation that would mix them shows.
 _SHAPES: dict[str, tuple[int, ...]] = {
-    "tensor": (1, 1, 1),
-    "slice": (2, 1, 1),
-    "row": (2, 3, 1),
-    "column": (1, 3, 4),
-    "element": (2, 3, 4),
+    "tensor": (2, 1, 1, 1),
+    "slice": (2, 2, 1, 1),
+    "row": (2, 2, 3, 1),
+    "column": (2, 1, 3, 4),
+    "matrix_column": (2, 2, 1, 4),
+    "element": (2, 2, 3, 4),
 }
 _UNITS = {shape: unit for unit, shape in _SHAPES.items()}
-_LEAF_DTYPES = {ACTIVE: torch.bool, POSITION: torch.int32}
 
 
-def annotate(graph: fx.Graph) -> None:
-    """Give each node its `unit` and `dtype`, and refuse operations that are not elementwise."""
-    samples: dict[fx.Node, Tensor] = {}
-    for node in graph.nodes:
-        if node.op == "placeholder":
-            ref = node.meta["ref"]
-            sample = sample_of(ref.unit, _LEAF_DTYPES.get(ref, torch.float64))
-        elif node.target is unit_sum:
-            if node.all_input_nodes[0].meta["unit"] != "element":
-                raise TypeError("x.sum, x.norm and x.mean take a value for every element")
-            sample = sample_of(str(node.args[1]))
-        elif node.target is shared_sum:
-            sample = sample_of("tensor")
-        else:
-            sample = _run_elementwise(node, samples)
-        samples[node] = sample
-        node.meta.update(unit=_UNITS[tuple(sample.shape)], dtype=sample.dtype)
+def annotate(node: fx.Node) -> None:
+    """Give a node its `unit` and `dtype`, and refuse an operation that is not elementwise.
+
+    It is `wide` if all tensors of a group share its value.
+    """
+    if node.op == "placeholder":
+        unit = node.meta["ref"].unit
+        sample, is_wide = sample_of(unit, node.meta["dtype"]), unit in ("group", "all")
+    elif node.target in (reduction, shared_sum, map_matrices):
+        unit = "element" if node.target is map_matrices else str(node.args[1])
+        sample, is_wide = sample_of(unit), node.target is shared_sum
+    else:
+        sample = _run_elementwise(node)
+        is_wide = all(source.meta["wide"] for source in node.all_input_nodes)
+    unit = _UNITS[tuple(sample.shape)]
+    node.meta.update(sample=sample, unit=unit, dtype=sample.dtype, wide=is_wide)
 
 
 def scope(node: fx.Node) -> str:
@@ -45,21 +45,23 @@ def scope(node: fx.Node) -> str:
     return unit if unit in ("tensor", "column") else "element"
 
 
+def lies_within(unit: str, other: str) -> bool:
+    """Whether each `other` is made of whole `unit`s."""
+    return all(a >= b for a, b in zip(_SHAPES[unit], _SHAPES[other], strict=True))
+
+
 def sample_of(unit: str, dtype: torch.dtype = torch.float64) -> Tensor:
     shape = torch.Size(_SHAPES.get(unit, _SHAPES["tensor"]))
     # Unordered values, so that sorting them shows.
-    steps = torch.arange(1, shape.numel() + 1, device="cpu") * 11 % 29
-    return (0.3 + steps / 50).to(dtype).view(shape)
+    steps = torch.arange(2, shape.numel() + 2, device="cpu") * 11 % 29
+    return (0.3 + steps / 50 if dtype.is_floating_point else steps + 1).to(dtype).view(shape)
 
 
-def _run_elementwise(node: fx.Node, samples: dict[fx.Node, Tensor]) -> Tensor:
+def _run_elementwise(node: fx.Node) -> Tensor:
     name = str(node.args[1]) if node.target is getattr else getattr(node.target, "__name__", None)
     name = name or str(node.target)
     if (name.endswith("_") and name not in ("and_", "or_")) or "out" in node.kwargs:
-        raise TypeError(f"a rule cannot write in place with `{name}`: use x.store, and return")
-
-    if name in ("dtype", "device", "shape"):
-        raise TypeError(f"a rule cannot read `{name}`: use torch.where, torch.zeros_like or x.size")
+        raise TypeError(at(f"a rule cannot write in place with `{name}`: use x.store, and return"))
 
     def run(operands: Mapping[fx.Node, Tensor]) -> Any:
         args, kwargs = (
@@ -70,22 +72,23 @@ def _run_elementwise(node: fx.Node, samples: dict[fx.Node, Tensor]) -> Tensor:
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)
 
-    problem = TypeError(
-        f"`{name}` is not an elementwise operation; a rule reduces with x.sum, x.norm or x.mean"
-    )
+    def problem() -> TypeError:
+        advice = "a rule reduces with x.sum, x.norm, x.mean or x.max, or uses x.map_matrices"
+        return TypeError(at(f"`{name}` is not an elementwise operation; {advice}"))
+
     # An elementwise operation gives the same values however the elements are arranged.
-    sources = node.all_input_nodes
-    spread = torch.broadcast_tensors(*(samples[source] for source in sources))
+    samples = {source: source.meta["sample"] for source in node.all_input_nodes}
+    spread = torch.broadcast_tensors(*samples.values())
     try:
         whole = run(samples)
-        backwards = run({n: t.flatten().flip(0) for n, t in zip(sources, spread, strict=True)})
-    except (RuntimeError, IndexError) as error:
-        raise problem from error
+        backwards = run({n: t.flatten().flip(0) for n, t in zip(samples, spread, strict=True)})
+    except (RuntimeError, IndexError, TypeError, AttributeError) as error:
+        raise problem() from error
     if not (
         isinstance(whole, Tensor)
         and whole.shape == spread[0].shape
         and backwards.shape == (whole.numel(),)
         and torch.allclose(whole.flatten().flip(0), backwards, equal_nan=True)
     ):
-        raise problem
+        raise problem()
     return whole

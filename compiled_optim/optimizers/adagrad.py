@@ -1,16 +1,18 @@
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._torch import private
 from ..rules.adagrad import adagrad, delta_adagrad
-from ..runtime import Group, Job, SparseSupport, is_zero
+from ..runtime import Group, SparseSupport, is_zero
 from .base import Closure, evaluate
+from .built_in import BuiltIn
 from .rule_optimizer import Extras, Number, RuleOptimizer
 
 
-class Adagrad(RuleOptimizer):
+class Adagrad(BuiltIn, torch.optim.Adagrad):
     """torch.optim.Adagrad (Duchi et al., 2011), with the keywords of `RuleOptimizer`.
 
         S ← S + g²        p ← p − lr / (1 + (t−1)·lr_decay) · g / (√S + eps)
@@ -55,7 +57,6 @@ class DeltaAdaGrad(RuleOptimizer):
     It takes the keywords of `RuleOptimizer`.
     """
 
-    _carries = ("previous_loss",)
     _takes_loss = True
 
     def __init__(
@@ -75,6 +76,8 @@ class DeltaAdaGrad(RuleOptimizer):
         numbers = _numbers(lr, lr_decay, weight_decay, initial_accumulator_value, eps)
         options = dict(foreach=foreach, maximize=maximize, differentiable=differentiable)
         super().__init__(params, delta_adagrad, {**numbers, **options}, **extras)
+        # torch.distributed.checkpoint restores only the keys that are there already.
+        self.param_groups[0].setdefault("previous_loss", 0.0)
         self._fill_state()
 
     @private.untraced
@@ -90,9 +93,6 @@ class DeltaAdaGrad(RuleOptimizer):
             raise ValueError(f"the loss must have one element, but has shape {tuple(loss.shape)}")
         self._update(loss=private.local_shard(loss) if isinstance(loss, Tensor) else float(loss))
         return loss
-
-    def _job(self, arguments: dict[str, Any]) -> Job:
-        return super()._job(arguments)._replace(needs_all_gradients="DeltaAdaGrad's group mean")
 
 
 def _numbers(*values: Number) -> dict[str, Any]:

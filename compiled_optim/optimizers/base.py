@@ -1,6 +1,7 @@
 """What every optimizer of this package offers beyond torch.optim.Optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from ..runtime import BackwardHooks, Engine, Job, explain
+from .observed import averaged, norms_of
 
 Closure = Callable[[], Any]
 
@@ -53,6 +55,29 @@ class BaseOptimizer(Optimizer):
         count = self._engine_and_job()[0].carried.get("skipped_steps")
         return torch.tensor(0) if count is None else count.long()
 
+    @property
+    def norms(self) -> dict[str | int, dict[str, Tensor]]:
+        """With `track_norms`, the "grad", "update" and "weight" norms of each tensor's last update.
+
+        They are on the device, and the next step overwrites them. A tensor goes by its name, or
+        else by its place among all parameters.
+        """
+        return norms_of(self)
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """With `ema_decay`, put the average into the model, and restore the weights afterwards."""
+        engine, _ = self._engine_and_job()
+        if engine.are_weights_lent:
+            yield
+            return
+        with averaged(self):
+            try:
+                engine.are_weights_lent = True
+                yield
+            finally:
+                engine.are_weights_lent = False
+
     def prepare(self) -> None:
         """Compile and build the buffers now, not in the first step. No value changes.
 
@@ -78,6 +103,10 @@ class BaseOptimizer(Optimizer):
     def explain(self) -> str:
         """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""
         return explain(*self._engine_and_job())
+
+    def _check_ready(self) -> None:
+        """Raise unless a step may be taken now. A graph's replay asks too."""
+        self._engine_and_job()[0].check_ready()
 
     def _anticipate(self) -> None:
         """Start building kernels, so that this overlaps whatever comes before the first step."""

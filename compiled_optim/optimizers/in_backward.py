@@ -10,11 +10,10 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from ..rules.overlap import adalite, overlap_sgd
-from ..runtime import AnyRule, BackwardHooks, Engine, Job
+from ..runtime import AnyRule, BackwardHooks
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import Extras, Number, RuleOptimizer
 from .validation import check_number
-from .wrapper import Wrapper
 
 
 class Hooks(Protocol):
@@ -42,23 +41,9 @@ def step_in_backward(optimizer: Optimizer) -> Hooks:
 
 def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
     if optimizer._backward_hooks is None or not optimizer._backward_hooks.attached:
-        optimizer._backward_hooks = BackwardHooks(optimizer, _engine_and_job, check_ready)
+        cls = type(optimizer)
+        optimizer._backward_hooks = BackwardHooks(optimizer, cls._engine_and_job, cls._check_ready)
     return optimizer._backward_hooks
-
-
-def _engine_and_job(optimizer: Any) -> tuple[Engine, Job]:
-    # A pass may run in a wrapper's `step(closure)`, where that wrapper is part of the job already.
-    while isinstance(optimizer, Wrapper) and optimizer in getattr(optimizer._core, "_wrappers", ()):
-        optimizer = optimizer.optim
-    return optimizer._engine_and_job()
-
-
-def check_ready(optimizer: Optimizer) -> None:
-    """Refuse what `step()` would, for a step that does not go through it."""
-    if check := getattr(optimizer, "_check_ready", None):
-        check()
-    if isinstance(optimizer, Wrapper):
-        check_ready(optimizer.optim)
 
 
 class InBackwardOptimizer(RuleOptimizer):
@@ -67,7 +52,7 @@ class InBackwardOptimizer(RuleOptimizer):
     ) -> None:
         params = model.parameters() if isinstance(model, nn.Module) else model
         super().__init__(params, rule, defaults, **extras)
-        if reason := self._job({}).needs_all_gradients:
+        if reason := self._engine.needs_all_gradients(self._job({})):
             raise ValueError(f"{type(self).__name__} steps in backward, which rules out {reason}")
 
     def init(self) -> None:
@@ -160,8 +145,6 @@ class Adalite(InBackwardOptimizer):
     Call `init()` once, then `step(loss, lr)`. It takes `compile`, `precision` and `seed`.
     """
 
-    _carries = _counters = ("steps_taken",)
-
     def __init__(
         self,
         model: nn.Module,
@@ -182,3 +165,4 @@ class Adalite(InBackwardOptimizer):
         options = dict(centralize=centralize, use_rms=use_rms, use_momentum=bool(momentum))
         defaults = {**numbers, **options, "momentum_beta": momentum_beta}
         super().__init__(model, adalite, defaults, **extras)
+        self.param_groups[0].setdefault("steps_taken", 0)

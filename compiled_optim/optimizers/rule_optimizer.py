@@ -1,6 +1,6 @@
 """The optimizer that runs a rule on the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
@@ -9,26 +9,34 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._torch import private
 from ..rules.guard import guard
+from ..rules.observers import observe
 from ..runtime import (
     AnyRule,
     Compile,
     Engine,
     Group,
     Job,
+    Programs,
     Recipe,
     SparseSupport,
     Transform,
     check_dtype,
     checkpoint,
     given_to,
+    is_zero,
     parameter_name,
 )
 from .base import BaseOptimizer, Closure, evaluate
 from .validation import check_number, check_options, refuse_optimizer_wide
 
 Precision = Literal["native", "stochastic", "master"]
+StateBits = Literal[32, 16, 8]
 Number = float | Tensor
-SPARSE_ADVICE = "; SGD, Adagrad and the sparse=True groups of SparseLamb take torch.sparse_coo"
+SPARSE_ADVICE = (
+    "; SGD, Adagrad, SparseAdam and the sparse=True groups of SparseLamb take torch.sparse_coo"
+)
+# The keys that torch's groups lack, with the values that their absence means.
+_UNSPOKEN = {"precision": "native", "seed": 0}
 
 
 class Extras(TypedDict, total=False):
@@ -41,6 +49,9 @@ class Extras(TypedDict, total=False):
     flatten: bool
     precision: Precision
     seed: int
+    state_bits: StateBits | None
+    ema_decay: Number | None
+    track_norms: bool
 
 
 class Wrapping(Protocol):
@@ -52,26 +63,25 @@ class RuleOptimizer(BaseOptimizer):
 
     Args:
         params: Parameters, named parameters or groups, as for torch.optim.
-        rule: The update, in plain tensor maths.
+        rule: The update, in plain tensor maths. A group's own "rule" takes its place.
         defaults: The groups' numbers and options, which the rule reads by name.
         compile: True compiles or raises, and False runs eagerly. "background" runs eagerly until
             the kernels are built. None reads COMPILED_OPTIM_COMPILE, and else compiles, or warns
             once and runs eagerly.
         flatten: Move small weights into a flat buffer. False leaves every weight where it is.
-        max_grad_norm: Clip the gradients' total norm inside the step.
+        max_grad_norm: Clip the gradients' total norm inside the step. 0 means not to.
         skip_nonfinite: Write nothing in a step that has an inf or NaN gradient.
         fused_unscale: Let GradScaler leave unscaling and skipping to the step, with no host sync.
         precision: How bf16 and fp16 weights are kept: "native", "stochastic" or "master".
         seed: Seeds stochastic rounding.
+        state_bits: Keep each element of state in 32, 16 or 8 bits. None follows the weight.
+        ema_decay: Keep an average of the weights, for `ema_weights`.
+        track_norms: Leave each tensor's gradient, update and weight norms in `norms`.
     """
 
     _allow_complex: ClassVar[bool] = False
     # Options and state that checkpoints of the code that we replace do not have.
     _optional_keys: ClassVar[tuple[str, ...]] = ()
-    # Numbers for the whole optimizer, which checkpoints keep in the first group.
-    _carries: ClassVar[tuple[str, ...]] = ()
-    # Those of them that count the steps.
-    _counters: ClassVar[tuple[str, ...]] = ()
     _SETTINGS = (
         "_rule",
         "_compile",
@@ -96,8 +106,13 @@ class RuleOptimizer(BaseOptimizer):
         flatten: bool = True,
         precision: Precision = "native",
         seed: int = 0,
+        state_bits: StateBits | None = None,
+        ema_decay: Number | None = None,
+        track_norms: bool = False,
     ) -> None:
+        given = dict(state_bits=state_bits, ema_decay=ema_decay, track_norms=track_norms or None)
         defaults = {**defaults, "precision": precision, "seed": seed}
+        defaults.update({name: value for name, value in given.items() if value is not None})
         self._check_group(defaults, defaults, read=True)
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, read=True)
@@ -111,19 +126,25 @@ class RuleOptimizer(BaseOptimizer):
     def _start_engine(self) -> None:
         cls = type(self)
         check = partial(cls._check_group, defaults=self.defaults)
+        sparse_support = partial(_sparse_support_of, cls._sparse_support)
         recipe = Recipe(
-            *(cls.__name__, self._rule, check, cls._sparse_support, cls._allow_complex),
+            *(
+                cls.__name__,
+                Programs(self._rule, observe),
+                check,
+                sparse_support,
+                cls._allow_complex,
+            ),
             flatten=self._flatten,
-            counters=cls._counters,
             sparse_advice=SPARSE_ADVICE,
         )
         self._engine = Engine(recipe, self._compile)
         self._wrappers: list[Wrapping] = []
         setattr(self, private.AMP_SCALING_FLAG, self.fused_unscale)
-        may_skip = self.skip_nonfinite or self.fused_unscale
-        for name in (*self._carries, *["skipped_steps"] * may_skip):
-            self._engine.carry(name).fill_(self.param_groups[0].get(name, 0))
-        if self.max_grad_norm is not None:
+        if self.skip_nonfinite or self.fused_unscale:
+            skipped = next((group.get("skipped_steps", 0) for group in self.param_groups), 0)
+            self._engine.carry("skipped_steps").fill_(skipped)
+        if self._clips():
             self._engine.carry("grad_norm")
         self._stamp_groups()
         self._anticipate()
@@ -158,18 +179,29 @@ class RuleOptimizer(BaseOptimizer):
         return loss
 
     def _update(self, **arguments: Any) -> None:
+        self._check_ready()
         self._engine.step(self._job(arguments))
+
+    def _check_ready(self) -> None:
+        self._engine.check_ready()
+
+    def _clips(self) -> bool:
+        """A limit that has been in use stays in the kernels at 0, where a graph can follow it."""
+        if self.max_grad_norm is None:
+            return False
+        return not is_zero(self.max_grad_norm) or "grad_norm" in self._engine.carried
 
     def _engine_and_job(self) -> tuple[Engine, Job]:
         return self._engine, self._job({})
 
     def _job(self, arguments: dict[str, Any]) -> Job:
-        is_guarded = self.max_grad_norm is not None or self.skip_nonfinite or self.fused_unscale
+        clips = self._clips()
+        is_guarded = clips or self.skip_nonfinite or self.fused_unscale
         if not (is_guarded or self._wrappers):
             return Job(self.param_groups, self.state, (), {}, arguments)
         parts = [wrapper._transform() for wrapper in self._wrappers]
         limits, scaling, guards = {}, {}, None
-        if self.max_grad_norm is not None:
+        if clips:
             check_number("max_grad_norm", self.max_grad_norm)
             limits["max_grad_norm"] = self.max_grad_norm
         if self.fused_unscale:
@@ -196,20 +228,31 @@ class RuleOptimizer(BaseOptimizer):
 
     def _stamp_groups(self) -> None:
         """torch.distributed.checkpoint keeps only those keys that the live groups have."""
-        numbers = {k: v.item() for k, v in self._engine.carried.items() if k != "grad_norm"}
-        counts = {*self._counters, "skipped_steps"}
-        self.param_groups[0].update({k: int(v) if k in counts else v for k, v in numbers.items()})
-        for group in self.param_groups:
+        groups = self.param_groups
+        if groups and "skipped_steps" in self._engine.carried:
+            groups[0]["skipped_steps"] = int(self._engine.carried["skipped_steps"])
+        # It also demands them all, so a group that torch's class could have has just torch's keys.
+        is_as_torch = any(c.__module__.startswith("torch.optim") for c in type(self).__mro__[:-2])
+        is_as_torch &= all(
+            group.get(key, usual) == usual
+            for group in (self.defaults, *groups)
+            for key, usual in _UNSPOKEN.items()
+        )
+        for group in groups:
             group[checkpoint.VERSION_KEY] = checkpoint.FORMAT_VERSION
+            for key in (*_UNSPOKEN, checkpoint.VERSION_KEY) if is_as_torch else ():
+                group.pop(key, None)
 
     @private.untraced
     def state_dict(self) -> dict[str, Any]:
         """The state in torch.optim's form. As there, its tensors are the live ones."""
         self._stamp_groups()
-        return super().state_dict()
+        saved = super().state_dict()
+        groups = [checkpoint.saved_group(self._engine, group) for group in saved["param_groups"]]
+        return saved | {"param_groups": groups}
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        optional = ("seed", *self._optional_keys)
+        optional = ("seed", "ema_decay", *self._optional_keys)
         checkpoint.load(self._engine, self._job({}), state_dict, optional)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -221,3 +264,10 @@ class RuleOptimizer(BaseOptimizer):
         # Frameworks also call this on a live optimizer, with only its state and groups.
         if "_rule" in state:
             self._start_engine()
+
+
+def _sparse_support_of(of_rule: Callable[[Group], SparseSupport], group: Group) -> SparseSupport:
+    """An average, a norm or another rule also concerns the rows that a gradient does not list."""
+    support = of_rule(group)
+    needs_all = group.get("ema_decay") is not None or group.get("track_norms") or "rule" in group
+    return "dense" if support == "rows" and needs_all else support

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..runtime import PRECISIONS, Compile
+from ..runtime import PRECISIONS, STATE_BITS, Compile
 
 
 class Range(NamedTuple):
@@ -81,7 +81,7 @@ def check_pair(value: Any, name: str = "betas") -> tuple[Any, ...]:
     return tuple(pair)
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
@@ -111,6 +111,9 @@ def check_options(
             (allowed or ANY).check(name, value, read)
 
     check_choice("precision", group.get("precision", "native"), PRECISIONS)
+    check_choice("state_bits", group.get("state_bits"), (None, *STATE_BITS))
+    if group.get("ema_decay") is not None:
+        ZERO_TO_ONE.check("ema_decay", group["ema_decay"], read)
     seed = group.get("seed", 0)
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**31:
         raise ValueError(f"seed must be an integer from 0 to 2**31 - 1, not {seed!r}")

@@ -9,10 +9,24 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from ..rules.step import Step
-from ..runtime import GRAD, Compile, Engine, Group, Job, Recipe, SparseSupport, Transform, given_to
+from ..runtime import (
+    GRAD,
+    Compile,
+    Engine,
+    Group,
+    Job,
+    Programs,
+    Recipe,
+    SparseSupport,
+    Transform,
+    given_to,
+)
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import SPARSE_ADVICE, RuleOptimizer
 from .validation import check_number
+
+# The settings that hold for a whole step, and so belong to the optimizer that takes it.
+_FORWARDED = ("max_grad_norm", "skip_nonfinite")
 
 
 class Wrapper(BaseOptimizer):
@@ -69,6 +83,22 @@ class Wrapper(BaseOptimizer):
     def defaults(self, defaults: Any) -> None:
         self.optim.defaults = defaults
 
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORWARDED and (core := vars(self).get("_core")) is not None:
+            return getattr(core, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _FORWARDED:
+            super().__setattr__(name, value)
+        elif self._core is not None:
+            setattr(self._core, name, value)
+        elif value:
+            raise TypeError(
+                f"{name} needs an optimizer of compiled_optim inside {type(self).__name__}, "
+                f"not {type(self.optim).__name__}: see convert()"
+            )
+
     @private.untraced
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Step the wrapped optimizer, which gets any further arguments."""
@@ -102,6 +132,9 @@ class Wrapper(BaseOptimizer):
     @contextmanager
     def _joined(self) -> Iterator[None]:
         assert self._core is not None
+        if self in self._core._wrappers:  # as for a backward pass inside `step(closure)`
+            yield
+            return
         self._core._wrappers.append(self)
         try:
             yield
@@ -117,6 +150,10 @@ class Wrapper(BaseOptimizer):
         groups, settings = self._foreign_groups(), given_to(0, numbers)
         foreign = f"{type(self.optim).__name__}, an optimizer from elsewhere,"
         return self._engine, Job(groups, self._no_state, (transform,), settings, {}, False, foreign)
+
+    def _check_ready(self) -> None:
+        if isinstance(self.optim, BaseOptimizer):
+            self.optim._check_ready()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)
@@ -150,7 +187,7 @@ class Wrapper(BaseOptimizer):
         self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
         if self._core is None:
             recipe = Recipe(
-                *(type(self).__name__, _keep_gradient, _accept, _no_sparse, True),
+                *(type(self).__name__, Programs(_keep_gradient), _accept, _no_sparse, True),
                 target=GRAD,
                 flatten=False,
                 sparse_advice=SPARSE_ADVICE,

@@ -12,14 +12,14 @@ def adagrad(x: Step) -> Tensor:
 
 
 def delta_adagrad(x: FullStep) -> Tensor:
-    delta = x.given("loss") - x.given("previous_loss")
-    x.carry("previous_loss", x.given("loss"))
+    delta = x.given("loss") - x.state("previous_loss", per="optimizer")
+    x.store(previous_loss=x.given("loss"))
 
     g = _gradient(x)
     norm, accumulated = x.norm(g), x.sum(_squares(x))
     q = torch.where(norm == 0, 0.0, norm / (1 + delta))
     q = torch.where(accumulated == 0, q, q / accumulated)
-    total, tensors = x.sum_over_tensors(q, torch.ones_like(q), per="group")
+    total, tensors = (x.sum_over_tensors(term, "group") for term in (q, torch.ones_like(q)))
 
     return _descend(x, g, x.hyper("lr") * (total / tensors).clamp(0.001, 0.1))
 
@@ -36,4 +36,6 @@ def _descend(x: Step, g: Tensor, lr: Tensor) -> Tensor:
     t, squares = x.count(), _squares(x) + g * g
     x.store(sum=squares)
     rate = lr / (1 + (t - 1) * x.hyper("lr_decay"))
-    return x.weight - rate * g / (squares.sqrt() + x.hyper("eps"))
+    # With an eps of 0, the rows that a sparse gradient leaves out would be 0/0.
+    eps = x.hyper("eps").clamp(min=torch.finfo(torch.float32).smallest_normal)
+    return x.weight - rate * g / (squares.sqrt() + eps)

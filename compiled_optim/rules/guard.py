@@ -15,22 +15,19 @@ def guard(
     found_inf: Tensor | None = None,
 ) -> Tensor:
     """Return the gradient that the rule steps on."""
-    g = x.grad if grad_scale is None else x.grad * (1 / grad_scale)
+    g = x.unclipped = x.grad if grad_scale is None else x.grad * (1 / grad_scale)
 
-    measures = {}
-    if max_grad_norm is not None:
-        measures["squares"] = x.sum(g * g)
+    faults = [] if found_inf is None else [found_inf]
     if skip_nonfinite:
         # Counted apart from the norm, which a large finite gradient can overflow.
-        measures["nonfinite"] = x.sum(torch.where(g.abs() < torch.inf, torch.zeros_like(g), 1.0))
-    totals = dict(zip(measures, x.sum_over_tensors(*measures.values(), per="all"), strict=True))
+        nonfinite = x.sum(torch.where(g.abs() < torch.inf, torch.zeros_like(g), 1.0))
+        faults.append(x.sum_over_tensors(nonfinite))
 
     if max_grad_norm is not None:
-        norm = totals["squares"].sqrt()
+        norm = x.sum_over_tensors(x.sum(g * g)).sqrt()
         x.carry("grad_norm", norm)
-        g = g * (max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        g = g * torch.where(max_grad_norm == 0, 1.0, (max_grad_norm / (norm + 1e-6)).clamp(max=1))
 
-    faults = [count for count in (totals.get("nonfinite"), found_inf) if count is not None]
     if faults:
         skip = sum(faults[1:], faults[0]) > 0
         skipped = x.given("skipped_steps")

@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 
 from .common import average, decayed
-from .step import FullStep, Step
+from .step import Step
 
 
 def overlap_sgd(x: Step) -> Tensor:
     return _descend(x, x.grad.sign() if x.option("sign") else x.grad)
 
 
-def adalite(x: FullStep) -> Tensor:
+def adalite(x: Step) -> Tensor:
     p, g = x.weight, x.grad
     if x.option("centralize"):
         size = x.size("slice")
         g = g - x.sum(g, "slice") * torch.where(size > 1, 1 / size, 0.0)
 
-    beta = 1 - x.given("steps_taken") ** -x.hyper("beta_decay")
+    beta = 1 - x.count("steps_taken", per="optimizer") ** -x.hyper("beta_decay")
     is_matrix = x.ndim == 2
     v = x.state("exp_avg_sq", per="column" if is_matrix else "element")
     s = average(v, g * g, beta) + x.hyper("eps")

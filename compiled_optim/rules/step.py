@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-Unit = Literal["tensor", "slice", "row", "column"]
+Unit = Literal["tensor", "slice", "row", "column", "matrix", "matrix_column"]
+Per = Literal["element", "tensor", "slice", "row", "column", "matrix_column", "group", "optimizer"]
 
 
 class Step(ABC):
@@ -14,19 +16,28 @@ class Step(ABC):
 
     A rule takes a `Step` and returns the new weight. It is called once, on symbolic tensors, and
     the engine turns what it did into kernels. It may use any out-of-place elementwise operation,
-    and reduces only through `sum`, `norm` and `mean`, whose results broadcast against the weight.
+    and reduces only through the methods here, whose results broadcast against the weight.
 
     A unit is the set of elements that share one result: the whole "tensor", a "slice" `p[i]`, a
-    "row" along the last dimension, or a "column" `p[:, j]`. A vector or scalar is always one unit.
+    "row" along the last dimension, a "column" `p[:, j]`, a "matrix" over the last two dimensions,
+    or a "matrix_column" `p[..., :, j]`. A vector or scalar is always one unit.
     """
 
     weight: Tensor
     grad: Tensor
+    # The parameter's own dtype, whatever the arithmetic's, and "cpu" or "cuda".
+    dtype: torch.dtype
+    device_type: str
 
     @property
     @abstractmethod
     def ndim(self) -> int:
         """The parameter's rank."""
+
+    @property
+    @abstractmethod
+    def listed(self) -> Tensor:
+        """Which elements a sparse gradient lists, also with a zero. A dense one lists all."""
 
     @abstractmethod
     def hyper(self, name: str) -> Any:
@@ -37,49 +48,75 @@ class Step(ABC):
         """The group's entry `name` as a Python value to branch on. Each value compiles apart."""
 
     @abstractmethod
+    def ever_nonzero(self, name: str) -> bool:
+        """Whether the group's number `name` has been anything but 0; it may be 0 again now."""
+
+    @abstractmethod
     def state(
         self,
         name: str,
-        per: Literal["element", "tensor", "column"] = "element",
-        initial: float = 0.0,
+        per: Per = "element",
+        initial: float | Tensor = 0.0,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The state `name` before this update."""
+        """The state `name` before this update. A tensor as `initial` is taken at the first one."""
 
     @abstractmethod
     def store(self, **values: Tensor) -> None:
         """Give new values to state that `state` has declared."""
 
     @abstractmethod
-    def count(self, name: str = "step") -> Tensor:
+    def count(
+        self, name: str = "step", per: Literal["tensor", "group", "optimizer"] = "tensor"
+    ) -> Tensor:
         """Count this update in the state `name`, and return the new count."""
 
     @abstractmethod
     def sum(self, value: Tensor, per: Unit = "tensor") -> Tensor:
-        """The sum of an elementwise `value` over each unit."""
+        """The sum of `value`, which has a number for each element or finer unit, over each unit."""
+
+    @abstractmethod
+    def mean(self, value: Tensor, per: Unit = "tensor") -> Tensor:
+        """The mean of `value` over each unit."""
+
+    @abstractmethod
+    def max(self, value: Tensor, per: Unit = "tensor") -> Tensor:
+        """The largest of `value` in each unit."""
 
     @abstractmethod
     def size(self, per: Unit = "tensor") -> Tensor:
         """The number of elements in a unit."""
 
+    @abstractmethod
+    def sum_over_tensors(self, value: Tensor, per: Literal["all", "group"] = "all") -> Tensor:
+        """The sum of a per-tensor `value` over this rule's tensors that have a gradient."""
+
+    @abstractmethod
+    def map_matrices(
+        self, function: Callable[[Tensor], Tensor], value: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Apply a plain torch `function` to `value` as whole matrices, `[batch, rows, columns]`.
+
+        It gets real tensors of `dtype`, may overwrite them, and returns the same shape. A 3-D
+        weight is a stack of matrices, and one of a higher rank is `(first, all the others)`.
+        """
+
     def norm(self, value: Tensor, per: Unit = "tensor") -> Tensor:
         """The L2 norm of `value` over each unit."""
         return self.sum(value * value, per).sqrt()
-
-    def mean(self, value: Tensor, per: Unit = "tensor") -> Tensor:
-        """The mean of `value` over each unit."""
-        return self.sum(value, per) * (1 / self.size(per))
 
 
 class FullStep(Step):
     """What the built-in rules may also use. It is not public."""
 
-    @abstractmethod
-    def has(self, name: str) -> bool:
-        """Whether the group has an entry `name`."""
+    # The gradient before clipping and before any wrapper.
+    unclipped: Tensor
+    # Goes before the name of any state that is declared or stored.
+    prefix: str
 
     @abstractmethod
-    def ever_nonzero(self, name: str) -> bool:
-        """Whether the group's number `name` has been anything but 0; it may be 0 again now."""
+    def has(self, name: str) -> bool:
+        """Whether the group has a value for `name`."""
 
     @abstractmethod
     def replace_hyper(self, name: str, value: Tensor) -> None:
@@ -94,12 +131,8 @@ class FullStep(Step):
         """Keep a number, equal for all tensors, as the next step's `given(name)`."""
 
     @abstractmethod
-    def is_fresh(self, name: str, writes: Tensor) -> Tensor:
+    def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
         """Whether the state `name` has never been written. `writes` says if it is now."""
-
-    @abstractmethod
-    def sum_over_tensors(self, *values: Tensor, per: Literal["group", "all"]) -> tuple[Tensor, ...]:
-        """Sums of per-tensor values over the tensors that have a gradient."""
 
     @abstractmethod
     def skip_if(self, condition: Tensor) -> None:

@@ -1,8 +1,8 @@
 """Plans and launches, behind one `Engine`. The public classes use only the names below."""
 
 from ..compiler.operands import GRAD
-from ..compiler.precision import PRECISIONS
-from ..compiler.program import AnyRule, Transform, given_to
+from ..compiler.precision import PRECISIONS, STATE_BITS
+from ..compiler.program import AnyRule, Programs, Transform, given_to
 from ..storage.hypers import Group, is_zero
 from ..storage.slot import check_dtype, parameter_name
 from . import checkpoint
@@ -15,12 +15,14 @@ from .job import Job, Recipe, SparseSupport
 __all__ = [
     "GRAD",
     "PRECISIONS",
+    "STATE_BITS",
     "AnyRule",
     "BackwardHooks",
     "Compile",
     "Engine",
     "Group",
     "Job",
+    "Programs",
     "Recipe",
     "SparseSupport",
     "Transform",

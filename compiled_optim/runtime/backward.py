@@ -141,7 +141,7 @@ class BackwardHooks:
             old = engine.plan and weakref.ref(engine.plan)
             self._check_ready(self._optimizer())
             self._guard.check(job.params())
-            if job.transforms:
+            if job.transforms or not engine.fits(job):
                 _refuse_global_rules(engine, job)
             current = _Pass(job, engine.prepare(job), self._close)
             current.is_new_plan = not old or old() is not current.plan
@@ -214,7 +214,5 @@ def _refuse_global_rules(engine: Engine, job: Job) -> None:
                 raise ValueError(
                     f"{_REFUSAL}: {name} is a DTensor, and FSDP reduces gradients after hooks run"
                 )
-    if job.needs_all_gradients:
-        raise ValueError(
-            f"{_REFUSAL}: {job.needs_all_gradients} needs every gradient before the first update"
-        )
+    if reason := engine.needs_all_gradients(job):
+        raise ValueError(f"{_REFUSAL}: {reason} needs every gradient before the first update")

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..compiler.operands import Role
+from ..compiler.program import Program
 from ..storage import memory
+from ..storage.coded import conform, specs_as_found
 from ..storage.hypers import Group
 from ..storage.sharding import is_distributed
-from ..storage.slot import parameter_name
+from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
 from .engine import Engine
 from .job import Job
@@ -20,8 +22,15 @@ from .planner import program_for
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
-# State that only some precisions keep, and so may be left over in a checkpoint.
-_PRECISION_KEYS = ("master_weight", "rounding_step")
+
+
+def saved_group(engine: Engine, group: Group) -> Group:
+    """A group as `torch.load` takes it with `weights_only`: plain numbers, and no rule."""
+    saved = {key: value for key, value in group.items() if not (key == "rule" and callable(value))}
+    for name, is_count in engine.numbers.items():
+        if isinstance(saved.get(name), Tensor):
+            saved[name] = (int if is_count else float)(saved[name])
+    return saved
 
 
 def load(
@@ -29,15 +38,21 @@ def load(
 ) -> None:
     """`optional` names the options and state that a checkpoint from elsewhere may lack."""
     options = _read_groups(engine, job, checkpoint)
-    merged = [{**group, **saved} for group, saved in zip(job.groups, options, strict=True)]
-    entries = read_entries(engine, job._replace(groups=merged), checkpoint, optional)
+    merged = job._replace(groups=[g | saved for g, saved in zip(job.groups, options, strict=True)])
+    entries = read_entries(engine, merged, checkpoint, optional)
+    for index, (group, saved) in enumerate(zip(merged.groups, options, strict=True)):
+        for name, spec in _fullest(engine, job, group).numbers.items() if _has_rule(group) else ():
+            if not isinstance(saved.get(name, 0), Real | Tensor):
+                raise ValueError(f"the checkpoint's {name!r} is not a number: {saved[name]!r}")
+            if (own := options[index if spec.per == "group" else 0]).get(name) is None:
+                own[name] = spec.initial
 
     with torch.inference_mode(False), torch.no_grad():
         filled: dict[Tensor, float] = {}
         for group, saved in zip(job.groups, options, strict=True):
             group.update({k: _keep_form(group.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
-            number.fill_(options[0].get(name, 0))
+            number.fill_(options[0].get(name, 0) if options else 0)
         job.state.clear()
         job.state.update(entries)
         del entries
@@ -51,50 +66,71 @@ def load(
                 engine.plan = None
         else:
             plan = engine.plan = None
-        for param, entry in job.state.items():
-            for key, value in entry.items():
-                if not (plan and plan.homes.is_home(value)):
-                    entry[key] = _own_copy(value, param)
+        for group in job.groups:
+            for param in filter(job.state.get, group["params"]):
+                program = program_for(engine.recipe, job, group, param, nonzero=True)
+                entry = job.state[param]
+                conform(entry, program, param)
+                for key, value in entry.items():
+                    if not (plan and plan.homes.is_home(value)):
+                        entry[key] = _own_copy(value, key, program, param)
 
 
 def read_entries(
     engine: Engine, job: Job, checkpoint: Mapping[str, Any], optional: Collection[str]
-) -> dict[Tensor, dict[str, Any]]:
-    """The checkpoint's state by parameter, once every key and shape has been checked."""
+) -> dict[Any, Any]:
+    """The checkpoint's state by parameter, once every key and shape has been checked.
+
+    What the rule does not know, such as a wrapper's own state, is carried along.
+    """
     remaining, entries = dict(checkpoint["state"]), {}
     for index, (group, saved) in enumerate(
         zip(job.groups, checkpoint["param_groups"], strict=True)
     ):
-        all_on = {key: True if value is False else value for key, value in group.items()}
-        for place, (param, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
-            name = parameter_name(group, index, place)
-            program = program_for(engine.recipe, job, group, param)
-            fullest = program_for(engine.recipe, job, all_on, param, nonzero=True)
-            for _, (key, _), _ in fullest.refs(Role.HYPER) if place == 0 else ():
-                if key not in saved and key not in optional:
+        if _has_rule(group):
+            fullest = _fullest(engine, job, group)
+            for _, (key, _), _ in fullest.refs(Role.HYPER):
+                if not (key in saved or key in optional or key in fullest.numbers):
                     raise ValueError(
                         f"group {index} of the checkpoint has no {key!r}: "
                         f"it was not saved by {engine.recipe.name}"
                     )
-            entry = {k: v for k, v in remaining.pop(number, {}).items() if v is not None}
-            if not entry:
-                continue
-            # An option that has since been switched off leaves its state behind.
-            specs = {**fullest.states, **program.states}
-            for key in sorted(entry.keys() - specs.keys() - {*_PRECISION_KEYS}, key=str):
-                raise ValueError(
-                    f"the checkpoint has the state {key!r} for {name}, "
-                    f"which {engine.recipe.name} does not keep"
-                )
-            for key, spec in specs.items():
-                if key in entry:
-                    check_entry(entry[key], spec, param, f"the checkpoint's {key!r} for {name}")
-                elif key in program.states and not spec.optional and key not in optional:
-                    raise ValueError(f"the checkpoint has no {key!r} for {name}")
-            entries[param] = entry
-    if remaining:
-        raise ValueError(f"the checkpoint has state for {[*remaining]}, which no group lists")
-    return entries
+        for place, (param, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
+            if entry := {k: v for k, v in remaining.pop(number, {}).items() if v is not None}:
+                entries[param] = entry
+                if can_be_trained(param):
+                    least = program_for(engine.recipe, job, group, param)
+                    fullest = program_for(engine.recipe, job, group, param, nonzero=True)
+                    name = parameter_name(group, index, place)
+                    _check_saved(entry, least, fullest, param, name, optional)
+    if unlisted := [key for key in remaining if isinstance(key, int)]:
+        raise ValueError(f"the checkpoint has state for {unlisted}, which no group lists")
+    return entries | copy.deepcopy(remaining)
+
+
+def _check_saved(
+    entry: dict[str, Any],
+    least: Program,
+    fullest: Program,
+    param: Tensor,
+    name: str,
+    optional: Collection[str],
+) -> None:
+    needed = specs_as_found(entry, least)
+    for key, spec in (specs_as_found(entry, fullest) | needed).items():
+        if key in entry:
+            check_entry(entry[key], spec, param, f"the checkpoint's {key!r} for {name}")
+        elif key in needed and not spec.optional and key not in optional:
+            raise ValueError(f"the checkpoint has no {key!r} for {name}")
+
+
+def _has_rule(group: Group) -> bool:
+    return any(map(can_be_trained, group["params"]))
+
+
+def _fullest(engine: Engine, job: Job, group: Group) -> Program:
+    param = next(filter(can_be_trained, group["params"]))
+    return program_for(engine.recipe, job, group, param, nonzero=True)
 
 
 def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> list[Group]:
@@ -123,10 +159,12 @@ def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> lis
                 f"group {index} has {len(saved['params'])} parameters in the checkpoint, "
                 f"and {len(group['params'])} in the optimizer"
             )
-        options.append(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
+        # How state is stored is the loading optimizer's choice.
+        own = ("params", "state_bits")
+        options.append(copy.deepcopy({k: v for k, v in saved.items() if k not in own}))
         merged = {**group, **options[-1]}
         engine.recipe.check_group({**merged, "lr": 0.0} if _has_overshot(merged) else merged)
-    for name in engine.carried:
+    for name in engine.carried if options else ():
         if not isinstance(options[0].get(name, 0), Real):
             raise ValueError(f"the checkpoint's {name!r} is not a number: {options[0][name]!r}")
     return options
@@ -156,10 +194,14 @@ def _keep_form(live: Any, saved: Any, filled: dict[Tensor, float]) -> Any:
     return saved
 
 
-def _own_copy(value: Any, param: Tensor) -> Tensor:
+def _own_copy(value: Any, key: str, program: Program, param: Tensor) -> Any:
     """A copy on the parameter's device, so that the checkpoint's tensors are never written."""
     if not isinstance(value, Tensor):
+        if key not in program.states:
+            return copy.deepcopy(value)
         return torch.tensor(value, dtype=torch.float64, device=param.device)
+    spec = program.states.get(key)
+    dtype = spec.dtype if spec and spec.per == "element" and not value.is_complex() else value.dtype
     if is_distributed(value) or is_distributed(param) or value.shape != param.shape:
-        return value.to(param.device, copy=True)
-    return memory.zeros_like(param, value.dtype).copy_(value.to_dense())
+        return value.to(param.device, dtype, copy=True)
+    return memory.zeros_like(param, dtype).copy_(value.to_dense())

@@ -12,6 +12,7 @@ from ..compiler.operands import GRAD, GROUP, ORDINAL, WEIGHT, Ref, Role
 from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
+from . import matrices
 from .compiled import CompiledPasses
 from .eager import EagerPasses, Pool
 from .passes import Grads, Passes
@@ -25,12 +26,12 @@ class Cohort:
     ) -> None:
         self.slots, self.vectors, self.sharding = slots, vectors, sharding
         self.program, self.device = slots[0].program, slots[0].device
-        self._terms = [
-            [vectors[ref] for ref, _ in stage.outputs if ref.role is Role.SHARED]
+        self._shared = [
+            sorted(ref for ref, _ in stage.outputs if ref.role is Role.SHARED)
             for stage in self.program.stages
         ]
         # Whether it takes part in a step in which none of its tensors has a gradient.
-        self.always_runs = any(map(len, self._terms)) or bool(self.program.refs(Role.CARRIED))
+        self.always_runs = bool(self.program.exchanges)
         self._held: list[Any] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         if sharding:
@@ -65,16 +66,19 @@ class Cohort:
         self._held = [weights, readable]
         self.passes.point_at(weights, readable)
 
-    def run(self) -> Iterator[list[Tensor]]:
-        """Run the stages, pausing wherever terms must be summed with those of other cohorts."""
-        for number, terms in enumerate(self._terms):
+    def run(self) -> Iterator[tuple[int, Tensor]]:
+        """Run the stages, pausing at each sum over tensors with its number and our part of it."""
+        for number, stage in enumerate(self.program.stages):
+            if stage.scope == "matrix":
+                matrices.rewrite(self.slots, stage.inputs[0].ref, self.passes.marks, self.sharding)
+                continue
             totals = self.passes.run(number)
             if totals is not None and self.sharding:
                 exchanged = totals.index_select(1, self._order)
-                self.sharding.add_shards(exchanged)
+                self.sharding.join_shards(exchanged, stage.is_max)
                 totals.index_copy_(1, self._order, exchanged)
-            if terms:
-                yield terms
+            for ref in self._shared[number]:
+                yield ref.name, self.vectors[ref]
 
     def finish(self) -> None:
         for tensor, staged in self._copies:
@@ -115,7 +119,8 @@ def _allocate_columns(slots: Sequence[Slot], ref: Ref, dtype: torch.dtype) -> di
     families = {}
     for (middle, last), run in groupby(enumerate(slots), lambda item: item[1].folded[1:]):
         indices, members = zip(*run, strict=True)
-        rows = memory.allocate_rows(len(members), middle * last, dtype, members[0].device)
+        buffer = torch.zeros(len(members) * middle * last, dtype=dtype, device=members[0].device)
+        rows = memory.rows_in(buffer, len(members), middle * last)
         families[indices[0]] = rows
         for slot, home in zip(members, rows, strict=True):
             slot.homes[ref] = home
@@ -124,16 +129,32 @@ def _allocate_columns(slots: Sequence[Slot], ref: Ref, dtype: torch.dtype) -> di
 
 def run_in_lockstep(cohorts: Sequence[Cohort]) -> None:
     """Drive cohorts through a step together, adding up the terms that they share."""
-    runs = [cohort.run() for cohort in cohorts]
-    while paused := [terms for run in runs if (terms := next(run, None))]:
-        for first, *others in zip(*paused, strict=True):
-            for other in others:
-                first.add_(other.to(first.device))
-            if cohorts[0].program.may_skip:
-                # Replicas normally agree already; if one alone overflows, all must skip.
-                for sharding in dict.fromkeys(c.sharding for c in cohorts if c.sharding):
-                    sharding.agree_across_replicas(first)
-            for other in others:
-                other.copy_(first)
+    runs = {cohort: cohort.run() for cohort in cohorts}
+    paused = {cohort: at for cohort, run in runs.items() if (at := next(run, None))}
+    while paused:
+        meeting = _next_meeting(paused)
+        first, *others = (paused[cohort][1] for cohort in meeting)
+        for other in others:
+            first.add_(other.to(first.device))
+        if meeting[0].program.may_skip:
+            # Replicas normally agree already; if one alone overflows, all must skip.
+            for sharding in dict.fromkeys(c.sharding for c in meeting if c.sharding):
+                sharding.agree_across_replicas(first)
+        for other in others:
+            other.copy_(first)
+        paused = {
+            cohort: at
+            for cohort, before in paused.items()
+            if (at := next(runs[cohort], None) if cohort in meeting else before)
+        }
     for cohort in cohorts:
         cohort.finish()
+
+
+def _next_meeting(paused: Mapping[Cohort, tuple[int, Tensor]]) -> list[Cohort]:
+    """The cohorts that wait at one sum, which no other has still to reach."""
+    keys = {cohort: cohort.program.exchanges[number:] for cohort, (number, _) in paused.items()}
+    for key, *_ in keys.values():
+        if not any(key in own[1:] for own in keys.values()):
+            return [cohort for cohort, own in keys.items() if own[0] == key]
+    raise RuntimeError("a rule must take its sums over tensors in the same order for all tensors")

@@ -47,7 +47,7 @@ class CompiledPasses(Passes):
         for index, slot in enumerate(self.slots):
             for ref, home in slot.homes.items():
                 self._cells[self._rows[ref] + index] = home.data_ptr() // home.itemsize
-                if ref.unit != "tensor" and home.data_ptr() & self._low_bits:
+                if ref.unit in ("element", "column") and home.data_ptr() & self._low_bits:
                     self._odd_state[index] = True
 
     def tracked_cells(self) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -10,7 +10,18 @@ from torch import Tensor
 
 from .._torch import cuda, private
 from ..backends.eager import Function, function_of
-from ..compiler.operands import ACTIVE, GRAD, GROUP, POSITION, SUMMED_DIMS, WEIGHT, Ref, Role
+from ..compiler.operands import (
+    ACTIVE,
+    GRAD,
+    GROUP,
+    POSITION,
+    SUMMED_DIMS,
+    WEIGHT,
+    WITHIN_TILE,
+    Ref,
+    Role,
+    shape_in_tile,
+)
 from ..storage import memory
 from ..storage.slot import Slot
 from .passes import Passes
@@ -51,6 +62,10 @@ class EagerPasses(Passes):
         self._grads: list[Any] = []
         self.follow_homes()
 
+    @property
+    def marks(self) -> bytes:
+        return bytes(grad is not None for grad in self._grads)
+
     def follow_homes(self) -> None:
         self._addresses: list[Any] = []
         refs = [ref for ref in self.slots[0].homes if ref.unit == "tensor"]
@@ -78,12 +93,14 @@ class EagerPasses(Passes):
         self._grads = []
 
     def run(self, number: int) -> Tensor | None:
-        scope, function = self.program.stages[number].scope, self._functions[number]
+        stage, function = self.program.stages[number], self._functions[number]
+        scope = stage.scope
+        reduce, join = (torch.amax, torch.maximum) if stage.is_max else (torch.sum, torch.add)
         if scope == "tensor":
             self._decide(function, self._decisions[number])
             return None
         if (totals := self._totals.get(number)) is not None:
-            totals.zero_()
+            totals.fill_(-math.inf if stage.is_max else 0)
         fresh = [(i, ref) for i, ref in enumerate(function.operands) if ref in (GRAD, POSITION)]
         for piece in self._pieces:
             if scope == "column" and piece.start:
@@ -94,9 +111,9 @@ class EagerPasses(Passes):
                     made[ref] = self._gradient(piece) if ref == GRAD else self._positions(piece)
                 arguments[place] = made[ref]
             for ref, term in zip(function.sums, function.call(*arguments), strict=True):
-                total, view = term.sum(SUMMED_DIMS[ref.unit], keepdim=True), piece.views[ref]
+                total, view = reduce(term, SUMMED_DIMS[ref.unit], keepdim=True), piece.views[ref]  # type: ignore[operator]
                 is_partial = piece.start and ref.unit in ("tensor", "column")
-                view.add_(total) if is_partial else view.copy_(total)
+                join(view, total, out=view) if is_partial else view.copy_(total)
             if (
                 function is self._functions[-1]
                 and self.program.target == GRAD
@@ -168,14 +185,14 @@ class EagerPasses(Passes):
             whole = {WEIGHT: memory.stacked(weights[members], slots[0].folded)}
             for ref in slots[0].homes:
                 if ref.unit != "tensor":
-                    shape = (rows if ref.unit == "element" else 1, middle, last)
+                    shape = shape_in_tile(ref.unit, (1, rows, middle, last))[1:]
                     whole[ref] = memory.stacked([slot.homes[ref] for slot in slots], shape)
             dim, length, size = (3, last, 1) if self.program.form.flat else (1, rows, middle * last)
             stride = max(limit // size, 1)
             for done in range(0, length, stride):
                 part = (dim, done, min(stride, length - done))
                 views: Any = {
-                    ref: view.narrow(*part) if ref.unit == "element" else view  # type: ignore
+                    ref: view if ref.unit == "column" else view.narrow(*part)  # type: ignore
                     for ref, view in whole.items()
                 }
                 piece = _Piece(members, done * size, tuple(views[WEIGHT].shape), views)
@@ -187,8 +204,8 @@ class EagerPasses(Passes):
             if ref.unit == "tensor" and ref.role in (Role.VALUE, Role.SUM):
                 vector = self._own[ref] if ref in self._own else self.vectors[ref]
                 piece.views[ref] = vector[piece.members].view(-1, 1, 1, 1)
-            elif ref.unit in ("row", "slice"):
-                shape = [1 if d in SUMMED_DIMS[ref.unit] else n for d, n in enumerate(piece.shape)]
+            elif ref.unit in WITHIN_TILE and ref.role is Role.SUM:
+                shape = shape_in_tile(ref.unit, piece.shape)
                 piece.views[ref] = torch.empty(shape, dtype=dtype, device=self.device)
         if piece.shape[0] > 1:
             piece.views[GRAD] = self._scratch(self.program.dtypes[GRAD], -1, piece.shape)

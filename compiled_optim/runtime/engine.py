@@ -14,11 +14,11 @@ from ..backends.kernels import Need
 from ..backends.orders import CompileError
 from ..compiler.operands import WEIGHT
 from ..storage.sharding import local_part
-from ..storage.slot import check_overlap, is_large, is_trainable, parameter_name
+from ..storage.slot import can_be_trained, check_overlap, is_large, is_trainable, parameter_name
 from ..storage.state import check_entries, initial_entry
 from ..storage.tracker import Outcome
 from ..storage.watch import Contents
-from . import native
+from . import group_numbers, native
 from .cohort import Cohort, run_in_lockstep
 from .compile_mode import Compile, Mode
 from .job import Job, Recipe
@@ -26,7 +26,7 @@ from .launches import needs_of
 from .passes import Grads
 from .plan import Plan
 from .planner import Draft, Nonzero, draft, program_for
-from .sparse import RowUpdate, densify, lists_few_rows
+from .sparse import RowUpdate, densify, list_all, lists_few_rows
 
 _get_grad = attrgetter("grad")
 
@@ -39,8 +39,12 @@ class Engine:
         self.nonzero: Nonzero = {}
         # Whether large tensors must be able to step one by one, during backward.
         self.apart = False
+        # Whether the parameters hold other values for a while, which a step would train.
+        self.are_weights_lent = False
         # Numbers that a step leaves for the next one, or for the user.
         self.carried: dict[str, Tensor] = {}
+        # The numbers that rules keep in the groups, and whether each is a count.
+        self.numbers: dict[str, bool] = {}
         # A CUDA graph may go on using these, so their memory is not handed back.
         self._captured: list[object] = []
         self._lock = threading.RLock()
@@ -64,9 +68,21 @@ class Engine:
     def fill_state(self, job: Job) -> None:
         """Show all state as it is before the first update."""
         for group in job.groups:
-            for param in group["params"]:
+            for param in filter(can_be_trained, group["params"]):
                 program = program_for(self.recipe, job, group, param)
                 job.state[param] = initial_entry(param.detach(), program)
+
+    def needs_all_gradients(self, job: Job) -> str | None:
+        """What, if anything, stops a tensor from being updated before the others have gradients."""
+        if job.needs_all_gradients:
+            return job.needs_all_gradients
+        if self.plan is not None and self.fits(job):
+            programs = [cohort.program for cohort in self.plan.cohorts]
+        else:
+            members = ((g, p) for g in job.groups for p in filter(is_trainable, g["params"]))
+            programs = [program_for(self.recipe, job, *member, nonzero=True) for member in members]
+        takes_sum = any(program.exchanges for program in programs)
+        return f"{self.recipe.name}'s sum over tensors" if takes_sum else None
 
     def anticipate(self, job: Job) -> None:
         """Have the kernels built that a step would need now. What is wrong, that step will say."""
@@ -74,6 +90,10 @@ class Engine:
             with contextlib.suppress(Exception):
                 layout = draft(self.recipe, job, {}, all_trainable=True, apart=False)
                 self.mode.anticipate(_needs(layout), _programs(layout))
+
+    def check_ready(self) -> None:
+        if self.are_weights_lent:
+            raise RuntimeError("a step inside `with optimizer.ema_weights()` would be lost")
 
     def step(self, job: Job) -> None:
         with self._lock:
@@ -122,14 +142,16 @@ class Engine:
     def push(self, job: Job) -> None:
         if self.plan is not None:
             self.plan.settled = None
+            if replaced := group_numbers.replaced(self.plan.numbers, job.groups):
+                _refuse_capture(f"a group's {replaced[0].name!r} has been replaced")
+                group_numbers.adopt(replaced, job.groups)
             self.plan.hypers.push(job.groups, job.settings)
 
     def begin(self, job: Job) -> None:
         """Open a step: write its own numbers on the devices."""
         assert self.plan is not None
+        self.check_ready()
         self.mode.count_step()
-        for name in self.recipe.counters:
-            self.carried[name].add_(1)
         self.plan.hypers.write(job.arguments, self.carried)
 
     def update(self, job: Job, grads: list[Any], sparse: list[int]) -> None:
@@ -142,12 +164,18 @@ class Engine:
                 if grads[ordinal] is not None and ordinal not in sparse:
                     grads[ordinal] = local_part(grads[ordinal], slot.param)
         cohorts = list(plan.running)
+        for cohort in cohorts:
+            for ordinal in (
+                (s.ordinal for s in cohort.slots) if cohort.program.reads_listing else ()
+            ):
+                if grads[ordinal] is not None and ordinal not in sparse:
+                    grads[ordinal] = list_all(grads[ordinal])
         for ordinal in sparse:
             table = plan.cohort_of[ordinal]
             if self._wants_rows(job, ordinal, grads[ordinal]) and len(table.slots) == 1:
                 cohorts[cohorts.index(table)] = RowUpdate(table, grads[ordinal])
             else:
-                grads[ordinal] = densify(grads[ordinal])
+                grads[ordinal] = densify(grads[ordinal], table.program.reads_listing)
         self._load_and_run(cohorts, grads)
         if self.recipe.target == WEIGHT:
             plan.bump_versions()
@@ -160,6 +188,7 @@ class Engine:
         assert self.plan is not None
         slot = self.plan.slots[ordinal]
         self.plan.homes.show(job.state, [slot])
+        grad = list_all(grad) if slot.program.reads_listing else grad
         self._load_and_run([self.plan.cohort_of[ordinal]], {ordinal: grad})
         torch.autograd.graph.increment_version(slot.param)
 
@@ -311,6 +340,7 @@ class Engine:
                 # It lives where the program writes it, if that does.
                 home = plan.carries.get(name)
                 self.carried[name] = number if home is None else home.copy_(number)
+            self.numbers.update({each.name: each.spec.is_count for each in plan.numbers})
         self.plan = plan
         return plan
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from ..compiler.operands import WEIGHT, Ref
-from ..compiler.program import AnyRule, Transform
+from ..compiler.program import Programs, Transform
 from ..storage.hypers import Group
 from ..storage.state import State
 
@@ -18,7 +18,7 @@ class Recipe(NamedTuple):
     """None of these may refer to the optimizer, which could then not be freed at once."""
 
     name: str
-    rule: AnyRule
+    programs: Programs
     check_group: Callable[[Group], None]
     sparse_support: Callable[[Group], SparseSupport]
     allow_complex: bool
@@ -26,8 +26,6 @@ class Recipe(NamedTuple):
     target: Ref = WEIGHT
     # Whether small weights may move into a flat buffer.
     flatten: bool = True
-    # The carried numbers that go up by one in every step.
-    counters: tuple[str, ...] = ()
     # Ends the message that refuses a sparse gradient.
     sparse_advice: str = ""
 
@@ -41,7 +39,7 @@ class Job(NamedTuple):
     arguments: Mapping[str, Any]
     # False where a transform can change rows that have no gradient, or depends on their weights.
     rows_suffice: bool = True
-    # What, if anything, stops a tensor from being updated before the others have gradients.
+    # What, beside the rule, stops a tensor from being updated before the others have gradients.
     needs_all_gradients: str | None = None
 
     def params(self) -> list[Tensor]:

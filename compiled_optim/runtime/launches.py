@@ -12,7 +12,7 @@ from ..backends import kernels, target
 from ..backends.kernels import Need
 from ..backends.launch import Launch
 from ..backends.source import ALIGNMENT, Access, Argument, TileKind, source_of
-from ..compiler.operands import ACTIVE, Ref, Role
+from ..compiler.operands import ACTIVE, Ref, Role, shape_in_tile
 from ..storage import memory
 from ..storage.slot import Slot
 from .partials import Late, Partials
@@ -34,6 +34,7 @@ def work_of(slots: Sequence[Slot], tiling: Tiling, marks: bytes) -> list[list[Wo
         "tensor": [None],
         "column": list(tiling.select_columns(marks)) if program.form.columns else [],
         "element": list(tiling.select(marks)),
+        "matrix": [],
     }
     return [
         [(Need(source_of(s, t.kind if t else TileKind()), device), t) for t in sets[s.scope]]
@@ -104,8 +105,7 @@ class Launches:
             return self._vectors[ref].data_ptr()
         if ref.unit == "tensor":
             return self._partials.totals_address(ref)
-        rows, middle, _ = tiles.shape
-        count = tiles.tiles * rows * (middle if ref.unit == "row" else 1)
+        count = math.prod(shape_in_tile(ref.unit, (tiles.tiles, *tiles.shape)))
         return own((ref, id(tiles)), lambda: torch.empty(count, dtype=dtype, device=device))
 
 

@@ -40,7 +40,8 @@ class Partials:
         self._rows: dict[Ref, tuple[int, Tensor]] = {}
         for number, (refs, _) in enumerate(self._refs):
             if refs:
-                parts = torch.zeros(len(refs), places, dtype=torch.float64, device=self._device)
+                shape, empty = (len(refs), places), self._reduction(number)[1]
+                parts = torch.full(shape, empty, dtype=torch.float64, device=self._device)
                 offsets = [row * places + first for row in range(len(refs)) for first in firsts]
                 self._tensor_parts[number] = parts, self._upload([*offsets, parts.numel()])
                 self._rows.update(zip(refs, enumerate(parts), strict=True))
@@ -79,24 +80,33 @@ class Partials:
             parts = self.late.pop(ref)
             for family in self._families:
                 if family.bounds[-1] and any(marks[index] for index in family.members):
-                    self._add_columns(parts, family, vectors[ref][family.members.start])
+                    self._add_columns(number, parts, family, vectors[ref][family.members.start])
         if not tensor_sums:
             return None
         parts, offsets = self._tensor_parts[number]
         if self._count == 1:
-            totals = parts.sum(1, keepdim=True).expand(-1, self._width).contiguous()
+            total = self._reduction(number)[0](parts, 1, keepdim=True)
+            totals = total.expand(-1, self._width).contiguous()
         else:
-            totals = torch.segment_reduce(parts.view(-1), "sum", offsets=offsets, unsafe=True)
+            totals = self._reduce_segments(number, parts.view(-1), offsets)
         self.late.update(dict.fromkeys(tensor_sums, totals))
         return totals.view(-1, self._width)
 
-    def _add_columns(self, parts: Tensor, family: Family, totals: Tensor) -> None:
+    def _add_columns(self, number: int, parts: Tensor, family: Family, totals: Tensor) -> None:
         (start, bounds), length = self._column_parts[family.members], math.prod(family.row)
         own = parts[start : start + family.bounds[-1] * length].view(-1, length)
         if len(family.members) == 1:
-            torch.sum(own, 0, keepdim=True, out=totals)
+            self._reduction(number)[0](own, 0, keepdim=True, out=totals)
         else:
-            totals.copy_(torch.segment_reduce(own, "sum", offsets=bounds, unsafe=True))
+            totals.copy_(self._reduce_segments(number, own, bounds))
+
+    def _reduction(self, number: int) -> tuple[Any, float]:
+        """A stage's reduction, and its result for no terms."""
+        return (torch.amax, -math.inf) if self._program.stages[number].is_max else (torch.sum, 0.0)
+
+    def _reduce_segments(self, number: int, parts: Tensor, offsets: Tensor) -> Tensor:
+        kind = "max" if self._program.stages[number].is_max else "sum"
+        return torch.segment_reduce(parts, kind, offsets=offsets, unsafe=True)
 
     def _upload(self, numbers: list[int]) -> Tensor:
         return memory.upload(numbers, torch.int64, self._device)

@@ -23,6 +23,11 @@ class Passes(ABC):
         self.slots, self.vectors = slots, vectors
         self.program, self.device = slots[0].program, slots[0].device
 
+    @property
+    @abstractmethod
+    def marks(self) -> bytes:
+        """For each slot, 0 if it is idle."""
+
     @abstractmethod
     def follow_homes(self) -> None:
         """The slots' state has other memory now."""

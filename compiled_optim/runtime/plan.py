@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
-from ..compiler.operands import GRAD, WEIGHT, Role
+from ..compiler.operands import GRAD, WEIGHT, Ref, Role
 from ..storage import memory, tracker
 from ..storage.hypers import Hypers
 from ..storage.sharding import is_distributed
@@ -18,7 +18,9 @@ from ..storage.watch import Contents, Forms
 from .cohort import Cohort, allocate_vectors
 from .compiled import CompiledPasses
 from .eager import Pool
+from .group_numbers import find_numbers
 from .job import Job, Recipe
+from .matrices import lend_scratch
 from .planner import Draft, Nonzero, setting_of
 
 
@@ -42,8 +44,11 @@ class Plan:
         self.ordinals = {id(slot.param): ordinal for ordinal, slot in self.slots.items()}
         self.outsiders = [p for ordinal, p in enumerate(self.params) if ordinal not in self.slots]
         self.devices = list(dict.fromkeys(slots[0].device for slots in members))
-        refs = dict.fromkeys(ref for slots in members for ref in slots[0].program.dtypes)
-        self.hypers = Hypers(refs, len(groups), self.devices, recipe.check_group)
+        used: list[dict[Ref, torch.dtype]] = [{} for _ in groups]
+        for slots in members:
+            for index in {slot.group for slot in slots}:
+                used[index].update(slots[0].program.dtypes)
+        self.hypers = Hypers(used, self.devices, recipe.check_group)
 
         # Why each weight has not moved into a flat buffer, or None if it has.
         self.left_in_place = {
@@ -55,7 +60,10 @@ class Plan:
             _flatten([slot for slot in slots if self.left_in_place[slot.ordinal] is None])
             vectors = allocate_vectors(slots, self.hypers.rows[slots[0].device], len(groups))
             self.cohorts.append(Cohort(slots, vectors, sharding))
+        lend_scratch(members)
         self.homes = StateHomes(members, job.state)
+        self.numbers = find_numbers(self.cohorts)
+        self.hypers.shared = {n.name: n.cell for n in self.numbers if n.spec.per == "optimizer"}
         self.cohort_of = {slot.ordinal: cohort for cohort in self.cohorts for slot in cohort.slots}
         # The large tensors that can step by themselves.
         self.independent = {
@@ -65,7 +73,10 @@ class Plan:
             ref.name: cohort.vectors[ref][0]
             for cohort in self.cohorts[:1]
             for ref in cohort.program.refs(Role.CARRIED)
+            if ref.name not in cohort.program.numbers
         }
+        if self.carries:
+            self.cohorts[0].always_runs = True
 
         self._members = [slot.param for slot in self.slots.values()]
         self.is_distributed = any(map(is_distributed, self._members))
@@ -73,6 +84,7 @@ class Plan:
         self._can_track = recipe.target == WEIGHT and not any(
             is_distributed(slot.param)
             or slot.is_staged
+            or slot.program.reads_listing
             or slot.param.is_complex()
             or slot.program.dtypes[GRAD] != slot.program.dtypes[WEIGHT]
             for slot in self.slots.values()

@@ -1,5 +1,7 @@
 """Chooses each parameter's program and cohort. Nothing here allocates, moves or writes."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,12 +9,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._torch import private
-from ..compiler.program import Answers, Program, Variant, get_program
-from ..compiler.recorder import SHAPE_QUESTIONS, Setting
+from ..compiler.operands import WEIGHT
+from ..compiler.program import Program, Variant
+from ..compiler.setting import Answers, Setting
 from ..storage.hypers import Group, is_zero
 from ..storage.sharding import Sharding, sharding_of
-from ..storage.slot import Slot, check_dtype, check_storage, is_large, is_trainable, parameter_name
+from ..storage.slot import (
+    Slot,
+    can_be_trained,
+    check_dtype,
+    check_storage,
+    is_large,
+    is_trainable,
+    parameter_name,
+)
 from .job import Job, Recipe
+from .matrices import batch_length
 
 # By a group's id: that group, and which of its numbers have been in use. A schedule may pass 0.
 Nonzero = dict[int, tuple[Group, set[str]]]
@@ -46,7 +58,7 @@ def variant_of(param: Tensor, recipe: Recipe, job: Job) -> Variant:
     grad_dtype = getattr(param, "grad_dtype", None) if param.is_leaf else None
     if grad_dtype is None:  # which allows a gradient of any dtype
         grad_dtype = (param if not param.is_leaf or param.grad is None else param.grad).dtype
-    return Variant(transforms, param.dtype.to_real(), grad_dtype.to_real(), recipe.target)
+    return Variant(transforms, param.dtype, grad_dtype, param.device.type, recipe.target)
 
 
 def program_for(
@@ -54,15 +66,16 @@ def program_for(
 ) -> Program:
     """The program if all numbers have been in use, or else the one that keeps the least state."""
     setting = Setting(group, param.shape, lambda _: nonzero)
-    return get_program(recipe.rule, variant_of(param, recipe, job), setting)[1]
+    return recipe.programs.get(variant_of(param, recipe, job), setting)[1]
 
 
 def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, apart: bool) -> Draft:
     """`apart` gives every large tensor a cohort that can step by itself."""
     result = Draft([], [{} for _ in job.groups])
     chosen: dict[Any, Program] = {}
+    batched: Counter[Any] = Counter()
     cohorts: dict[Any, tuple[list[Slot], Sharding | None]] = {}
-    for ordinal, index, name, param in _members(job, all_trainable):
+    for ordinal, index, name, param in _members(recipe, job, all_trainable):
         check_dtype(param, name, recipe.allow_complex)
         check_storage(param, name)
         grad = param.grad
@@ -75,37 +88,56 @@ def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, ap
         key = (index, variant, param.shape)
         if key not in chosen:
             setting = setting_of(job.groups[index], param.shape, nonzero)
-            answers, chosen[key] = get_program(recipe.rule, variant, setting)
-            result.answers[index].update(
-                item for item in answers.items() if item[0] not in SHAPE_QUESTIONS
-            )
+            answers, chosen[key] = recipe.programs.get(variant, setting)
+            result.answers[index].update(item for item in answers.items() if item[0][0] != "shape")
         program = chosen[key]
-        if param.is_complex() and not program.form.flat:
+        if param.is_complex() and (program.matrix_functions or not program.form.flat):
             raise TypeError(f"{name} is complex, which rules with rows or columns do not support")
 
-        sharding = sharding_of(param, program.form, name)
+        sharding = sharding_of(param, program, name)
         is_table = grad is not None and grad.is_sparse
         is_apart = (apart or is_table) and sharding is None and is_large(param)
         device = private.local_shard(param).device
-        cohort = (id(program), device, sharding, ordinal if is_apart else None)
+        cohort: Any = (id(program), device, sharding, ordinal if is_apart else None)
         slot = Slot(param, ordinal, index, name, program)
+        if program.matrix_functions:
+            # All ranks must form the same batches, whatever their shards are like.
+            cohort += (param.shape, getattr(param, "placements", slot.layout))
+            batched[cohort] += 1
+            cohort += ((batched[cohort] - 1) // batch_length(param, sharding),)
         cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
     for slots, _ in cohorts.values():
         # Equal rows share a launch, and equal tensors an eager operation.
         slots.sort(key=lambda slot: (slot.folded[1:], slot.layout))
-    result.cohorts.extend(cohorts.values())
+    # A user's matrix function may raise, so it runs before anything else is written.
+    result.cohorts.extend(
+        sorted(cohorts.values(), key=lambda c: not c[0][0].program.matrix_functions)
+    )
     return result
 
 
-def _members(job: Job, all_trainable: bool) -> Iterator[tuple[int, int, str, Tensor]]:
+def _members(
+    recipe: Recipe, job: Job, all_trainable: bool
+) -> Iterator[tuple[int, int, str, Tensor]]:
     """The parameters that get buffers: frozen ones never do, and large ones when first used."""
     seen: dict[int, str] = {}
+    ordinals = itertools.count()
     for index, group in enumerate(job.groups):
+        members: list[tuple[int, int, str, Tensor]] = []
+        others = members.copy()
         for place, param in enumerate(group["params"]):
-            name = parameter_name(group, index, place)
+            name, ordinal = parameter_name(group, index, place), next(ordinals)
             if id(param) in seen:
                 raise ValueError(f"{name} is listed twice: it is also {seen[id(param)]}")
             seen[id(param)] = name
             expected = is_trainable(param) and (all_trainable or not is_large(param))
-            if expected or param.grad is not None or job.state.get(param):
-                yield len(seen) - 1, index, name, param
+            if expected or param.grad is not None:
+                members.append((ordinal, index, name, param))
+            elif can_be_trained(param):
+                (members if job.state.get(param) else others).append((ordinal, index, name, param))
+        if others and not members and recipe.target == WEIGHT:
+            # A group's own numbers advance in every step, and some tensor must compute them.
+            smallest = min(others, key=lambda member: member[3].numel())
+            numbers = program_for(recipe, job, group, smallest[3]).numbers.values()
+            members = [smallest] * any(spec.per == "group" for spec in numbers)
+        yield from members

@@ -10,14 +10,20 @@ from .cohort import Cohort
 from .passes import Grads
 
 
-def densify(grad: Tensor) -> Tensor:
+def densify(grad: Tensor, marks_unlisted: bool) -> Tensor:
+    """`Step.listed` knows the elements that are not listed by their −0."""
     indices, values = private.sparse_entries(grad)
     leading, trailing = grad.shape[: len(indices)], grad.shape[len(indices) :]
     rows = values.new_zeros(len(values), dtype=torch.int64)
     for index, stride in zip(indices, Layout.contiguous(leading).strides, strict=True):
         rows += index * stride
-    dense = values.new_zeros(leading.numel(), *trailing)
-    return _add_rows(dense, rows, values).view(grad.shape)
+    dense = values.new_full((leading.numel(), *trailing), -0.0 if marks_unlisted else 0.0)
+    return _add_rows(dense, rows, list_all(values) if marks_unlisted else values).view(grad.shape)
+
+
+def list_all(values: Tensor) -> Tensor:
+    """The same values with no −0."""
+    return values + 0.0
 
 
 def lists_few_rows(grad: Tensor) -> bool:
@@ -59,7 +65,7 @@ class RowUpdate(Cohort):
         self._pairs = [(whole.param.detach(), weight)]
         for ref, home in whole.homes.items():
             part.homes[ref] = home
-            if ref.unit == "element":
+            if ref.unit not in ("tensor", "column"):
                 part.homes[ref] = home.index_select(0, self._rows).contiguous()
                 self._pairs.append((home, part.homes[ref]))
         super().__init__([part], table.vectors, None)
@@ -72,6 +78,6 @@ class RowUpdate(Cohort):
         super().finish()
         for home, updated in self._pairs:
             # The gradient's memory is free again, and new pages cost more than the copy.
-            spare = self._grad.to(home.dtype)
-            torch.index_select(updated, 0, self._firsts, out=spare)
-            _put_rows(home, self._rows, spare)
+            fits = (updated.dtype, updated.shape) == (self._grad.dtype, self._grad.shape)
+            spare = self._grad if fits else torch.empty_like(updated)
+            _put_rows(home, self._rows, torch.index_select(updated, 0, self._firsts, out=spare))

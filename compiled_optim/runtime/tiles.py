@@ -76,7 +76,7 @@ class Tiling:
         """One tile for each tensor's row of column values."""
         for family in self.families:
             chosen = [i for i in family.members if marks[i] and self._slots[i].numel]
-            if table := array("q", [cell for i in chosen for cell in (i, 0, 0)]).tobytes():
+            if table := array("q", [cell for i in chosen for cell in (i, 0, 0, 0)]).tobytes():
                 kind = TileKind(1, None if self._form.middle else 1, None)
                 yield TileSet(family, kind, (1, *family.row), table)
 
@@ -85,7 +85,8 @@ class Tiling:
         aligned = on_gpu and is_aligned and shape[2] % ALIGNMENT == 0
         if self._form.flat:
             return TileKind(1, 1, shape[2] if on_gpu else None, aligned)
-        short = not on_gpu and "row" in self._form.units and shape[2] < _SHORT_ROW
+        has_rows = "row" in self._form.units or self._form.stacked
+        short = not on_gpu and has_rows and shape[2] < _SHORT_ROW
         return TileKind(None, None if self._form.middle else 1, None, aligned, short)
 
     def _shapes(self, row: tuple[int, int]) -> list[Shape]:
@@ -104,10 +105,13 @@ class Tiling:
             for shape, tables in family.tables.items():
                 size = math.prod(shape)
                 count = (self._slots[index].numel - start) // size
-                table = array("q", (index, 0, 0)) * (min(count, 1) if self._sketch else count)
+                table = array("q", (index, 0, 0, 0)) * (min(count, 1) if self._sketch else count)
                 if count and not self._sketch:
                     table[1::TILE_FIELDS] = array("q", range(start, start + count * size, size))
                     table[2::TILE_FIELDS] = array("q", range(place, place + count))
+                    if not self._form.flat:
+                        first, rows = start // math.prod(row), shape[0]
+                        table[3::TILE_FIELDS] = array("q", range(first, first + count * rows, rows))
                 tables.append(table.tobytes())
                 start, place = start + count * size, place + count
             family.bounds.append(place)

@@ -24,19 +24,22 @@ _IN_STEP = object()
 class Hypers:
     def __init__(
         self,
-        refs: Collection[Ref],
-        groups: int,
+        used: Sequence[Collection[Ref]],
         devices: Collection[torch.device],
         check_group: Callable[[Group], None],
     ) -> None:
+        """`used` has the operands of each group's programs."""
+        refs, groups = dict.fromkeys(ref for own in used for ref in own), len(used)
         hypers, givens = ([r for r in refs if r.role is role] for role in (Role.HYPER, Role.GIVEN))
-        self._names = [ref.name for ref in hypers]
+        self._names: list[Any] = [(*ref.name, [ref in own for own in used]) for ref in hypers]
         self._settings: dict[str, Any] = {ref.name: _IN_STEP for ref in givens}
         self._check_group = check_group
         self._pushed: list[Any] | None = None
+        # Where a number for the whole optimizer lies, whichever groups list it.
+        self.shared: dict[str, Tensor] = {}
         # The numbers that were tensors at the last push, by their place in a table.
         self.tensors: dict[int, Tensor] = {}
-        # Whether none of them was in a list.
+        # Whether none of them was in a list or an array.
         self.are_immutable = True
 
         # Every row has an even length, which keeps it aligned.
@@ -56,12 +59,15 @@ class Hypers:
         """Send changed floats to the devices. A setting that is left out keeps its value."""
         values: list[Any] = []
         self.are_immutable = True
-        for name, item in self._names:
-            column = [group.get(name) for group in groups]
-            if item is not None:
-                self.are_immutable &= all(type(value) is tuple for value in column)
-                column = [value and value[item] for value in column]
-            values += column
+        for name, item, users in self._names:
+            for group, is_used in zip(groups, users, strict=True):
+                value: Any = self.shared.get(name, group.get(name)) if is_used else None
+                if item is not None and value is not None:
+                    self.are_immutable &= type(value) is tuple
+                    value = value[item]
+                if type(value) is not float and _is_array(value):
+                    self.are_immutable, value = False, value.item()
+                values.append(value)
             values += self._padding
         for name, last in self._settings.items():
             self._settings[name] = settings.get(name, last)
@@ -100,6 +106,11 @@ class Hypers:
         for table in self._tables:
             memory.overwrite(table, numbers)
         self._pushed = values
+
+
+def _is_array(value: Any) -> bool:
+    """NumPy's numbers and arrays, which can change in place."""
+    return not isinstance(value, Tensor) and getattr(value, "size", None) == 1
 
 
 def _write(cell: Tensor, value: Any) -> None:

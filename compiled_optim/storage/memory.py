@@ -79,9 +79,8 @@ def allocate(layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device
     return tensors
 
 
-def allocate_rows(count: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A matrix of scratch, whose rows count as tensors in one flat buffer."""
-    buffer = torch.zeros(count * length, dtype=dtype, device=device)
+def rows_in(buffer: Tensor, count: int, length: int) -> Tensor:
+    """The start of `buffer` as a matrix, whose rows count as tensors in one flat buffer."""
     rows = buffer.new_empty(0).set_(buffer.untyped_storage()[:], 0, (count, length), (length, 1))
     setattr(rows.untyped_storage(), _BUFFER, buffer)
     return rows

@@ -1,12 +1,14 @@
 """Parameters that are DTensors: their local parts, and the collectives that complete their sums."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import private
-from ..compiler.form import Form
+from ..compiler.program import Program
 
 
 def is_distributed(tensor: Any) -> bool:
@@ -18,9 +20,16 @@ class Sharding(NamedTuple):
     # The mesh dimensions along which ranks hold different elements.
     split: tuple[int, ...]
 
-    def add_shards(self, sums: Tensor) -> None:
+    def join_shards(self, totals: Tensor, is_max: bool) -> None:
         for dim in self.split:
-            self._all_reduce(sums, dist.ReduceOp.SUM, dim)
+            self._all_reduce(totals, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, dim)
+
+    def swap_parts(self, parts: Tensor) -> Tensor:
+        """Send `parts[i]` to rank i of the one split dimension, and return what each has sent."""
+        sent = parts.to(self.mesh.device_type) if parts.is_cpu else parts
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.mesh.get_group(*self.split))
+        return received.to(parts.device)
 
     def agree_across_replicas(self, values: Tensor) -> None:
         for dim in range(self.mesh.ndim):
@@ -35,10 +44,10 @@ class Sharding(NamedTuple):
             values.copy_(sent)
 
 
-def sharding_of(param: Any, form: Form, name: str) -> Sharding | None:
+def sharding_of(param: Any, program: Program, name: str) -> Sharding | None:
     if not is_distributed(param):
         return None
-    split = []
+    split, form = [], program.form
     for mesh_dim, placement in enumerate(param.placements):
         if placement.is_replicate() or param.device_mesh.size(mesh_dim) == 1:
             continue
@@ -49,13 +58,20 @@ def sharding_of(param: Any, form: Form, name: str) -> Sharding | None:
             raise ValueError(
                 f"{name} has the placement {placement!r}, but this optimizer sums over its "
                 f"{units}, which must each lie on one rank"
+                + "; state_bits=16 needs no such sums"
+                * bool(program.coded)
             )
         split.append(mesh_dim)
+        if program.matrix_functions and (len(split) > 1 or type(placement).__name__ != "Shard"):
+            raise ValueError(
+                f"{name} has the placements {param.placements}, but this optimizer needs whole "
+                "matrices, which it can gather only from a plain Shard along one mesh dimension"
+            )
     return Sharding(param.device_mesh, tuple(split))
 
 
 def local_part(value: Any, param: Any) -> Tensor:
-    """This rank's part of a tensor that has the parameter's whole shape."""
+    """This rank's part of a tensor that has the parameter's whole size wherever that is split."""
     if not is_distributed(param):
         return value.full_tensor() if is_distributed(value) else value
     if not is_distributed(value):
@@ -68,5 +84,5 @@ def local_part(value: Any, param: Any) -> Tensor:
     return private.local_shard(value)
 
 
-def distribute_like(local: Tensor, param: Any) -> Tensor:
-    return private.wrap_shard(local, param) if is_distributed(param) else local
+def distribute_like(local: Tensor, param: Any, shape: Sequence[int]) -> Tensor:
+    return private.wrap_shard(local, param, shape) if is_distributed(param) else local

@@ -13,6 +13,7 @@ from .._torch import private
 from ..compiler.form import Form
 from ..compiler.operands import WEIGHT, Ref
 from ..compiler.program import Program
+from ..compiler.states import shape_per, spanned_dims
 from . import memory
 from .memory import Layout
 from .sharding import is_distributed
@@ -39,13 +40,18 @@ class Slot:
         # Whether the rule needs a copy of the weight, as it cannot read that where it lies.
         self.is_staged = not (is_readable and self.can_read(local, WEIGHT))
         self.is_dense = memory.is_dense(weight)
-        # The memory of its state, and of the scratch that it needs for columns.
+        # The memory of its state, and of the scratch that it needs for columns and matrices.
         self.homes: dict[Ref, Tensor] = {}
 
-    def layout_of(self, unit: str) -> Layout:
-        shape, strides = self.layout
-        skipped = {"element": 0, "column": 1, "tensor": len(shape)}[unit]
-        return Layout(shape[skipped:], strides[skipped:])
+    def layout_of(self, ref: Ref) -> Layout:
+        """Dense, and in the order of the weight's memory."""
+        if ref.unit in ("element", "tensor"):
+            return self.layout if ref.unit == "element" else Layout((), ())
+        shape = shape_per(self.program.states[ref.name].per, self.layout.shape)
+        order = self.layout.strides[-len(shape) :]
+        dims = list(zip(shape, order, strict=True))
+        strides = (math.prod(max(n, 1) for n, inner in dims if inner < outer) for outer in order)
+        return Layout(shape, tuple(strides))
 
     def can_read(self, tensor: Tensor, ref: Ref) -> bool:
         """Whether a kernel may take the tensor's memory as `ref`."""
@@ -55,7 +61,7 @@ class Slot:
         return (
             real.dtype == self.program.dtypes[ref]
             and real.device == self.device
-            and (self.layout if ref.unit == "element" else self.layout_of(ref.unit)).describes(real)
+            and self.layout_of(ref).describes(real)
             and real.data_ptr() % real.itemsize == 0
         )
 
@@ -82,8 +88,7 @@ class Slot:
 
     def size(self, unit: str) -> int:
         shape = self.param.shape
-        dims = {"tensor": shape, "slice": shape[1:], "row": shape[-1:], "column": shape[:1]}
-        return math.prod(dims[unit])
+        return math.prod(shape[dim] for dim in spanned_dims(unit, len(shape)))
 
 
 def _reads_in_order(tensor: Tensor, form: Form) -> bool:
@@ -92,8 +97,8 @@ def _reads_in_order(tensor: Tensor, form: Form) -> bool:
         return True
     if not memory.is_dense(tensor):
         return False
-    if form.flat:
-        return True
+    if form.flat or form.stacked:
+        return form.flat
     if "row" in form.units and tensor.stride(-1) != 1:
         return False
     is_first_outermost = tensor.shape[0] == 1 or tensor.stride(0) == tensor[0].numel()
@@ -102,6 +107,11 @@ def _reads_in_order(tensor: Tensor, form: Form) -> bool:
 
 def is_trainable(param: Tensor) -> bool:
     return param.requires_grad and not is_lazy(param)
+
+
+def can_be_trained(param: Tensor) -> bool:
+    """Whether it could ever get a gradient that we take, unlike a quantised weight."""
+    return param.dtype.to_real() in _DTYPES and not is_lazy(param)
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -116,13 +126,12 @@ def parameter_name(group: dict[str, Any], group_index: int, index: int) -> str:
 
 
 def check_dtype(param: Tensor, name: str, allow_complex: bool) -> None:
+    if not param.requires_grad and param.grad is None:
+        return
     if param.is_complex() and not allow_complex:
         raise TypeError(f"{name} is complex ({param.dtype}), which this optimizer does not support")
     if param.dtype.to_real() not in _DTYPES:
-        raise TypeError(
-            f"{name} has dtype {param.dtype}, which cannot be trained; leave such weights out, "
-            "as by [p for p in model.parameters() if p.requires_grad]"
-        )
+        raise TypeError(f"{name} has dtype {param.dtype}, which cannot be trained: freeze it")
 
 
 def check_overlap(slots: Iterable[Slot]) -> None:

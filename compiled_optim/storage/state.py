@@ -4,6 +4,7 @@
 its place is updated where it lies, if a kernel can read it, and else replaced by a copy.
 """
 
+import warnings
 import weakref
 from collections.abc import Iterable, MutableMapping, Sequence
 from numbers import Real
@@ -15,8 +16,9 @@ from torch import Tensor
 from .._torch import private
 from ..compiler.operands import Ref
 from ..compiler.program import Program
-from ..compiler.recorder import StateSpec
+from ..compiler.states import StateSpec, shape_per
 from . import memory
+from .coded import conform, specs_as_found
 from .sharding import distribute_like, is_distributed, local_part
 from .slot import Slot
 from .watch import Watch, form_of
@@ -44,34 +46,29 @@ def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:
         return
     if not isinstance(value, Tensor):
         raise ValueError(f"{what} must be a tensor, not {type(value).__name__}")
-    shape = param.shape if spec.per == "element" else param.shape[1:]
-    if value.shape != shape:
-        raise ValueError(f"{what} has shape {tuple(value.shape)}, but needs {tuple(shape)}")
+    if value.shape != (shape := shape_per(spec.per, param.shape)):
+        raise ValueError(f"{what} has shape {tuple(value.shape)}, but needs {shape}")
     if value.is_complex() != param.is_complex():
         raise ValueError(f"{what} has dtype {value.dtype}, but the parameter has {param.dtype}")
 
 
 def check_entries(slots: Iterable[Slot], state: State) -> None:
     for slot in slots:
-        for key, value in state.get(slot.param, {}).items():
-            if value is not None and key in slot.program.states:
-                what = f"the state {key!r} of {slot.name}"
-                check_entry(value, slot.program.states[key], slot.param, what)
+        entry = state.get(slot.param, {})
+        for key, spec in specs_as_found(entry, slot.program).items() if entry else ():
+            if entry.get(key) is not None or key not in slot.program.states:
+                check_entry(entry.get(key), spec, slot.param, f"the state {key!r} of {slot.name}")
 
 
 def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
     """State as it is before the first update, for optimizers that show it from the start."""
-    entry = {}
+    entry, weight = {}, memory.as_real(private.local_shard(param))
     for key, spec in program.states.items():
-        dtype = program.dtypes[program.state_ref(key)]
-        if spec.per == "tensor":
-            entry[key] = torch.full((), spec.initial, dtype=dtype, device=param.device)
-        elif param.is_complex():
-            entry[key] = torch.full_like(param, complex(spec.initial, spec.initial))
-        elif is_distributed(param):
-            entry[key] = torch.full_like(param, spec.initial, dtype=dtype)
+        if spec.per == "element":
+            home = memory.zeros_like(weight, spec.dtype)
         else:
-            entry[key] = memory.zeros_like(param, dtype).fill_(spec.initial)
+            home = weight.new_empty(shape_per(spec.per, weight.shape), dtype=spec.dtype)
+        entry[key] = _as_shown(home.fill_(spec.initial), spec, param)
     return entry
 
 
@@ -80,6 +77,7 @@ class StateHomes:
 
     def __init__(self, cohorts: Sequence[Sequence[Slot]], state: State) -> None:
         self._cohorts = cohorts
+        self._conform(state)
         self._shown: dict[Slot, dict[str, _Shown]] = {s: {} for slots in cohorts for s in slots}
         self._settle(state, cohorts, in_place=False)
 
@@ -92,10 +90,11 @@ class StateHomes:
         `in_place` keeps every home, and copies into it. `show_again` brings deleted entries back
         at once, since a graph's replay would not.
         """
+        check_entries(self._shown, state)
+        self._watch: Watch | None = None
+        self._conform(state)
         edited = [[s for s in slots if self._is_edited(s, state)] for slots in self._cohorts]
         flat = [slot for slots in edited for slot in slots]
-        check_entries(flat, state)
-        self._watch: Watch | None = None
         for slot in flat:
             self._let_go(slot, state.get(slot.param, {}), keep_values=in_place)
         self._settle(state, edited, in_place)
@@ -114,6 +113,10 @@ class StateHomes:
 
     def is_home(self, value: Any) -> bool:
         return id(value) in self._ids
+
+    def _conform(self, state: State) -> None:
+        for slot in (slot for slots in self._cohorts for slot in slots):
+            conform(state.get(slot.param, {}), slot.program, slot.param)
 
     def _is_edited(self, slot: Slot, state: State) -> bool:
         shown, entry = self._shown[slot], state.get(slot.param, {})
@@ -166,7 +169,7 @@ class StateHomes:
         if not homeless:
             return
         first = homeless[0][0]
-        layouts = [slot.layout_of(ref.unit) for slot, *_ in homeless]
+        layouts = [slot.layout_of(ref) for slot, *_ in homeless]
         homes = memory.allocate(layouts, first.program.dtypes[ref], first.device)
         for (slot, entry, is_usable), home in zip(homeless, homes, strict=True):
             slot.homes[ref] = home
@@ -174,6 +177,7 @@ class StateHomes:
                 memory.move(entry[key], home)
                 self._note(slot, key, entry[key])
             else:
+                _warn_if_widened(entry.get(key), home, slot, key)
                 _fill(slot, key, entry, is_zero=True)
 
     def _show(self, slot: Slot, entry: dict[str, Any]) -> None:
@@ -184,13 +188,7 @@ class StateHomes:
                 entry.pop(key, None)
                 self._shown[slot].pop(key, None)
             elif key not in self._shown[slot]:
-                tensor = slot.homes[program.state_ref(key)].detach()
-                if spec.per == "element":
-                    tensor = (
-                        torch.view_as_complex(tensor).detach() if param.is_complex() else tensor
-                    )
-                    tensor = distribute_like(tensor, param)
-                entry[key] = tensor
+                tensor = entry[key] = _as_shown(slot.homes[program.state_ref(key)], spec, param)
                 self._note(slot, key, tensor)
 
     def _note(self, slot: Slot, key: str, tensor: Tensor) -> None:
@@ -203,11 +201,33 @@ class StateHomes:
         self._watch = Watch(state, list(map(private.local_shard, tensors)))
 
 
+def _follows_shards(spec: StateSpec) -> bool:
+    return spec.per not in ("tensor", "column")
+
+
+def _as_shown(home: Tensor, spec: StateSpec, param: Tensor) -> Tensor:
+    if not _follows_shards(spec):
+        return home.detach()
+    tensor = torch.view_as_complex(home) if param.is_complex() else home
+    return distribute_like(tensor.detach(), param, shape_per(spec.per, param.shape))
+
+
+def _warn_if_widened(value: Any, home: Tensor, slot: Slot, key: str) -> None:
+    """Unless we narrowed it ourselves, whoever put it there has counted on its size."""
+    is_narrow = getattr(value, "dtype", None) == torch.bfloat16 != slot.param.dtype
+    if is_narrow and home.itemsize > 2 and home.ndim and not slot.program.has_state_bits:
+        warnings.warn(
+            f"the state {key!r} was given in bfloat16, and is kept in {home.dtype} from now on: "
+            "pass state_bits=16 to keep it narrow, or state_bits=32 to widen it in silence",
+            stacklevel=1,
+        )
+
+
 def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
     """Whether the tensor can be the state's home as it is. If so, its memory is then taken."""
     if not isinstance(value, Tensor) or value.requires_grad or value.is_inference():
         return False
-    like = slot.param if ref.unit == "element" else None
+    like = slot.param if _follows_shards(slot.program.states[ref.name]) else None
     if any(
         getattr(value, a, None) != getattr(like, a, None) for a in ("device_mesh", "placements")
     ):
@@ -233,7 +253,7 @@ def _fill(slot: Slot, key: str, entry: dict[str, Any], is_zero: bool) -> None:
 def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
     if not isinstance(value, Tensor):
         home.fill_(value)
-    elif spec.per == "element":
+    elif _follows_shards(spec):
         source = memory.as_real(local_part(value.to_dense() if value.is_sparse else value, param))
         offset = source.data_ptr() - home.data_ptr()
         if offset or source.stride() != home.stride():

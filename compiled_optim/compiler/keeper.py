@@ -1,0 +1,193 @@
+"""A rule's state while it is recorded: what the rule declares, and how that is really stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import codes
+from .mistakes import Line, at, current_line
+from .operands import ORDINAL, POSITION, Ref, Role, hyper_ref
+from .precision import compute_dtype, noises, round_at_random
+from .scopes import lies_within
+from .states import WIDE, StateSpec
+from .tracing import is_symbol, node_of, unit_of
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+# A smaller tensor's state is never narrowed, and a shorter block is not worth its scale.
+NARROW_FROM, BLOCK_FROM = 4096, 16
+
+
+@dataclass
+class _Declared:
+    # The arguments of its declaration, which any repetition must have too.
+    signature: tuple[Any, ...]
+    line: Line
+    unit: str
+    old: Tensor
+    new: Tensor | None = None
+    is_constant: bool = False
+    # Whether it has been declared again since it was stored.
+    is_reopened: bool = False
+
+
+class Keeper:
+    def __init__(self, x: "Recorder") -> None:
+        self._x = x
+        self.precision = "native"
+        # What lies in `optimizer.state` or the groups, and the blocks of state that is in codes.
+        self.specs: dict[str, StateSpec] = {}
+        self.coded: dict[str, str] = {}
+        self._declared: dict[str, _Declared] = {}
+        self._stored: dict[str, Tensor] = {}
+
+    def declare(
+        self, name: str, per: str, initial: Any, dtype: torch.dtype | None, is_count: bool = False
+    ) -> Tensor:
+        is_traced = is_symbol(initial)
+        signature = (per, "traced" if is_traced else initial, dtype, is_count)
+        if known := self._declared.get(name):
+            # A bare `x.state(name, per)` only reads it again.
+            if signature not in (known.signature, (known.signature[0], 0, None, False)):
+                raise ValueError(self._clash(name))
+            known.is_reopened = known.new is not None
+            return known.old
+        if not isinstance(initial, Real) and (not is_traced or per in WIDE):
+            raise TypeError(at(f"the state {name!r} must start at a number, not {initial!r}"))
+
+        x = self._x
+        unit = per if per == "element" else "tensor" if per in WIDE else x.unit(per)
+        per = "tensor" if unit == "tensor" and per not in WIDE else per
+        spec = StateSpec(per, unit, dtype or self._usual_dtype(per, is_count), 0.0, is_count)
+        spec = spec if is_traced else replace(spec, initial=initial)
+        is_like_weight = is_traced and unit_of(initial) == "element"
+        if per == "element" and dtype is None:
+            old = self._declare_elements(name, spec, is_like_weight)
+        else:
+            old = self.add(name, spec)
+        known = self._declared[name] = _Declared(signature, current_line(), unit, old)
+        if is_traced:
+            self._check_unit(name, initial)
+            known.old, known.is_constant = torch.where(self.is_fresh(name), initial, old), True
+        return known.old
+
+    def store(self, name: str, value: Any) -> None:
+        if (known := self._declared.get(name)) is None:
+            message = f"the rule stores {name!r} without declaring it by x.state({name!r})"
+            raise ValueError(at(message))
+        if known.is_reopened:
+            raise ValueError(self._clash(name))
+        if not is_symbol(value):
+            raise TypeError(at(f"a rule must store a tensor in {name!r}, not {value!r}"))
+        self._check_unit(name, value)
+        known.new = value
+
+    def count(self, name: str, per: str) -> Tensor:
+        new = self.declare(name, per, 0.0, None, is_count=True) + 1
+        self._declared[name].new = new
+        return new
+
+    def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
+        flag, key = f"{name}_written", codes.keys(name)[0] if name in self.coded else name
+        spec = StateSpec("tensor", "tensor", torch.float64, implied_by=key, optional=True)
+        written = self.add(flag, spec)
+        now = torch.ones_like(written)
+        self._stored[flag] = now if writes is None else torch.where(writes, now, written)
+        return written == 0
+
+    def add(self, key: str, spec: StateSpec) -> Tensor:
+        """Keep `key` as `spec` says, and return its old value as it is stored."""
+        self.specs[key] = spec
+        return self.old(key)
+
+    def old(self, key: str) -> Tensor:
+        spec = self.specs[key]
+        ref = hyper_ref(key) if spec.per in WIDE else Ref(Role.STATE, key, spec.unit)
+        return self._x.leaf(ref, spec.dtype)
+
+    def put(self, key: str, value: Tensor) -> None:
+        spec = self.specs[key]
+        self._stored[key] = self.rounded(value, spec.dtype) if spec.is_rounded_at_random else value
+
+    def rounded(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        return round_at_random(value, dtype, next(self._noises))
+
+    def finish(self) -> dict[str, Tensor]:
+        """The new value of each key, as it is stored."""
+        for name, known in self._declared.items():
+            if known.new is None and not known.is_constant:
+                message = f"the state {name!r} is declared, and never stored by x.store"
+                raise ValueError(at(message, known.line))
+            new = known.old if known.new is None else known.new
+            if name not in self.coded:
+                self.put(name, new)
+                continue
+            new = new if unit_of(new) == "element" else new * torch.ones_like(known.old)
+            scale = self._x.max(codes.magnitude(new), self.coded[name]).float()  # type: ignore[arg-type]
+            values = codes.encode(new, scale, next(self._noises) * 2**-16), scale
+            self._stored.update(zip(codes.keys(name), values, strict=True))
+        return self._stored
+
+    @cached_property
+    def _noises(self) -> Iterator[Tensor]:
+        x = self._x
+        spec = StateSpec("tensor", "tensor", torch.float64, optional=True)
+        count = self._stored["rounding_step"] = self.add("rounding_step", spec) + 1
+        seed = x.hyper("seed") if x.has("seed") else torch.zeros_like(count)
+        return noises(seed, x.leaf(ORDINAL), count, x.leaf(POSITION, torch.int32))
+
+    def _usual_dtype(self, per: str, is_count: bool) -> torch.dtype:
+        if per == "tensor" or per in WIDE:
+            return torch.float32 if is_count and per == "tensor" else torch.float64
+        is_native = per == "element" and self.precision != "master"
+        return self._x.dtype if is_native else compute_dtype(self._x.dtype)
+
+    def _declare_elements(self, name: str, spec: StateSpec, is_like_weight: bool) -> Tensor:
+        x = self._x
+        bits = x.option("state_bits")
+        if bits == 32:
+            dtype = compute_dtype(x.dtype) if is_like_weight else torch.float32
+            return self.add(name, replace(spec, dtype=dtype))
+        if bits is None or is_like_weight or not x.ask("shape", "at least", 0, None, NARROW_FROM):
+            return self.add(
+                name, replace(spec, is_rounded_at_random=self.precision == "stochastic")
+            )
+        if bits == 16 or (block := self._block()) is None:
+            return self.add(name, replace(spec, dtype=torch.bfloat16, is_rounded_at_random=True))
+
+        self.coded[name] = block
+        (key, scale_key), (code, scale) = codes.keys(name), codes.constant(spec.initial)
+        return codes.decode(
+            self.add(key, replace(spec, dtype=torch.int8, initial=code)).to(compute_dtype(x.dtype)),
+            self.add(scale_key, StateSpec(block, x.unit(block), torch.float32, scale)),
+        )
+
+    def _block(self) -> str | None:
+        """The unit that shares a scale. It follows the shape, so scales shard as weights do."""
+        x = self._x
+        if x.ndim < 2 or x.is_complex:
+            return None
+        if x.ndim == 3 and x.ask("shape", "at least", -1, None, 4 * BLOCK_FROM):
+            return "row"
+        return "slice" if x.ask("shape", "at least", 1, None, BLOCK_FROM) else None
+
+    def _check_unit(self, name: str, value: Any) -> None:
+        known = self._declared[name]
+        per, unit = known.signature[0], unit_of(value)
+        if not lies_within(known.unit, unit):
+            raise TypeError(at(f"{name!r} is kept per {per}, but gets one per {unit}"))
+        if per in WIDE and not node_of(value).meta["wide"]:
+            message = f"{name!r} is kept per {per}, but differs by tensor: use x.sum_over_tensors"
+            raise TypeError(at(message))
+
+    def _clash(self, name: str) -> str:
+        first = at("The first is here:", self._declared[name].line)
+        return (
+            f"{at(f'the rule has two states named {name!r}; `chain` keeps names apart')}\n{first}"
+        )

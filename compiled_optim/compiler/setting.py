@@ -1,0 +1,43 @@
+"""All that a rule may branch on, as questions whose answers say when a program still holds."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+Question = tuple[Any, ...]
+Answers = dict[Question, Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    group: Mapping[str, Any]
+    shape: Sequence[int]
+    nonzero: Callable[[str], bool]
+
+    def answer(self, question: Question) -> Any:
+        match question:
+            case ("shape", "ndim"):
+                return len(self.shape)
+            case ("shape", "at least", start, stop, count):
+                return math.prod(self.shape[start:stop]) >= count
+            case ("shape", "is one", dim):
+                return len(self.shape) >= -dim and self.shape[dim] == 1
+            case ("has", name):
+                return self.group.get(name) is not None
+            case ("option", name, default):
+                value = self.group.get(name, default)
+                return tuple(value) if isinstance(value, list) else value
+            case ("items", name):
+                value = self.group.get(name, 0)
+                return tuple(item is not None for item in value) if is_several(value) else None
+        return self.nonzero(question[1])
+
+
+def is_several(value: Any) -> bool:
+    """Whether a group's entry is a sequence of numbers, such as a tuple or a NumPy array."""
+    return isinstance(value, Sequence) or (
+        not isinstance(value, Tensor) and getattr(value, "size", 1) > 1
+    )

@@ -1,0 +1,46 @@
+"""What a program keeps between steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+# Kept as one number in the parameter groups, not in a parameter's state.
+WIDE = ("group", "optimizer")
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    # What shares a value as the rule says it, and as kernels do: a row of one is an element.
+    per: str
+    unit: str
+    dtype: torch.dtype
+    initial: float = 0.0
+    is_count: bool = False
+    is_rounded_at_random: bool = False
+    # For a flag that a checkpoint may leave out: the key whose presence sets it.
+    implied_by: str | None = None
+    # Whether a checkpoint from elsewhere may lack it.
+    optional: bool = False
+
+
+def shape_per(per: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a value that has one number for each such unit of a parameter."""
+    if per in ("tensor", "column"):
+        return tuple(shape[1:]) if per == "column" else ()
+    dims = spanned_dims(per, len(shape))
+    return tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+
+
+def spanned_dims(unit: str, ndim: int) -> range:
+    """The dimensions of a parameter along which one unit extends."""
+    start, stop = {
+        "element": (0, 0),
+        "tensor": (0, None),
+        "slice": (1, None),
+        "row": (-1, None),
+        "column": (0, 1),
+        "matrix": (-2, None),
+        "matrix_column": (-2, -1),
+    }[unit]
+    return range(ndim)[start:stop]

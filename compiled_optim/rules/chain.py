@@ -1,0 +1,51 @@
+"""Rules made of transforms of the update, after github.com/google-deepmind/optax."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from torch import Tensor
+
+from .step import FullStep, Step
+
+Transform = Callable[[Step, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Chain:
+    links: tuple[tuple[str, Transform], ...]
+
+    def __call__(self, x: Step, update: Tensor | None = None) -> Tensor:
+        if update is None:
+            return x.weight - self(x, x.grad)
+        step = cast(FullStep, x)
+        outer = step.prefix
+        for name, transform in self.links:
+            step.prefix = f"{outer}{name}/"
+            update = transform(x, update)
+            if update is None:
+                raise TypeError(f"the transform {name} must return the update, not None")
+        step.prefix = outer
+        return update
+
+
+def chain(*transforms: Transform, **named: Transform) -> Chain:
+    """A rule that passes the gradient through each `transform(x, update)` and subtracts it.
+
+    A transform's state is kept under its keyword or else its own name, as `scale_by_adam/exp_avg`.
+    A repeated name is numbered. A chain is also a transform.
+    """
+    pairs = [(_name_of(transform), transform) for transform in transforms] + [*named.items()]
+    seen, links = Counter[str](), []
+    for name, transform in pairs:
+        if not callable(transform):
+            raise TypeError(f"chain takes functions of a step and an update, not {transform!r}")
+        seen[name] += 1
+        links.append((name if seen[name] == 1 else f"{name}#{seen[name]}", transform))
+    return Chain(tuple(links))
+
+
+def _name_of(transform: object) -> str:
+    inner = getattr(transform, "func", transform)  # of a `functools.partial`
+    return getattr(inner, "__name__", type(inner).__name__)

@@ -1,0 +1,109 @@
+"""Runs a rule's matrix functions on batches of equal matrices, in scratch that they all share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import private
+from ..compiler.operands import Ref, Role
+from ..storage import memory
+from ..storage.sharding import Sharding
+from ..storage.slot import Slot
+
+# The most elements in a batch, unless one tensor alone has more.
+BATCH = {"cpu": 2**22, "cuda": 2**26}
+
+
+def batch_length(param: Tensor, sharding: Sharding | None) -> int:
+    """How many tensors like this one make a batch. It is the same on all ranks."""
+    ranks = sharding.mesh.size(*sharding.split) if sharding and sharding.split else 1
+    return ranks * max(BATCH[param.device.type] // max(param.numel(), 1), 1)
+
+
+def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
+    """Give each slot its place. Batches can share memory, as each runs from start to end."""
+    users: dict[Any, list[Sequence[Slot]]] = {}
+    for slots in cohorts:
+        for ref in slots[0].program.refs(Role.MATRIX):
+            users.setdefault((ref, slots[0].program.dtypes[ref], slots[0].device), []).append(slots)
+    for (ref, dtype, device), batches in users.items():
+        most = max(len(slots) * slots[0].numel for slots in batches)
+        buffer = torch.zeros(max(most, 1), dtype=dtype, device=device)
+        for slots in batches:
+            rows = memory.rows_in(buffer, len(slots), slots[0].numel)
+            for slot, row in zip(slots, rows, strict=True):
+                slot.homes[ref] = row.as_strided(*slot.layout)
+
+
+def rewrite(slots: Sequence[Slot], ref: Ref, marks: bytes, sharding: Sharding | None) -> None:
+    """Apply the function to the scratch of the slots that are not idle."""
+    first: Any = slots[0]
+    function = first.program.matrix_functions[ref.name]
+    dim = first.param.placements[sharding.split[0]].dim if sharding and sharding.split else None
+    with torch.autocast(first.device.type, enabled=False), torch.no_grad():
+        # A shard of a stack holds whole matrices.
+        if sharding is None or dim is None or (dim == 0 and first.param.ndim == 3):
+            for batch in _batches(slots, ref, marks):
+                _apply(function, batch)
+        elif present := [slot for slot, mark in zip(slots, marks, strict=True) if mark]:
+            present.sort(key=lambda slot: slot.ordinal)
+            shards = [slot.homes[ref].movedim(dim, 0) for slot in present]
+            _apply_across_ranks(function, shards, dim, first.param.shape[dim], sharding)
+
+
+def _batches(slots: Sequence[Slot], ref: Ref, marks: bytes) -> Iterator[Tensor]:
+    start, (shape, strides) = 0, slots[0].layout
+    for is_present, run in groupby(marks, bool):
+        count = len(bytes(run))
+        if is_present:
+            yield slots[start].homes[ref].as_strided((count, *shape), (slots[0].numel, *strides))
+        start += count
+
+
+def _apply(function: Callable[[Tensor], Tensor], tensors: Tensor) -> None:
+    """Half a batch at a time, which halves whatever memory the function needs of its own."""
+    if not tensors.numel():
+        return
+    is_stack = tensors.ndim == 4
+    whole = tensors.flatten(0, 1) if is_stack else tensors.flatten(2)
+    for matrices in whole.chunk(2 if whole.itemsize > 2 else 1):
+        result = function(matrices)
+        if not isinstance(result, Tensor) or result.shape != matrices.shape:
+            found = tuple(result.shape) if isinstance(result, Tensor) else result
+            raise ValueError(
+                f"the matrix function {function!r} must return the shape that it gets, "
+                f"{tuple(matrices.shape)}, not {found!r}"
+            )
+        if result is not matrices:
+            is_view = result.untyped_storage().data_ptr() == matrices.untyped_storage().data_ptr()
+            matrices.copy_(result.clone() if is_view else result)
+        del result
+    if whole.data_ptr() != tensors.data_ptr():  # as for channels_last
+        tensors.copy_(whole.view(tensors.shape))
+
+
+def _apply_across_ranks(
+    function: Callable[[Tensor], Tensor],
+    shards: list[Tensor],
+    dim: int,
+    length: int,
+    sharding: Sharding,
+) -> None:
+    """Matrix j goes whole to rank `j % ranks`, and back. `shards` begin with their `dim`."""
+    mesh, (mesh_dim,) = sharding
+    ranks, rank = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
+    each, longest = -(-len(shards) // ranks), -(-length // ranks)
+    own = len(range(rank, len(shards), ranks))
+
+    def places(parts: Tensor) -> list[Tensor]:
+        return [parts[j % ranks, j // ranks, : len(shard)] for j, shard in enumerate(shards)]
+
+    parts = shards[0].new_zeros(ranks, each, longest, *shards[0].shape[1:])
+    private.copy_each(places(parts), shards)
+    parts = sharding.swap_parts(parts).transpose(0, 1).contiguous()
+    _apply(function, parts.flatten(1, 2)[:own, :length].movedim(1, dim + 1))
+    parts = parts.transpose(0, 1).contiguous()
+    private.copy_each(shards, places(sharding.swap_parts(parts)))
