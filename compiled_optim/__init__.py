@@ -7,6 +7,7 @@ from .optimizers import (
     SGD,
     SGDLARS,
     Adadelta,
+    Adafactor,
     Adagrad,
     Adalite,
     Adam,
@@ -16,6 +17,7 @@ from .optimizers import (
     DeltaAdaGrad,
     Lamb,
     Lion,
+    Muon,
     NAdam,
     OverlapSGD,
     RAdam,
@@ -23,6 +25,7 @@ from .optimizers import (
     RMSprop,
     RuleOptimizer,
     Scale,
+    SparseAdam,
     SparseLamb,
     convert,
     get_ordered_params,
@@ -30,6 +33,8 @@ from .optimizers import (
     unitwise_norm,
 )
 from .profiler import profile
+from .rules import transforms
+from .rules.chain import chain
 from .rules.step import Step
 
 __version__ = "0.1.0"
@@ -40,6 +45,7 @@ __all__ = [
     "SGD",
     "SGDLARS",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adalite",
     "Adam",
@@ -49,6 +55,7 @@ __all__ = [
     "DeltaAdaGrad",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "OverlapSGD",
     "RAdam",
@@ -56,12 +63,15 @@ __all__ = [
     "RescaleAdam",
     "RuleOptimizer",
     "Scale",
+    "SparseAdam",
     "SparseLamb",
     "Step",
     "capture_step",
+    "chain",
     "convert",
     "get_ordered_params",
     "profile",
     "step_in_backward",
+    "transforms",
     "unitwise_norm",
 ]

@@ -1,6 +1,7 @@
 """The public optimizers: signatures, validation and docstrings, with no arithmetic."""
 
 from .adadelta import Adadelta
+from .adafactor import Adafactor
 from .adagrad import Adagrad, DeltaAdaGrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
@@ -10,12 +11,14 @@ from .in_backward import Adalite, OverlapSGD, step_in_backward
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
 from .lion import Lion
+from .muon import Muon
 from .nadam import NAdam
 from .radam import RAdam
 from .rescale_adam import Bias, RescaleAdam, Scale, get_ordered_params
 from .rmsprop import RMSprop
 from .rule_optimizer import RuleOptimizer
 from .sgd import SGD
+from .sparse_adam import SparseAdam
 
 __all__ = [
     "AGC",
@@ -23,6 +26,7 @@ __all__ = [
     "SGD",
     "SGDLARS",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adalite",
     "Adam",
@@ -32,6 +36,7 @@ __all__ = [
     "DeltaAdaGrad",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "OverlapSGD",
     "RAdam",
@@ -39,6 +44,7 @@ __all__ = [
     "RescaleAdam",
     "RuleOptimizer",
     "Scale",
+    "SparseAdam",
     "SparseLamb",
     "convert",
     "get_ordered_params",

@@ -9,19 +9,23 @@ from torch.optim import Optimizer
 from .._torch import private
 from ..runtime import checkpoint
 from .adadelta import Adadelta
+from .adafactor import Adafactor
 from .adagrad import Adagrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
 from .base import BaseOptimizer
 from .built_in import plain_options
+from .muon import Muon
 from .nadam import NAdam
 from .radam import RAdam
 from .rmsprop import RMSprop
 from .rule_optimizer import Extras, RuleOptimizer
 from .sgd import SGD
+from .sparse_adam import SparseAdam
 
 _STAND_INS: tuple[type[RuleOptimizer], ...] = (
     *(SGD, Adam, AdamW, Adagrad, RMSprop, RAdam, NAdam, Adamax, Adadelta),
+    *(Adafactor, SparseAdam, Muon),
 )
 # Ours for each class of torch.optim that has one.
 EQUIVALENTS: dict[type[Optimizer], type[RuleOptimizer]] = {
@@ -39,7 +43,7 @@ def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
     accepted = inspect.signature(cls).parameters
     arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     # A stand-in on the same options does all the checking, before `optimizer` is touched.
-    model = cls([torch.zeros(1, device="cpu")], **{**arguments, **extras})
+    model = cls([torch.zeros(1, 1, device="cpu")], **{**arguments, **extras})
     added = {k: v for k, v in model.defaults.items() if k in extras or k not in optimizer.defaults}
     groups = [{**model.defaults, **group} for group in optimizer.param_groups]
     groups = [group | plain_options(group, model.defaults) for group in groups]
