@@ -29,6 +29,7 @@ def add_comparison(entry: OptimizerReport, record: Record) -> None:
         return
     blueprint = Blueprint(record.snapshot, equivalent)
     with contextlib.suppress(*REFUSALS):  # the comparison gives the reason
+        _require_one_device(record)
         entry.narrower_state_bytes = narrower_state_bytes(blueprint)
     if equivalent.is_same:
         entry.no_comparison = OURS_ALREADY

@@ -1,10 +1,11 @@
 """How much state ours would keep with fewer `state_bits`."""
 
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
-from compiled_optim.profiler.scratch import Blueprint
+from compiled_optim.bench.timing import time_once
+from compiled_optim.profiler.scratch import Blueprint, Scratch
 from compiled_optim.profiler.snapshot import state_bytes
 
 # A smaller part of the state is not worth other numbers.
@@ -25,8 +26,21 @@ def narrower_state_bytes(blueprint: Blueprint) -> dict[int, int]:
 
 
 def _state_bytes(blueprint: Blueprint, **extras: Any) -> int:
-    """The engine lays the state out itself, on tensors that have no memory."""
-    params = [nn.Parameter(spec) for spec in blueprint.snapshot.specs]
-    optimizer = blueprint.ours(params, compile=False, **extras)
-    optimizer._fill_state()
-    return state_bytes(optimizer)
+    """What a real step leaves, since rules decide what is narrowed. One tensor at a time fits."""
+    total = 0
+    for first, *others in _alike_tensors(blueprint):
+        scratch = Scratch(first)
+        optimizer = first.ours(scratch.workload.parameters(), compile=False, **extras)
+        time_once(scratch.contender(optimizer), scratch.device)
+        total += (1 + len(others)) * state_bytes(optimizer)
+    return total
+
+
+def _alike_tensors(blueprint: Blueprint) -> list[list[Blueprint]]:
+    """A blueprint for each tensor, listed together where group, shape and dtype are the same."""
+    whole, kinds = blueprint.snapshot, defaultdict(list)
+    for place, (group, spec) in enumerate((g, spec) for g in whole.groups for spec in g.specs):
+        sparse = {0: whole.sparse_gradients[place]} if place in whole.sparse_gradients else {}
+        alone = replace(whole, groups=[replace(group, specs=[spec])], sparse_gradients=sparse)
+        kinds[id(group), spec.shape, spec.dtype].append(replace(blueprint, snapshot=alone))
+    return list(kinds.values())

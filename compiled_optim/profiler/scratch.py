@@ -40,8 +40,9 @@ class Blueprint:
         if self.equivalent.torch_class:
             return convert(self.torchs(params), **extras)
         options = self.equivalent.options
+        kept: Callable[..., dict[str, Any]] = dict if self.equivalent.is_same else options
         groups = self._grouped(
-            params, lambda given: {k: v for k, v in options(given).items() if k not in extras}
+            params, lambda given: {k: v for k, v in kept(given).items() if k not in extras}
         )
         build: Callable[..., RuleOptimizer] = self.equivalent.ours
         optimizer = build(groups, **options(self.snapshot.defaults) | extras)

@@ -5,6 +5,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 import compiled_optim as co
 from compiled_optim.optimizers.convert import EQUIVALENTS
 from compiled_optim.profiler import recorder, scratch
+from compiled_optim.profiler.snapshot import state_bytes
 
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -373,3 +375,46 @@ def test_an_optimizer_converted_in_mid_run_gets_a_second_entry():
         train(model, co.convert(optimizer), steps=3)
     steps = [(entry.name, entry.steps) for entry in report.optimizers]
     assert steps == [("torch.optim.AdamW", 2), ("compiled_optim.AdamW", 3)]
+
+
+SHAPES = [(128, 64), (128, 64), (5000,), (8, 8)]
+
+
+def muon_and_adamw(params, **extras):
+    return co.Muon([{"params": params[:1]}, {"params": params[1:], "use_muon": False}], **extras)
+
+
+def stepped(make, shapes=SHAPES):
+    params = [nn.Parameter(torch.ones(shape)) for shape in shapes]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = make(params)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "widths"),
+    [
+        (torch.optim.AdamW, co.AdamW, [16, 8]),
+        (partial(torch.optim.SGD, momentum=0.9), partial(co.SGD, momentum=0.9), [16, 8]),
+        (co.Lion, co.Lion, [16, 8]),
+        (partial(co.AdamW, ema_decay=0.9), partial(co.AdamW, ema_decay=0.9), [16, 8]),
+        (partial(co.AdamW, state_bits=16), co.AdamW, [8]),
+        (torch.optim.SGD, co.SGD, []),
+        (muon_and_adamw, muon_and_adamw, [16, 8]),
+    ],
+)
+def test_narrower_state_is_what_ours_then_keeps(step_costs, theirs, ours, widths):
+    with co.profile() as report:
+        stepped(theirs)
+    (entry,) = report.optimizers
+    real = {bits: state_bytes(stepped(partial(ours, state_bits=bits))) for bits in widths}
+    assert entry.narrower_state_bytes == pytest.approx(real, abs=100)
+    assert ("with state_bits=8" in str(report)) == bool(widths)
+
+
+def test_small_tensors_are_promised_no_saving(step_costs):
+    with co.profile() as report:
+        stepped(torch.optim.AdamW, [(63, 65)] * 4)
+    assert report.optimizers[0].narrower_state_bytes == {}
