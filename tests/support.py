@@ -94,7 +94,8 @@ def _as_double(value):
 def assert_matches(opt, reference, tolerance=None):
     """Weights, and every state entry that `reference` (the oracle, torch's or ours) has, agree."""
     # These keep their rates in float32, whatever the weights' dtype.
-    floor = 1e-6 if {type(opt), type(reference)} & {torch.optim.NAdam, torch.optim.ASGD} else 0
+    kinds = {type(_innermost(each)) for each in (opt, reference)}
+    floor = 1e-6 if kinds & {torch.optim.NAdam, torch.optim.ASGD} else 0
     for index, (p, q) in enumerate(zip(params_of(opt), params_of(reference), strict=True)):
         limit = max(TOLERANCE[p.dtype.to_real()], floor) if tolerance is None else tolerance
         label = f"parameter {index} of shape {tuple(p.shape)}"
@@ -102,6 +103,10 @@ def assert_matches(opt, reference, tolerance=None):
         for key, expected in reference.state.get(q, {}).items():
             assert key in opt.state[p], f"{label} has no state {key!r}"
             assert_near(opt.state[p][key], expected, limit, f"state {key!r} of {label}")
+
+
+def _innermost(opt):
+    return _innermost(opt.optim) if hasattr(opt, "optim") else opt
 
 
 def snapshot(opt):
@@ -142,8 +147,9 @@ class Pair:
 
     def add_group(self, params, **options):
         copies = oracle_copy(params)
-        self.ours.add_param_group({"params": params, **options})
-        self.oracle.add_param_group({"params": copies, **options})
+        for opt, tensors in ((self.ours, params), (self.oracle, copies)):
+            for group in self.config.legal([{"params": tensors, **options}]):
+                opt.add_param_group(group)
         self.params += params
         self.oracle_params += copies
 

@@ -11,6 +11,7 @@ kernels of its own. The flags here repeat those of the recorded trajectories whe
 """
 
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import pytest
 import torch
@@ -39,14 +40,19 @@ class Config:
         return self.optimizer == "DeltaAdaGrad"
 
     @property
+    def has_one_rate(self):
+        """Whether all groups must have the same lr and betas."""
+        return self.optimizer == "Prodigy"
+
+    @property
     def takes_extras(self):
         """Whether `build` accepts max_grad_norm, skip_nonfinite and fused_unscale."""
         return not (self.in_backward or self.foreign)
 
     @property
     def in_torch(self):
-        """Whether torch.optim has the same optimizer."""
-        is_plain = not self.wrappers and "caution" not in self.options
+        """Whether torch.optim has the same optimizer. Its Muon lacks ranks, and rounds to bf16."""
+        is_plain = not self.wrappers and "caution" not in self.options and self.optimizer != "Muon"
         return is_plain and hasattr(torch.optim, self.optimizer)
 
     @property
@@ -57,8 +63,21 @@ class Config:
 
     def groups(self, params):
         """Deal the parameters alternately into two groups with different hyper-parameters."""
-        second = {"params": params[1::2], "lr": self.options["lr"] / 2, **self.second_group}
+        rate = {} if self.has_one_rate else {"lr": self.options["lr"] / 2}
+        second = {"params": params[1::2], **rate, **self.second_group}
         return [{"params": params[::2]}, second] if params[1::2] else [{"params": params[::2]}]
+
+    def legal(self, params):
+        """Copies of the groups, in order. For Muon, each run of vectors is split off for AdamW."""
+        # Optimizers adopt the dicts that they are given.
+        groups = [dict(item) if isinstance(item, dict) else item for item in params]
+        if self.optimizer != "Muon":
+            return groups
+        return [
+            {**group, **({} if is_matrix else _MUONS_ADAMW), "params": list(run)}
+            for group in (groups if isinstance(groups[0], dict) else [{"params": groups}])
+            for is_matrix, run in groupby(group["params"], lambda p: p.dim() > 1)
+        ]
 
     def build(self, params, compile=False, **extras):
         """Our optimizer over parameters or groups; `extras` add to or replace the options."""
@@ -66,21 +85,24 @@ class Config:
 
     def build_inner(self, params, compile=False, **extras):
         """The same without its wrappers."""
-        params, options = _copy_groups(params), self.options | extras
+        params, options = self.legal(params), self.options | extras
         if self.in_backward:
             return self._build_in_backward(params, compile, options)
         if self.foreign:
             return getattr(torch.optim, self.optimizer)(params, **options)
-        return getattr(co, self.optimizer)(params, compile=compile, **options)
+        opt = getattr(co, self.optimizer)(params, compile=compile, **options)
+        if hasattr(opt, "train"):
+            opt.train()
+        return opt
 
     def build_oracle(self, params, **extras):
         """The float64 loop, over float64 CPU parameters (see `support.oracle_copy`) or groups."""
-        opt = getattr(oracle, self.optimizer)(_copy_groups(params), **self.options | extras)
+        opt = getattr(oracle, self.optimizer)(self.legal(params), **self.options | extras)
         return self.wrap(oracle, opt)
 
     def build_torch(self, params, **extras):
         assert self.in_torch
-        return getattr(torch.optim, self.optimizer)(_copy_groups(params), **self.options | extras)
+        return getattr(torch.optim, self.optimizer)(self.legal(params), **self.options | extras)
 
     def step(self, opt, params, grads, loss=1.0, **arguments):
         """One step of ours, torch's or the oracle, on copies of `grads` (None: no gradient).
@@ -110,11 +132,6 @@ class Config:
         return opt
 
 
-def _copy_groups(params):
-    # Optimizers adopt the dicts that they are given.
-    return [dict(item) if isinstance(item, dict) else item for item in params]
-
-
 def set_grads(params, grads):
     for p, g in zip(params, grads, strict=True):
         p.grad = None if g is None else g.to(p.device, p.dtype, copy=True)
@@ -134,6 +151,9 @@ _ADAMW = dict(lr=0.01, weight_decay=0.1)
 _SPARSE = dict(lr=0.01, weight_decay=0.1, sparse=True)
 _OTHER_MOMENTUM = dict(momentum=0.5, weight_decay=0.1)
 _OTHER_MOMENTS = dict(betas=(0.7, 0.9), eps=1e-4, weight_decay=0.03)
+# The usual iteration is too coarse to be held to the oracle.
+_MUON = dict(lr=0.02, ns_dtype=torch.float64)
+_MUONS_ADAMW = dict(use_muon=False, betas=(0.8, 0.95), eps=1e-6)
 # With the gradients of `make_grads`, these limits bind for some tensors or units and not others.
 _LARC = ("LARS", dict(trust_coef=0.03))
 _AGC = ("AGC", dict(clipping=0.3, eps=0.05))
@@ -174,6 +194,55 @@ TABLE = [
         "Adadelta",
         dict(lr=0.5, eps=1e-3, weight_decay=0.1),
         second_group=dict(rho=0.6, eps=1e-4),
+        main=True,
+    ),
+    Config(
+        "asgd",
+        "ASGD",
+        dict(lr=0.1, lambd=0.2, t0=1, weight_decay=0.1),
+        second_group=dict(alpha=0.5, t0=2.5),
+        main=True,
+    ),
+    Config(
+        "rprop",
+        "Rprop",
+        dict(lr=0.05),
+        second_group=dict(etas=(0.3, 1.5), step_sizes=(0.01, 0.04)),
+        main=True,
+    ),
+    Config(
+        "adafactor",
+        "Adafactor",
+        dict(lr=0.05, eps=(1e-6, 1e-3), weight_decay=0.1),
+        second_group=dict(beta2_decay=-0.5, eps=(0.02, 1.0), d=1.2),
+        main=True,
+    ),
+    Config(
+        "sparse-adam",
+        "SparseAdam",
+        dict(lr=0.01),
+        second_group=dict(betas=(0.7, 0.9), eps=1e-4),
+        main=True,
+    ),
+    Config("muon", "Muon", _MUON, second_group=_OTHER_MOMENTUM, main=True),
+    Config(
+        "muon-plain-momentum-rms",
+        "Muon",
+        _MUON | dict(nesterov=False, adjust_lr_fn="match_rms_adamw"),
+        second_group=dict(ns_steps=3, ns_coefficients=(1.5, -0.5, 0.0)),
+    ),
+    Config(
+        "schedule-free",
+        "AdamWScheduleFree",
+        _ADAMW | dict(lr=0.05, warmup_steps=3),
+        second_group=_OTHER_MOMENTS | dict(warmup_steps=0, r=0.5, weight_lr_power=1.0),
+        main=True,
+    ),
+    Config(
+        "prodigy",
+        "Prodigy",
+        dict(lr=1.0, weight_decay=0.1, d0=0.01, d_coef=50.0, growth_rate=1.2),
+        second_group=dict(eps=1e-4, weight_decay=0.03),
         main=True,
     ),
     Config("lion", "Lion", _ADAMW, second_group=dict(betas=(0.7, 0.9)), main=True),

@@ -6,22 +6,28 @@ from .adagrad import Adagrad, DeltaAdaGrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
 from .agc import AGC, unitwise_norm
+from .asgd import ASGD
 from .convert import convert
+from .create import create
 from .in_backward import Adalite, OverlapSGD, step_in_backward
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
 from .lion import Lion
 from .muon import Muon
 from .nadam import NAdam
+from .prodigy import Prodigy
 from .radam import RAdam
 from .rescale_adam import Bias, RescaleAdam, Scale, get_ordered_params
 from .rmsprop import RMSprop
+from .rprop import Rprop
 from .rule_optimizer import RuleOptimizer
+from .schedule_free import AdamWScheduleFree
 from .sgd import SGD
 from .sparse_adam import SparseAdam
 
 __all__ = [
     "AGC",
+    "ASGD",
     "LARS",
     "SGD",
     "SGDLARS",
@@ -31,6 +37,7 @@ __all__ = [
     "Adalite",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "Bias",
     "DeltaAdaGrad",
@@ -39,14 +46,17 @@ __all__ = [
     "Muon",
     "NAdam",
     "OverlapSGD",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "RescaleAdam",
+    "Rprop",
     "RuleOptimizer",
     "Scale",
     "SparseAdam",
     "SparseLamb",
     "convert",
+    "create",
     "get_ordered_params",
     "step_in_backward",
     "unitwise_norm",

@@ -13,18 +13,20 @@ from .adafactor import Adafactor
 from .adagrad import Adagrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
+from .asgd import ASGD
 from .base import BaseOptimizer
 from .built_in import plain_options
 from .muon import Muon
 from .nadam import NAdam
 from .radam import RAdam
 from .rmsprop import RMSprop
+from .rprop import Rprop
 from .rule_optimizer import Extras, RuleOptimizer
 from .sgd import SGD
 from .sparse_adam import SparseAdam
 
 _STAND_INS: tuple[type[RuleOptimizer], ...] = (
-    *(SGD, Adam, AdamW, Adagrad, RMSprop, RAdam, NAdam, Adamax, Adadelta),
+    *(SGD, Adam, AdamW, Adagrad, RMSprop, RAdam, NAdam, Adamax, Adadelta, ASGD, Rprop),
     *(Adafactor, SparseAdam, Muon),
 )
 # Ours for each class of torch.optim that has one.

@@ -61,12 +61,18 @@ _OPTIMIZER_WIDE = ("compile", "max_grad_norm", "skip_nonfinite", "fused_unscale"
 
 
 def plain(value: Any) -> Any:
-    """A NumPy array as a number or a tuple, and a vector of several numbers as its elements."""
+    """NumPy's values as Python's, and a tensor of several numbers as a tuple of its elements."""
     if isinstance(value, Tensor):
         return tuple(value) if value.dim() == 1 and len(value) > 1 else value
-    if not hasattr(value, "__array__") or not hasattr(value, "tolist"):
+    if isinstance(value, tuple | list) and any(map(_is_numpy, value)):
+        return tuple(map(plain, value))
+    if not _is_numpy(value):
         return value
     return tuple(items) if isinstance(items := value.tolist(), list) else items
+
+
+def _is_numpy(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and hasattr(value, "tolist")
 
 
 def check_number(

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .common import average, weight_and_gradient
-from .step import FullStep
+from .step import Step
 
 
-def rmsprop(x: FullStep) -> Tensor:
+def rmsprop(x: Step) -> Tensor:
     alpha, (p, g) = x.hyper("alpha"), weight_and_gradient(x)
     x.count()
 

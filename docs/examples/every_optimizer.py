@@ -18,6 +18,17 @@ def sparse_lamb(model):
     return co.SparseLamb([{"params": model.embed.weight, "sparse": True}, {"params": rest}], 0.05)
 
 
+def sparse_adam(model):
+    model.embed.sparse = True
+    return co.SparseAdam(model.parameters(), lr=0.01)
+
+
+def schedule_free(model):
+    optimizer = co.AdamWScheduleFree(model.parameters(), lr=0.02, warmup_steps=3)
+    optimizer.train()
+    return optimizer
+
+
 OPTIMIZERS = {
     "SGD": lambda model: co.SGD(model.parameters(), lr=0.1, momentum=0.9),
     "Adam": lambda model: co.Adam(model.parameters(), lr=0.01),
@@ -28,6 +39,13 @@ OPTIMIZERS = {
     "NAdam": lambda model: co.NAdam(model.parameters(), lr=0.01),
     "Adamax": lambda model: co.Adamax(model.parameters(), lr=0.02),
     "Adadelta": lambda model: co.Adadelta(model.parameters(), lr=2.0),
+    "ASGD": lambda model: co.ASGD(model.parameters(), lr=0.5),
+    "Rprop": lambda model: co.Rprop(model.parameters(), lr=0.01),
+    "Adafactor": lambda model: co.Adafactor(model.parameters(), lr=0.1),
+    "SparseAdam": sparse_adam,
+    "Muon": lambda model: co.create("muon", model, lr=0.02, adamw={"lr": 0.01}),
+    "AdamWScheduleFree": schedule_free,
+    "Prodigy": lambda model: co.Prodigy(model.parameters(), d0=1e-3),
     "Lion": lambda model: co.Lion(model.parameters(), lr=0.005),
     "Lamb": lambda model: co.Lamb(model.parameters(), lr=0.05),
     "SparseLamb": sparse_lamb,
@@ -64,10 +82,12 @@ def train(name, steps=30):
 
     for _ in range(steps):
         optimizer.step(closure)
+    if isinstance(optimizer, co.AdamWScheduleFree):
+        optimizer.eval()
     return before, loss_on(model, fixed).item()
 
 
 if __name__ == "__main__":
     for name in OPTIMIZERS:
         before, after = train(name)
-        print(f"{name:13} loss {before:.2f} -> {after:.2f}")
+        print(f"{name:17} loss {before:.2f} -> {after:.2f}")

@@ -4,13 +4,18 @@ The classes have the package's names and arguments, except that the in-backward 
 parameters in place of a module and are stepped like any other.
 """
 
+from .adafactor import Adafactor
 from .adalite import Adalite, OverlapSGD
 from .adaptive import ASGD, Adadelta, Adamax, NAdam, RAdam, RMSprop, Rprop
 from .classic import SGD, Adagrad, Adam, AdamW
 from .delta_adagrad import DeltaAdaGrad
 from .lamb import Lamb, SparseLamb
 from .lion import Lion
+from .muon import Muon
+from .prodigy import Prodigy
 from .rescale_adam import RescaleAdam
+from .schedule_free import AdamWScheduleFree
+from .sparse_adam import SparseAdam
 from .wrappers import AGC, LARS, SGDLARS, unitwise_norm
 
 __all__ = [
@@ -20,20 +25,25 @@ __all__ = [
     "SGD",
     "SGDLARS",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adalite",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "DeltaAdaGrad",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "OverlapSGD",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "RescaleAdam",
     "Rprop",
+    "SparseAdam",
     "SparseLamb",
     "unitwise_norm",
 ]

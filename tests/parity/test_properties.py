@@ -60,12 +60,19 @@ def strides(params):
     ]
 
 
+def is_free(group, key, value):
+    """A zero or a flag may select another kernel; what is in use is free to change."""
+    old = group.get(key)
+    is_alike = isinstance(old, tuple) == isinstance(value, tuple)  # Adafactor's eps is a pair
+    return key == "lr" or (is_alike and old not in (None, 0, True))
+
+
 def reschedule(pair, index, values):
     for opt in (pair.ours, pair.oracle):
-        group = opt.param_groups[index]
-        # A zero or a flag may select another kernel; what is in use is free to change.
-        in_use = {key for key in values if key == "lr" or group.get(key) not in (None, 0, True)}
-        group.update({key: values[key] for key in in_use})
+        for group in opt.param_groups if pair.config.has_one_rate else [opt.param_groups[index]]:
+            group.update(
+                {key: value for key, value in values.items() if is_free(group, key, value)}
+            )
 
 
 @both_modes

@@ -1,0 +1,145 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._torch import private
+from ..rules.prodigy import prodigy
+from ..runtime import Group
+from ..storage.sharding import is_distributed
+from .built_in import BuiltIn
+from .rule_optimizer import Extras, Number
+from .validation import ANY, POSITIVE, Ranges, check_pair
+
+# There is one estimate of d, so these cannot differ between groups.
+_SHARED = ("betas", "beta3", "d0", "d_coef", "growth_rate", "decouple", "use_bias_correction")
+# The state that prodigyopt keeps as vectors.
+_FLAT = ("s", "p0")
+
+
+class Prodigy(BuiltIn):
+    """Prodigy (arXiv:2306.06101) as in prodigyopt, with the keywords of `RuleOptimizer`.
+
+    It is Adam at the rate d·lr, where d estimates the distance from the first weights to the
+    solution. Leave lr at 1; a group may have that lr or 0.
+    """
+
+    _optional_keys = ("d_denom", "d_hat")
+    _ranges: ClassVar[Ranges] = {
+        **dict.fromkeys(("d0", "eps"), POSITIVE),
+        **dict.fromkeys(("weight_decay", "beta3", "d_coef", "growth_rate"), ANY),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1.0,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: Number = 1e-8,
+        weight_decay: Number = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: Number = 1.0,
+        growth_rate: Number = float("inf"),
+        fsdp_in_use: bool = False,
+        slice_p: int = 1,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=check_pair(betas),
+            beta3=beta3,
+            eps=eps,
+            weight_decay=weight_decay,
+            decouple=decouple,
+            use_bias_correction=use_bias_correction,
+            safeguard_warmup=safeguard_warmup,
+            d0=d0,
+            d_coef=d_coef,
+            growth_rate=growth_rate,
+            fsdp_in_use=fsdp_in_use,
+            slice_p=slice_p,
+        )
+        estimates = dict(d=d0, d_max=d0, d_hat=d0, d_numerator=0.0, d_denom=0.0, k=0)
+        super().__init__(params, prodigy, defaults | estimates, **extras)
+
+    @classmethod
+    def _check_group(cls, group: Group, defaults: Mapping[str, Any], read: bool = False) -> None:
+        super()._check_group(group, defaults, read)
+        if group.get("slice_p", 1) != 1:
+            raise ValueError(f"slice_p={group['slice_p']} is not supported: d uses every element")
+        if group.get("fsdp_in_use"):
+            raise ValueError(
+                "fsdp_in_use=True is not supported: shard with fully_shard, which needs no flag"
+            )
+
+    def _check_ready(self) -> None:
+        super()._check_ready()
+        for index, group in enumerate(self.param_groups[1:], 1):
+            first = self.param_groups[0]
+            for name in _SHARED:
+                if group[name] is not first[name] and _differ(group[name], first[name]):
+                    raise ValueError(
+                        f"Prodigy takes one {name} for all groups, but group 0 has {first[name]} "
+                        f"and group {index} has {group[name]}"
+                    )
+        rates = {g["lr"] for g in self.param_groups if not isinstance(g["lr"], Tensor)} - {0}
+        if len(rates) > 1:
+            raise ValueError(f"Prodigy's groups must share one lr or have 0, not {sorted(rates)}")
+
+    def sync_hyperparameters(self) -> None:
+        """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
+        self._check_ready()
+        super().sync_hyperparameters()
+
+    @private.untraced
+    def state_dict(self) -> dict[str, Any]:
+        """The state in prodigyopt's form, where `s` and `p0` are vectors unless sharded."""
+        saved = super().state_dict()
+        state = {
+            number: entry
+            | {key: entry[key].flatten() for key in _FLAT if _is_local(entry.get(key))}
+            for number, entry in saved["state"].items()
+        }
+        groups = [group | {"k": int(group["k"])} for group in saved["param_groups"]]
+        return saved | {"state": state, "param_groups": groups}
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        state = dict(state_dict.get("state", {}))
+        # What does not match is left for the usual checks to name.
+        for group, saved in zip(
+            self.param_groups, state_dict.get("param_groups", ()), strict=False
+        ):
+            for param, number in zip(group["params"], saved.get("params", ()), strict=False):
+                if state.get(number):
+                    state[number] = _shaped_like(param, state[number], saved)
+        super()._load(state_dict | {"state": state} if state else state_dict)
+
+
+def _differ(one: Any, other: Any) -> bool:
+    """Tensors are taken on trust, as a step never reads one."""
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return any(map(_differ, one, other))
+    return not (isinstance(one, Tensor) or isinstance(other, Tensor) or one == other)
+
+
+def _is_local(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_distributed(value)
+
+
+def _shaped_like(param: Tensor, saved: dict[str, Any], group: Group) -> dict[str, Any]:
+    entry = dict(saved)
+    for key in _FLAT:
+        if _is_local(value := entry.get(key)) and value.shape == (param.numel(),):
+            entry[key] = value.reshape(param.shape)
+    # prodigyopt keeps a single 0 for weights that began all zero, and no average at β₁ = 0.
+    if _is_local(start := entry.get("p0")) and start.dim() == 0:
+        entry["p0"] = start.expand(param.shape)
+    if "exp_avg" not in entry and tuple(group.get("betas", ()))[:1] == (0,):
+        entry["exp_avg"] = torch.zeros_like(param)
+    return entry

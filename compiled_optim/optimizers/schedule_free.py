@@ -1,0 +1,97 @@
+from typing import Any, ClassVar, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..rules.schedule_free import adamw_schedule_free
+from .built_in import BuiltIn
+from .rule_optimizer import Extras, Number
+from .validation import ANY, FRACTION, ZERO_TO_ONE, Range, Ranges, check_pair
+
+
+class AdamWScheduleFree(BuiltIn):
+    """Schedule-free AdamW (arXiv:2405.15682), with the keywords of `RuleOptimizer`.
+
+        z ← z − lr·(g / (√(v/(1−β₂ᵗ)) + eps) + weight_decay·y)
+        x ← a weighted average of every z so far          y = β₁·x + (1−β₁)·z
+
+    Call `train()` before stepping, which makes the weights y, and `eval()` before evaluating or
+    saving them, which makes them x. `foreach` changes nothing.
+    """
+
+    _ranges: ClassVar[Ranges] = {
+        "betas": [ZERO_TO_ONE, FRACTION],
+        **dict.fromkeys(("weight_decay", "warmup_steps", "r", "weight_lr_power"), ANY),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 0.0025,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0,
+        warmup_steps: int = 0,
+        r: Number = 0.0,
+        weight_lr_power: Number = 2.0,
+        foreach: bool | None = True,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=check_pair(betas),
+            eps=eps,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            r=r,
+            weight_lr_power=weight_lr_power,
+            foreach=foreach,
+        )
+        progress = dict(train_mode=False, k=0, weight_sum=0.0, lr_max=-1.0, scheduled_lr=0.0)
+        super().__init__(params, adamw_schedule_free, defaults | progress, **extras)
+
+    def train(self) -> None:
+        """Put the weights at y, where gradients are taken."""
+        for group in self.param_groups:
+            if not group["train_mode"]:
+                self._move_towards_z(group, 1 - group["betas"][0])
+                group["train_mode"] = True
+
+    def eval(self) -> None:
+        """Put the weights at the average x, which is the model to evaluate and to save."""
+        training = [group for group in self.param_groups if group["train_mode"]]
+        for group in training:
+            Range(above=0).check("for eval(), betas[0]", group["betas"][0], read=True)
+        for group in training:
+            self._move_towards_z(group, 1 - 1 / group["betas"][0])
+            group["train_mode"] = False
+
+    @torch.no_grad()
+    def _move_towards_z(self, group: dict[str, Any], share: Number) -> None:
+        for param in group["params"]:
+            state = self.state.get(param, {})
+            if state.get("z") is None:
+                continue
+            z, master = state["z"].to(param.device), state.get("master_weight")
+            # While every step so far was skipped, z has yet to take the weight's value.
+            has_z = state.get("z_written")
+            exact: Tensor = param.to(z.dtype)
+            if master is not None:
+                exact = torch.where(master.to(param.dtype) == param, master, param)
+            moved = exact.lerp(z.to(exact.dtype), float(share))
+            moved = moved if has_z is None else torch.where(has_z != 0, moved, exact)
+            param.copy_(moved)
+            if master is not None:
+                master.copy_(moved)
+
+    def _check_ready(self) -> None:
+        super()._check_ready()
+        if not all(group["train_mode"] for group in self.param_groups):
+            raise RuntimeError("the weights are in eval mode: call optimizer.train() before step()")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """The group joins in the mode that the others are in."""
+        if self.param_groups and isinstance(param_group, dict):
+            param_group.setdefault("train_mode", self.param_groups[0]["train_mode"])
+        super().add_param_group(param_group)
