@@ -56,6 +56,10 @@ class Config:
         return is_plain and hasattr(torch.optim, self.optimizer)
 
     @property
+    def takes_complex(self):
+        return self.in_torch and self.optimizer not in ("Adafactor", "SparseAdam")
+
+    @property
     def has_momentum(self):
         """Whether a scheduler can cycle it."""
         defaults = self.build_oracle([torch.zeros(1, 1)]).defaults
@@ -112,6 +116,9 @@ class Config:
         if self.in_backward and not isinstance(opt, oracle.base.Loop):
             return opt.step(linear_loss(params, grads), **arguments)
         set_grads(params, grads)
+        if type(opt) is torch.optim.SparseAdam:  # it takes no dense gradient
+            for p in params:
+                p.grad = None if p.grad is None else listing_all(p.grad)
         return opt.step(loss=loss, **arguments) if self.needs_loss else opt.step(**arguments)
 
     def wrap(self, library, opt, **keywords):
@@ -135,6 +142,11 @@ class Config:
 def set_grads(params, grads):
     for p, g in zip(params, grads, strict=True):
         p.grad = None if g is None else g.to(p.device, p.dtype, copy=True)
+
+
+def listing_all(grad):
+    indices = torch.ones_like(grad).nonzero().T
+    return torch.sparse_coo_tensor(indices, grad.flatten(), grad.shape, check_invariants=True)
 
 
 def linear_loss(params, grads):
@@ -241,7 +253,7 @@ TABLE = [
     Config(
         "prodigy",
         "Prodigy",
-        dict(lr=1.0, weight_decay=0.1, d0=0.01, d_coef=50.0, growth_rate=1.2),
+        dict(lr=1.0, weight_decay=0.1, d0=0.05, d_coef=20.0, growth_rate=1.2),
         second_group=dict(eps=1e-4, weight_decay=0.03),
         main=True,
     ),

@@ -35,7 +35,8 @@ def create(name: str, model: nn.Module, **options: Any) -> BaseOptimizer:
 
     special: set[Tensor] = set()
     on_main = {"use_muon": True} if kind == "Muon" else {}
-    on_special, on_vectors = {}, {key: 0.0 for key in ("weight_decay", "decay") if key in accepted}
+    on_special: dict[str, Any] = {}
+    on_vectors: dict[str, Any] = dict.fromkeys({"weight_decay", "decay"} & accepted, 0.0)
     if kind == "Muon":
         special, on_special = _embeddings(model) | _head(model), {**adamw, "use_muon": False}
         on_vectors = on_special | on_vectors

@@ -1,9 +1,9 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, TypeGuard, Unpack
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._torch import private
 from ..rules.prodigy import prodigy
@@ -100,14 +100,9 @@ class Prodigy(BuiltIn):
     @private.untraced
     def state_dict(self) -> dict[str, Any]:
         """The state in prodigyopt's form, where `s` and `p0` are vectors unless sharded."""
-        saved = super().state_dict()
-        state = {
-            number: entry
-            | {key: entry[key].flatten() for key in _FLAT if _is_local(entry.get(key))}
-            for number, entry in saved["state"].items()
-        }
-        groups = [group | {"k": int(group["k"])} for group in saved["param_groups"]]
-        return saved | {"state": state, "param_groups": groups}
+        # As the first hook, since the user's may return any form.
+        with self.register_state_dict_post_hook(_flattened, prepend=True):
+            return super().state_dict()
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         state = dict(state_dict.get("state", {}))
@@ -128,8 +123,18 @@ def _differ(one: Any, other: Any) -> bool:
     return not (isinstance(one, Tensor) or isinstance(other, Tensor) or one == other)
 
 
-def _is_local(value: Any) -> bool:
+def _is_local(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not is_distributed(value)
+
+
+def _flattened(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    state = dict(saved["state"])
+    for number in (number for group in saved["param_groups"] for number in group["params"]):
+        if entry := state.get(number):
+            state[number] = entry | {
+                k: entry[k].flatten() for k in _FLAT if _is_local(entry.get(k))
+            }
+    return saved | {"state": state}
 
 
 def _shaped_like(param: Tensor, saved: dict[str, Any], group: Group) -> dict[str, Any]:

@@ -13,7 +13,7 @@ def prodigy(x: Step) -> Tensor:
     p = x.weight
     g = x.grad if x.option("decouple") else decayed(x.grad, p, decay)
 
-    d, t = x.state("d", per="optimizer"), x.state("k", per="optimizer") + 1
+    d, t = x.state("d", per="optimizer"), x.count("k", per="optimizer")
     rate = d * (1 - beta2**t).sqrt() / (1 - beta1**t) if x.option("use_bias_correction") else d
     growth = d / x.hyper("d0")
 
@@ -43,10 +43,10 @@ def prodigy(x: Step) -> Tensor:
     # Until there has been a gradient, nothing moves and nothing is counted.
     moves = denominator != 0
     estimates = dict(d_numerator=numerator, d_denom=denominator, d_hat=d_hat, d_max=d_max)
-    for name, value in dict(estimates, d=new_d, k=t).items():
+    for name, value in dict(estimates, d=new_d).items():
         x.store(**{name: torch.where(moves, value, x.state(name, per="optimizer"))})
-    count = x.state("step", per="tensor")
-    x.store(step=torch.where(moves, count + 1, count))
+    count = x.count()
+    x.store(k=torch.where(moves, t, t - 1), step=torch.where(moves, count, count - 1))
 
     size, new_d = torch.where(moves, rate * shared_lr, 0.0), torch.where(moves, new_d, d)
     if x.option("decouple"):

@@ -88,7 +88,9 @@ class StaticRun:
             if "betas" in group:
                 group["betas"] = (0.9 - 0.03 * number, 0.99 - 0.01 * number)
             for name in ("momentum", "weight_decay", "decay", "eps"):
-                if group.get(name):
+                # Adafactor's eps is a pair, and that of Muon's iteration counts as a flag.
+                is_flag = name == "eps" and "ns_steps" in group and group.get("use_muon", True)
+                if group.get(name) and not (is_flag or isinstance(group[name], tuple)):
                     group[name] *= 0.9
 
     def step(self):

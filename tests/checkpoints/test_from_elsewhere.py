@@ -25,8 +25,10 @@ def test_checkpoints_cross_with_torch(config, device, to_torch):
     target.load_state_dict(through_file(source.state_dict(), "cpu"))
     run_steps(config, source, params, range(1, 4))
     run_steps(config, target, others, range(1, 4))
-    assert_matches(target, source)
-    assert_matches(source, target)
+    # torch's SparseAdam counts in integers. Given our count, it corrects its bias in float32.
+    tolerance = 1e-6 if to_torch and config.optimizer == "SparseAdam" else None
+    assert_matches(target, source, tolerance)
+    assert_matches(source, target, tolerance)
 
 
 @over(IN_TORCH)
@@ -46,6 +48,8 @@ def test_state_dict_has_the_form_of_torch(config):
         entry.update(
             {key: entry[key].float() for key in ("mu_product", "eta", "mu") if key in entry}
         )
+        if config.optimizer == "SparseAdam":
+            entry["step"] = int(entry["step"])
     torch.testing.assert_close(ours["state"], theirs["state"])
 
 

@@ -19,7 +19,8 @@ FORMS = ["lamb", "sparse-lamb", "agc-sgd", "agc-output-adamw", "adalite"]
 def test_groups_missing_gradients_and_a_late_group(config, device):
     pair = Pair(config, mixed_params(device), groups=config.groups)
     pair.run(range(3))
-    pair.add_group(make_params([(4, 2), large_shape(device)], device=device, seed=1), lr=0.003)
+    rate = {} if config.has_one_rate else {"lr": 0.003}
+    pair.add_group(make_params([(4, 2), large_shape(device)], device=device, seed=1), **rate)
     pair.run(range(3, 6))
 
 

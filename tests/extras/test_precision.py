@@ -73,7 +73,8 @@ def test_one_step_is_the_float32_step_rounded(config, dtype, precision, device):
     for p, q in zip(params, wide, strict=True):
         torch.testing.assert_close(p.float(), q, rtol=error, atol=1e-6)
         state = [value for value in ours.state.get(p, {}).values() if value.shape == p.shape]
-        assert p.ndim == 0 or all(value.dtype == dtype for value in state)
+        # Where a dimension is 1, state for each row has the weight's shape too.
+        assert p.ndim == 0 or 1 in p.shape or all(value.dtype == dtype for value in state)
 
 
 def rounded(dtype, device, value, share, compile=False, seed=0, steps=1):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import compiled_optim as co
 from tests.engine.models import refused
 from tests.support import Pair, assert_identical, make_grads, make_params
 from tests.table import BY_NAME, set_grads
@@ -38,3 +39,15 @@ def test_a_group_at_lr_zero_stays_put_also_without_momentum():
     CONFIG.step(opt, params, make_grads(params, 0))
     assert_identical(params[3:], make_params()[3:])
     assert not torch.equal(params[0], make_params()[0])
+
+
+def test_the_table_lets_d_grow_and_every_group_shows_it():
+    pair = Pair(CONFIG, make_params(), groups=CONFIG.groups)
+    pair.run(range(8))
+    assert pair.oracle.d > 2 * CONFIG.options["d0"]
+    assert [float(g["d"]) for g in pair.ours.param_groups] == pytest.approx([pair.oracle.d] * 2)
+
+
+def test_it_cannot_step_in_backward():
+    with pytest.raises((ValueError, RuntimeError), match="cannot step in backward"):
+        co.step_in_backward(CONFIG.build(make_params()))

@@ -106,6 +106,8 @@ def assert_same_checkpoint(ours, theirs):
     found, wanted = ours.state_dict(), theirs.state_dict()
     for number, entry in wanted["state"].items():
         for key, value in entry.items():
+            if key == "exp_avg" and isinstance(ours, co.Prodigy) and not ours.defaults["betas"][0]:
+                continue  # the reference only carries along the one that it loaded
             actual = found["state"][number][key]
             value = value.expand_as(actual) if key == "p0" else value
             assert_near(actual, value, tolerance, key)

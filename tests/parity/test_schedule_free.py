@@ -6,8 +6,9 @@ import torch
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.engine.models import refused
+from tests.engine.models import mixed_params, refused
 from tests.support import (
+    Pair,
     assert_identical,
     assert_matches,
     assert_near,
@@ -16,8 +17,9 @@ from tests.support import (
     params_of,
     run_steps,
     snapshot,
+    step_inputs,
 )
-from tests.table import BY_NAME, set_grads
+from tests.table import BY_NAME, linear_loss, set_grads
 
 CONFIG = BY_NAME["schedule-free"]
 
@@ -83,6 +85,22 @@ def test_master_weights_survive_an_evaluation():
         assert_identical(p.detach(), ours.state[p]["master_weight"].bfloat16())
 
 
-def test_it_cannot_step_in_backward():
-    with pytest.raises((ValueError, RuntimeError), match="backward"):
-        co.step_in_backward(CONFIG.build(make_params()))
+def test_it_steps_in_backward_and_only_in_train_mode(device):
+    pair = Pair(CONFIG, mixed_params(device), groups=CONFIG.groups)
+    co.step_in_backward(pair.ours)
+    for step in range(4):
+        grads, _ = step_inputs(pair.params, step)
+        linear_loss(pair.params, grads).backward()
+        CONFIG.step(pair.oracle, pair.oracle_params, grads)
+        pair.check()
+    pair.ours.eval()
+    with refused(pair.ours, RuntimeError, r"train\(\)"):
+        linear_loss(pair.params, grads).backward()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_late_group_joins_in_the_present_mode(training):
+    opt = CONFIG.build(make_params())
+    opt.train() if training else opt.eval()
+    opt.add_param_group({"params": make_params([(3,)])})
+    assert [group["train_mode"] for group in opt.param_groups] == [training] * 2

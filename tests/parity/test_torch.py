@@ -90,7 +90,7 @@ def test_named_parameters(config, device):
     [(torch.complex64, False), (torch.complex128, False), (torch.complex128, True)],
     ids=["complex64-eager", "complex128-eager", "complex128-compiled"],
 )
-@over(IN_TORCH)
+@over(config for config in TABLE if config.takes_complex)
 def test_complex_parameters_beside_real_ones(config, device, dtype, compile, monkeypatch):
     shrink_thresholds(monkeypatch, device)
 

@@ -42,12 +42,17 @@ every_nesting = pytest.mark.parametrize("wrappers", NESTINGS.values(), ids=NESTI
 @over(INNER)
 def test_eager_around_each_of_ours(config, device, wrappers, monkeypatch):
     shrink_thresholds(monkeypatch, device)
-    config = replace(config, wrappers=wrappers, unclipped=2)
-    Pair(config, make_params(SMALL_AND_LARGE, device=device), groups=config.groups).run(range(4))
+    config, shapes = replace(config, wrappers=wrappers, unclipped=2), SMALL_AND_LARGE
+    if config.optimizer == "Adafactor" and "AGC" in dict(wrappers):
+        # One cuts a filter bank by its first dimension, and the other by its last two.
+        with pytest.raises(ValueError, match="4-D tensor cannot be cut"):
+            Pair(config, make_params([(2, 3, 2, 2)], device=device)).run([1])
+        shapes = [shape for shape in shapes if len(shape) < 4]
+    Pair(config, make_params(shapes, device=device), groups=config.groups).run(range(4))
 
 
 @every_nesting
-@over(config for config in INNER if config.in_torch)
+@over(config for config in INNER if config.in_torch and config.optimizer != "SparseAdam")
 def test_eager_around_each_of_torch(config, device, wrappers, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     config = replace(config, wrappers=wrappers, unclipped=2, foreign=True)
