@@ -80,7 +80,7 @@ class Recorder(FullStep):
     def hyper(self, name: str) -> Any:
         if name in self._replaced:
             return self._replaced[name]
-        if not self.has(name):
+        if not self.ask("lists", name):
             raise ValueError(at(f"the rule needs {name}, which the parameter group does not set"))
         items = self.ask("items", name)
         if items is None:

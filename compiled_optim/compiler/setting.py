@@ -25,6 +25,8 @@ class Setting:
                 return math.prod(self.shape[start:stop]) >= count
             case ("shape", "is one", dim):
                 return len(self.shape) >= -dim and self.shape[dim] == 1
+            case ("lists", name):
+                return name in self.group
             case ("has", name):
                 return self.group.get(name) is not None
             case ("option", name, default):

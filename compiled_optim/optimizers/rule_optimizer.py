@@ -247,9 +247,8 @@ class RuleOptimizer(BaseOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state in torch.optim's form. As there, its tensors are the live ones."""
         self._stamp_groups()
-        saved = super().state_dict()
-        groups = [checkpoint.saved_group(self._engine, group) for group in saved["param_groups"]]
-        return saved | {"param_groups": groups}
+        with self.register_state_dict_post_hook(_with_saved_groups, prepend=True):
+            return super().state_dict()
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         optional = ("seed", "ema_decay", *self._optional_keys)
@@ -264,6 +263,11 @@ class RuleOptimizer(BaseOptimizer):
         # Frameworks also call this on a live optimizer, with only its state and groups.
         if "_rule" in state:
             self._start_engine()
+
+
+def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:
+    engine = optimizer._engine
+    saved["param_groups"] = [checkpoint.saved_group(engine, g) for g in saved["param_groups"]]
 
 
 def _sparse_support_of(of_rule: Callable[[Group], SparseSupport], group: Group) -> SparseSupport:
