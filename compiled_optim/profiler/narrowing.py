@@ -14,13 +14,13 @@ SMALLEST_SAVING = 0.1
 
 def narrower_state_bytes(blueprint: Blueprint) -> dict[int, int]:
     """By `state_bits`, for each width that takes clearly less than the wider one."""
-    now = blueprint.snapshot.state_bytes
+    now, usual = blueprint.snapshot.state_bytes, _state_bytes(blueprint)
     # What one of ours keeps beyond the blueprint, such as a wrapper's state, would stay.
-    rest = now - _state_bytes(blueprint) if blueprint.equivalent.is_same else 0
+    rest = now - usual if blueprint.equivalent.is_same else 0
     sizes: dict[int, int] = {}
     for bits in (16, 8):
         size = rest + _state_bytes(blueprint, state_bits=bits)
-        if size < (1 - SMALLEST_SAVING) * min(sizes.values(), default=now):
+        if size < (1 - SMALLEST_SAVING) * min(now, rest + usual, *sizes.values()):
             sizes[bits] = size
     return sizes
 

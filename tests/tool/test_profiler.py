@@ -402,6 +402,7 @@ def stepped(make, shapes=SHAPES):
         (partial(co.AdamW, ema_decay=0.9), partial(co.AdamW, ema_decay=0.9), [16, 8]),
         (partial(co.AdamW, state_bits=16), co.AdamW, [8]),
         (torch.optim.SGD, co.SGD, []),
+        (torch.optim.ASGD, co.ASGD, []),  # its average is a weight
         (muon_and_adamw, muon_and_adamw, [16, 8]),
     ],
 )
@@ -412,6 +413,17 @@ def test_narrower_state_is_what_ours_then_keeps(step_costs, theirs, ours, widths
     real = {bits: state_bytes(stepped(partial(ours, state_bits=bits))) for bits in widths}
     assert entry.narrower_state_bytes == pytest.approx(real, abs=100)
     assert ("with state_bits=8" in str(report)) == bool(widths)
+
+
+def test_state_that_only_a_namesake_keeps_is_no_saving_of_fewer_bits(step_costs):
+    class SGD(Lamb):
+        def step(self):
+            self.state["its own"] = torch.ones(10_000)
+
+    with co.profile() as report:
+        stepped(SGD)
+    (entry,) = report.optimizers
+    assert (entry.state_bytes, entry.narrower_state_bytes) == (40_000, {})
 
 
 def test_small_tensors_are_promised_no_saving(step_costs):
