@@ -253,7 +253,8 @@ TABLE = [
     Config(
         "prodigy",
         "Prodigy",
-        dict(lr=1.0, weight_decay=0.1, d0=0.05, d_coef=20.0, growth_rate=1.2),
+        # The fixed run's gradients turn against each other, so only this sign lets d grow.
+        dict(lr=1.0, weight_decay=0.1, d0=0.05, d_coef=-20.0, growth_rate=1.2),
         second_group=dict(eps=1e-4, weight_decay=0.03),
         main=True,
     ),
