@@ -163,6 +163,7 @@ _ADAMW = dict(lr=0.01, weight_decay=0.1)
 _SPARSE = dict(lr=0.01, weight_decay=0.1, sparse=True)
 _OTHER_MOMENTUM = dict(momentum=0.5, weight_decay=0.1)
 _OTHER_MOMENTS = dict(betas=(0.7, 0.9), eps=1e-4, weight_decay=0.03)
+_PRODIGY = dict(lr=1.0, weight_decay=0.1, d0=0.05, growth_rate=1.2)
 # The usual iteration is too coarse to be held to the oracle.
 _MUON = dict(lr=0.02, ns_dtype=torch.float64)
 _MUONS_ADAMW = dict(use_muon=False, betas=(0.8, 0.95), eps=1e-6)
@@ -251,13 +252,10 @@ TABLE = [
         main=True,
     ),
     Config(
-        "prodigy",
-        "Prodigy",
-        # The fixed run's gradients turn against each other, so only this sign lets d grow.
-        dict(lr=1.0, weight_decay=0.1, d0=0.05, d_coef=-20.0, growth_rate=1.2),
-        second_group=dict(eps=1e-4, weight_decay=0.03),
-        main=True,
+        "prodigy", "Prodigy", _PRODIGY, second_group=dict(eps=1e-4, weight_decay=0.03), main=True
     ),
+    # The fixed run's gradients turn against each other, so only this sign lets d grow.
+    Config("prodigy-growing", "Prodigy", _PRODIGY | dict(d_coef=-20.0)),
     Config("lion", "Lion", _ADAMW, second_group=dict(betas=(0.7, 0.9)), main=True),
     Config("adamw-cautious", "AdamW", _ADAMW | dict(caution=True), second_group=_OTHER_MOMENTS),
     Config("lamb", "Lamb", _ADAMW, second_group=_OTHER_MOMENTS | dict(clamp_value=1), main=True),

@@ -8,7 +8,7 @@ from tests.engine.models import refused
 from tests.support import Pair, assert_identical, make_grads, make_params
 from tests.table import BY_NAME, set_grads
 
-CONFIG = BY_NAME["prodigy"]
+CONFIG = BY_NAME["prodigy-growing"]
 
 
 @pytest.mark.parametrize(

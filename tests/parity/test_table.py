@@ -166,5 +166,10 @@ def test_compiled_step_leaves_no_arithmetic_to_aten(config, device):
                 config.step(opt, params, grads)
         assert not torch.equal(params[0], before[0]["weight"])
         calls[compile] = recorder.calls
-    assert calls[False]
-    assert calls[True] == []
+    aten = torch.ops.aten
+    outside_kernels = {
+        "Muon": [aten.linalg_vector_norm.default, aten.div_.Tensor],  # in its matrix stage
+        "SparseAdam": [aten.add.Tensor] * 2,  # marks a dense gradient's elements as listed
+    }
+    assert len(calls[False]) > len(calls[True])
+    assert calls[True] == outside_kernels.get(config.optimizer, [])

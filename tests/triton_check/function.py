@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from unittest import mock
 
 from torch._inductor.runtime import triton_helpers
@@ -10,6 +11,7 @@ from compiled_optim._torch.triton import load_function
 from compiled_optim.backends.source import define
 from tests.triton_check.accesses import Fault
 from tests.triton_check.interpreter import interpret
+from tests.triton_check.ptx import pointer_widths
 
 _LARGEST_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 
@@ -36,7 +38,17 @@ class Function:
             signature = self._meta["signature"]
             # Weights, gradients and state are reached from address 0.
             memory = [name for name, kind in signature.items() if "*" in kind and not named[name]]
-            interpret(self._function, signature, named, grid, memory if self.kind.aligned else [])
+            vectors = [name for name in memory if self.kind.aligned and not self._is_scalar(name)]
+            interpret(self._function, signature, named, grid, vectors)
+
+    def _is_scalar(self, name):
+        """Whether the PTX moves it one number at a time, as it must state for each row."""
+        bits = int(re.sub(r"\D", "", self._meta["signature"][name]))
+        return self._widths[name] == {bits}
+
+    @functools.cached_property
+    def _widths(self):
+        return pointer_widths(self.launch)
 
     def _check(self, grid, named):
         if not all(0 < n <= largest for n, largest in zip(grid, _LARGEST_GRID, strict=True)):

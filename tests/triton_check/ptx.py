@@ -16,7 +16,7 @@ def element_widths(source, entry):
     for name, launch in entry.meta["kernels"].items():
         parameters = re.search(r"arrange\((.*)\)", launch["arrange"])[1].split(", ")
         passed = re.search(rf"{name}\.run\((.*), stream", entry.meta["call"])[1].split(", ")
-        found = _pointer_widths(launch)
+        found = pointer_widths(launch)
         for parameter, value in zip(parameters, passed, strict=True):
             if parameter in found and (place := re.fullmatch(r"arg(\d+)_1", value)):
                 argument = source.arguments[entry.meta["order"][int(place[1])]]
@@ -24,10 +24,10 @@ def element_widths(source, entry):
     return widths
 
 
-def _pointer_widths(launch):
+def pointer_widths(launch):
     """Each instruction follows a note of the source line that it comes from."""
     lines, line, widths = launch["source"].splitlines(), "", defaultdict(set)
-    for instruction in launch["ptx"].splitlines():
+    for instruction in launch.get("ptx", "").splitlines():
         if place := re.search(r"\.loc\s+(\d+) (\d+)", instruction):
             line = lines[int(place[2]) - 1] if place[1] == "1" else ""
         elif access := re.search(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.b(\d+)\s", instruction):
