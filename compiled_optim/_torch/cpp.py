@@ -1,8 +1,12 @@
 """Inductor's instruction set and C++ flags, without its probes. Only the worker imports this."""
 
 import shlex
+from typing import Any
 
+import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
+from torch._inductor.codegen.cpp import CppVecOverrides
+from torch._inductor.virtualized import V
 
 PREFIX_HEADER = "torch/csrc/inductor/cpp_prefix.h"
 
@@ -14,9 +18,10 @@ def choose_instructions(capability: str, compiler: str) -> list[str]:
     this very CPU, and the kernel could not move to another one of the same vector width.
     """
     known = {
-        "AVX512": (cpu_vec_isa.VecAVX512, "-march=skylake-avx512"),
+        "AVX512": (cpu_vec_isa.VecAVX512, "-march=skylake-avx512", "-mprefer-vector-width=512"),
         "AVX2": (cpu_vec_isa.VecAVX2, "-march=haswell"),
     }
+    _vectorise_bit_casts()
     kind, *march = known.get(capability, [None])
     if kind is not None:
         kind.__bool__ = lambda self: True  # type: ignore[method-assign,assignment]
@@ -35,3 +40,15 @@ def choose_instructions(capability: str, compiler: str) -> list[str]:
         *(f"-D{name.strip()}" for name in options.get_definitions()),
         *(f"-I{folder}" for folder in options.get_include_dirs()),
     ]
+
+
+def _vectorise_bit_casts() -> None:
+    """Inductor casts one lane at a time, through memory."""
+    by_lanes = CppVecOverrides.to_dtype_bitcast
+
+    def bit_cast(value: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+        if not (getattr(value, "is_vec", False) and dtype.itemsize == src_dtype.itemsize == 4):
+            return by_lanes(value, dtype, src_dtype)
+        return f"c10::bit_cast<{V.kernel._get_vec_type(dtype)}>({value})"
+
+    CppVecOverrides.to_dtype_bitcast = staticmethod(bit_cast)  # type: ignore[method-assign,assignment]

@@ -13,6 +13,7 @@ _VECTOR_LOAD = re.compile(
     r"static_cast<int64_t>\(\d+\)\);$)",
     re.MULTILINE,
 )
+_RAMP = re.compile(r"(at::vec::VectorizedN?<int32_t(?:,\d)?>)::arange\((tmp\d+), 1\)")
 # In bytes. A core's own prefetcher stops at the end of each page, and a tile is about a page long.
 _AHEAD = 1024
 _UNPACK = """
@@ -31,6 +32,8 @@ def library_source(kernels: Mapping[str, str]) -> str:
     parts = [_UNPACK]
     for name, code in kernels.items():
         code = _with_prefetch(_with_lookups_hoisted(_with_thread_switch(f"{name}_loops", code)))
+        # ATen fills a ramp lane by lane, unless it is a constant.
+        code = _RAMP.sub(r"\1(\2) + \1::arange(0, 1)", code)
         parts += [code, f'extern "C" void {name}(const int64_t* a) {{ unpack({name}_loops, a); }}']
     return "\n".join(parts)
 

@@ -2,7 +2,7 @@
 
 The fourth power spans eight decades, so the root of a second moment spans four, and its steps are
 3% at the top. Nothing but zero becomes zero, so no first moment is ever divided by `eps` alone.
-The functions take real tensors and symbolic ones.
+The code ±127 stands for whatever is not finite. The functions take real tensors and symbolic ones.
 """
 
 import math
@@ -10,8 +10,10 @@ import math
 import torch
 from torch import Tensor
 
-_TOP, _INFINITE, _NAN = 126.0, 127.0, -128.0
+_TOP = 126.0
 _SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
+# In float32, the fourth power of this times 126 is finite, and times 127 is not.
+_BRINK = 2.0**32 / 126.5
 
 
 def keys(name: str) -> tuple[str, str]:
@@ -31,18 +33,18 @@ def magnitude(value: Tensor) -> Tensor:
 
 
 def encode(value: Tensor, scale: Tensor, noise: Tensor | float) -> Tensor:
-    """Codes, as floats. `noise` is uniform below 1, or 0.5 to round to the nearest."""
+    """Floats that truncate to the codes. `noise` is uniform below 1, or 0.5 for the nearest."""
     size = value.abs()
     root = (size * (1 / scale.clamp(min=_SMALLEST_SCALE))).sqrt().sqrt()
-    code = (root * _TOP + noise).floor()
-    code = torch.where(code < 1, 1.0, torch.where(code > _TOP, _TOP, code))
-    code = torch.where(size < torch.inf, code, _INFINITE)
-    unsigned = torch.where(value == 0, 0.0, torch.full_like(value, _NAN))
-    return torch.where(value > 0, code, torch.where(value < 0, -code, unsigned))
+    code = root * _TOP + noise
+    code = torch.where(code < 1, 1.0, code)
+    # Rounding may carry a block's largest value past the top, where only inf and NaN belong.
+    code = torch.where(code < _TOP, code, torch.where(size < torch.inf, _TOP, _TOP + 1))
+    return torch.where(value == 0, 0.0, torch.where(value < 0, -code, code))
 
 
 def decode(code: Tensor, scale: Tensor) -> Tensor:
-    """From codes as floats."""
-    root = code * (1 / _TOP)
-    unusual = torch.where(code == _NAN, torch.nan, code * torch.inf)
-    return torch.where(code.abs() > _TOP, unusual, (root * root) * (root * root.abs()) * scale)
+    """From integer codes. ±127 overflows to ±inf, which is faster than asking for it."""
+    root = code.float() * _BRINK
+    power = (root * root) * (root * root.abs()) * 2.0**-126
+    return power * (scale * (2.0**126 / (_TOP * _BRINK) ** 4))

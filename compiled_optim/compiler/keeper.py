@@ -164,7 +164,7 @@ class Keeper:
         self.coded[name] = block
         (key, scale_key), (code, scale) = codes.keys(name), codes.constant(spec.initial)
         return codes.decode(
-            self.add(key, replace(spec, dtype=torch.int8, initial=code)).to(compute_dtype(x.dtype)),
+            self.add(key, replace(spec, dtype=torch.int8, initial=code)),
             self.add(scale_key, StateSpec(block, x.unit(block), torch.float32, scale)),
         )
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..compiler import codes
-from ..compiler.precision import compute_dtype
 from ..compiler.program import Program
 from ..compiler.states import StateSpec, shape_per, spanned_dims
 from .sharding import distribute_like, local_part
@@ -51,7 +50,7 @@ def conform(entry: dict[str, Any], program: Program, param: Tensor) -> None:
         coded, scales = (local_part(entry[key], param) for key in codes.keys(name))
         whole = torch.empty_like(coded, dtype=program.states[name].dtype, device=param.device)
         for part, code, scale in _parts(whole, coded, scales):
-            part.copy_(codes.decode(code.to(compute_dtype(part.dtype)), scale))
+            part.copy_(codes.decode(code, scale))
         entry[name] = distribute_like(whole, param, param.shape)
         for key in codes.keys(name):
             del entry[key]
