@@ -118,7 +118,8 @@ class Config:
         set_grads(params, grads)
         if type(opt) is torch.optim.SparseAdam:  # it takes no dense gradient
             for p in params:
-                p.grad = None if p.grad is None else listing_all(p.grad)
+                if p.grad is not None and not p.grad.is_sparse:
+                    p.grad = listing_all(p.grad)
         return opt.step(loss=loss, **arguments) if self.needs_loss else opt.step(**arguments)
 
     def wrap(self, library, opt, **keywords):

@@ -12,7 +12,8 @@ from .._torch import private
 from ..rules.overlap import adalite, overlap_sgd
 from ..runtime import AnyRule, BackwardHooks
 from .base import BaseOptimizer, Closure, evaluate
-from .rule_optimizer import Extras, Number, RuleOptimizer
+from .built_in import BuiltIn
+from .rule_optimizer import Extras, Number
 from .validation import check_number
 
 
@@ -46,7 +47,7 @@ def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
     return optimizer._backward_hooks
 
 
-class InBackwardOptimizer(RuleOptimizer):
+class InBackwardOptimizer(BuiltIn):
     def __init__(
         self, model: Any, rule: AnyRule, defaults: Mapping[str, Any], **extras: Unpack[Extras]
     ) -> None:

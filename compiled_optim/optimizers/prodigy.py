@@ -11,7 +11,7 @@ from ..runtime import Group
 from ..storage.sharding import is_distributed
 from .built_in import BuiltIn
 from .rule_optimizer import Extras, Number
-from .validation import ANY, POSITIVE, Ranges, check_pair
+from .validation import ANY, POSITIVE, Ranges, check_pair, plain
 
 # There is one estimate of d, so these cannot differ between groups.
 _SHARED = ("betas", "beta3", "d0", "d_coef", "growth_rate", "decouple", "use_bias_correction")
@@ -88,7 +88,7 @@ class Prodigy(BuiltIn):
                         f"Prodigy takes one {name} for all groups, but group 0 has {first[name]} "
                         f"and group {index} has {group[name]}"
                     )
-        rates = {g["lr"] for g in self.param_groups if not isinstance(g["lr"], Tensor)} - {0}
+        rates = {plain(g["lr"]) for g in self.param_groups if not isinstance(g["lr"], Tensor)} - {0}
         if len(rates) > 1:
             raise ValueError(f"Prodigy's groups must share one lr or have 0, not {sorted(rates)}")
 
@@ -118,6 +118,7 @@ class Prodigy(BuiltIn):
 
 def _differ(one: Any, other: Any) -> bool:
     """Tensors are taken on trust, as a step never reads one."""
+    one, other = plain(one), plain(other)
     if isinstance(one, tuple | list) and isinstance(other, tuple | list):
         return any(map(_differ, one, other))
     return not (isinstance(one, Tensor) or isinstance(other, Tensor) or one == other)

@@ -7,11 +7,12 @@ from torch.optim.optimizer import ParamsT
 from .._torch import private
 from ..rules.rescale_adam import rescale_adam
 from .base import Closure, evaluate
-from .rule_optimizer import Extras, Number, RuleOptimizer
+from .built_in import BuiltIn
+from .rule_optimizer import Extras, Number
 from .validation import check_pair
 
 
-class RescaleAdam(RuleOptimizer):
+class RescaleAdam(BuiltIn):
     """Learns one scale α for each tensor by Adam, and keeps its direction.
 
     From GradInit (Zhu et al., arXiv:2102.08098). Run it for some tens of steps before training,

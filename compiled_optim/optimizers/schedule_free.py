@@ -69,6 +69,10 @@ class AdamWScheduleFree(BuiltIn):
 
     @torch.no_grad()
     def _move_towards_z(self, group: dict[str, Any], share: Number) -> None:
+        if self._engine.are_weights_lent:
+            raise RuntimeError(
+                "a change of mode inside `with optimizer.ema_weights()` would be lost"
+            )
         for param in group["params"]:
             state = self.state.get(param, {})
             if state.get("z") is None:

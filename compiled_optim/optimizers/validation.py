@@ -105,6 +105,7 @@ def check_options(
         if name == "betas" and isinstance(allowed, Range) and isinstance(default, Sequence):
             allowed = [allowed] * len(default)
         if isinstance(allowed, list):
+            value = plain(value) if _is_numpy(value) else value
             if not isinstance(value, Sequence) or len(value) != len(allowed):
                 raise ValueError(f"{name} must be {len(allowed)} numbers, not {value!r}")
             for index, item in enumerate(value):

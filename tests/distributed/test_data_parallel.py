@@ -23,6 +23,7 @@ from tests.table import BY_NAME, MAIN
 pytestmark = one_worker
 # DDP rebuilds its buckets after the first step.
 STEPS = range(3)
+UNSHARDABLE = ("agc-sgd", "overlap-sgd", "adalite")
 bucket_views = pytest.mark.parametrize("bucket_view", [False, True], ids=["copies", "bucket-view"])
 
 
@@ -89,12 +90,26 @@ def test_stochastic_rounding_is_equal_across_ddp_ranks(ranks, config):
     assert not torch.equal(first[0]["weight"], reseeded[0]["weight"])
 
 
-@each(["adamw", "lamb", "sparse-lamb", "sgdlars", "delta-adagrad", "rescale-adam"])
+@each([config.name for config in MAIN if config.name not in UNSHARDABLE] + ["prodigy-growing"])
 def test_fsdp_matches_one_process(ranks, config):
     wide = config.name in ("adamw", "sgdlars")
     first, second = ranks.run(under_fsdp, config, wide=wide)
     assert_identical(first, second)
     assert_all_near(first, in_one_process(config, wide=wide), 1e-8)
+
+
+def evaluated(config, sharded):
+    model = shard_model(make_model()) if sharded else make_model()
+    opt = config.build(list(model.parameters()), skip_nonfinite=True)
+    train(config, model, opt, STEPS, split=sharded)
+    opt.eval()
+    return gather(opt)
+
+
+@each(["schedule-free"])
+def test_fsdp_shards_change_to_eval_mode(ranks, config):
+    first, _ = ranks.run(evaluated, config, True)
+    assert_all_near(first, evaluated(config, False), 1e-8)
 
 
 @pytest.mark.parametrize("mesh_shape", [(2,), (2, 1), (1, 2)], ids=str)

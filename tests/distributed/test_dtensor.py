@@ -170,6 +170,9 @@ def count_collectives(config, tensors, **extras):
         ("lars-adamw", {}, 1),
         ("delta-adagrad", {}, 1),
         ("rescale-adam", {}, 1),
+        ("prodigy", {}, 1),
+        ("adamw-cautious", {}, 1),
+        ("schedule-free", {}, 0),
     ],
     ids=str,
 )

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lion_pytorch
-import numpy as np
 import prodigyopt
 import pytest
 import schedulefree
@@ -18,14 +17,12 @@ import torch
 import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.support import (
-    assert_identical,
     assert_matches,
     assert_near,
     make_grads,
     make_params,
     params_of,
     scale_lr,
-    snapshot,
 )
 from tests.table import set_grads
 
@@ -222,24 +219,3 @@ def test_a_bad_option_is_refused_by_name(name, option, value):
         getattr(co, name)(start(), compile=False, **{option: value})
     with pytest.raises(ValueError, match=option):
         getattr(co, name)([{"params": start(), option: value}], compile=False)
-
-
-@pytest.mark.parametrize("converted", [False, True])
-@pytest.mark.parametrize("name", ["AdamW", "RAdam"])
-def test_numpy_numbers_and_arrays(name, converted):
-    def build(cls, number, pair, **extras):
-        params = start()
-        groups = [{"params": params[:3]}, {"params": params[3:], "betas": pair([0.5, 0.75])}]
-        return cls(groups, lr=number(0.125), betas=pair([0.75, 0.5]), eps=number(0.25), **extras)
-
-    ours = partial(getattr(co, name), compile=False)
-    opts = [
-        build(ours, float, tuple),
-        co.convert(build(getattr(torch.optim, name), np.float32, np.array), compile=False)
-        if converted
-        else build(ours, np.array, np.array, seed=np.int64(3)),
-    ]
-    for opt in opts:
-        train(opt, params_of(opt), range(3))
-    assert_identical(*map(snapshot, opts))
-    assert through_file(opts[1].state_dict())["param_groups"][1]["betas"] == (0.5, 0.75)

@@ -104,3 +104,11 @@ def test_a_late_group_joins_in_the_present_mode(training):
     opt.train() if training else opt.eval()
     opt.add_param_group({"params": make_params([(3,)])})
     assert [group["train_mode"] for group in opt.param_groups] == [training] * 2
+
+
+def test_the_mode_cannot_change_while_an_average_stands_in():
+    opt = CONFIG.build(params := make_params(), ema_decay=0.5)
+    run_steps(CONFIG, opt, params, range(2))
+    with opt.ema_weights(), refused(opt, RuntimeError, "ema_weights"):
+        opt.eval()
+    assert opt.param_groups[0]["train_mode"]
