@@ -83,7 +83,13 @@ def load_and_go_on(config, wrapper, path, **options):
     return loaded, gather(opt)
 
 
-@each(["adamw", "lamb", "sgdlars", "delta-adagrad", "rescale-adam"])
+@each(["prodigy-growing", "schedule-free"])
+def test_numbers_that_groups_hold_resume_under_fsdp(ranks, config, tmp_path):
+    uninterrupted = ranks.run(save_and_go_on, config, "FSDP", tmp_path)
+    assert_identical(ranks.run(load_and_go_on, config, "FSDP", tmp_path), uninterrupted)
+
+
+@each(["adamw", "lamb", "sgdlars", "delta-adagrad", "rescale-adam", "muon", "asgd"])
 def test_saved_under_fsdp_and_resumed_on_one_rank(ranks, config, tmp_path):
     wide = config.name == "lamb"
     (saved, final), _ = ranks.run(save_and_go_on, config, "FSDP", tmp_path, wide=wide)

@@ -23,7 +23,7 @@ from tests.table import BY_NAME, MAIN
 pytestmark = one_worker
 # DDP rebuilds its buckets after the first step.
 STEPS = range(3)
-UNSHARDABLE = ("agc-sgd", "overlap-sgd", "adalite")
+UNSHARDABLE = ("adafactor", "agc-sgd", "overlap-sgd", "adalite")
 bucket_views = pytest.mark.parametrize("bucket_view", [False, True], ids=["copies", "bucket-view"])
 
 

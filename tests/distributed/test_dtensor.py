@@ -181,6 +181,22 @@ def test_collectives_do_not_grow_with_the_tensors(ranks, name, extras, expected)
         assert ranks.run(count_collectives, BY_NAME[name], tensors, **extras) == [expected] * 2
 
 
+def count_for_shapes(config, shapes):
+    originals, params = place((2,), [(shape, ROWS) for shape in shapes])
+    opt = config.build(params)
+    give_grads(params, make_grads(originals, 0))
+    take_step(config, opt)
+    with Collectives() as collectives:
+        take_step(config, opt)
+    return collectives.count
+
+
+@each(["muon"])
+def test_muon_has_two_collectives_for_each_shape_of_matrix(ranks, config):
+    for copies in (1, 15):
+        assert ranks.run(count_for_shapes, config, [(5, 3), (4, 6), (7,)] * copies) == [4, 4]
+
+
 def with_a_fault_on_one_rank(config, layout, faulty, value):
     originals, params = place(*LAYOUTS[layout])
     opt = config.build(params, skip_nonfinite=True)
@@ -226,6 +242,7 @@ def refusal(config, placement):
     ("name", "placement", "cause"),
     [
         ("agc-sgd", Shard(0), "columns"),
+        ("adafactor", Shard(0), "columns"),
         ("agc-output-adamw", Shard(1), "slices"),
         ("sparse-lamb", Shard(1), "rows"),
         ("adamw", Partial(), "cannot be updated"),
