@@ -7,8 +7,8 @@ Existing files are kept: they are the proof that later releases open earlier che
 
 import torch
 
-from tests.checkpoints.files import SAVED, record
-from tests.table import MAIN
+from tests.checkpoints.files import EXTRAS_SHAPES, SAVED, SAVED_EXTRAS, record
+from tests.table import BY_NAME, MAIN
 
 
 def main() -> None:
@@ -17,6 +17,11 @@ def main() -> None:
         path = SAVED / f"{config.name}.pt"
         if not path.exists():
             torch.save(record(config), path)
+            print(f"wrote {path}")
+    for name, extras in SAVED_EXTRAS.items():
+        path = SAVED / f"adamw-{name}.pt"
+        if not path.exists():
+            torch.save(record(BY_NAME["adamw"], EXTRAS_SHAPES, **extras), path)
             print(f"wrote {path}")
 
 

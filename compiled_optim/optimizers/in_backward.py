@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from operator import methodcaller
 from typing import Any, Protocol, Unpack
 
 import torch
@@ -43,7 +44,9 @@ def step_in_backward(optimizer: Optimizer) -> Hooks:
 def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
     if optimizer._backward_hooks is None or not optimizer._backward_hooks.attached:
         cls = type(optimizer)
-        optimizer._backward_hooks = BackwardHooks(optimizer, cls._engine_and_job, cls._check_ready)
+        optimizer._backward_hooks = BackwardHooks(
+            optimizer, cls._engine_and_job, methodcaller("_check_ready")
+        )
     return optimizer._backward_hooks
 
 

@@ -1,8 +1,9 @@
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
 
+from .._torch import private
 from ..rules.sparse_adam import sparse_adam
 from ..runtime import Group, SparseSupport
 from .built_in import BuiltIn
@@ -31,6 +32,18 @@ class SparseAdam(BuiltIn, torch.optim.SparseAdam):
         defaults = dict(lr=lr, betas=check_pair(betas), eps=eps, maximize=maximize)
         super().__init__(params, sparse_adam, defaults, **extras)
 
+    @private.untraced
+    def state_dict(self) -> dict[str, Any]:
+        """The state in torch's form, where `step` is an int."""
+        with self.register_state_dict_post_hook(_with_integer_steps, prepend=True):
+            return super().state_dict()
+
     @staticmethod
     def _sparse_support(group: Group) -> SparseSupport:
         return "rows"
+
+
+def _with_integer_steps(optimizer: Any, saved: dict[str, Any]) -> None:
+    for key, entry in saved["state"].items():
+        if isinstance(key, int) and "step" in entry:
+            saved["state"][key] = entry | {"step": int(entry["step"])}

@@ -201,7 +201,10 @@ class Engine:
             grad, group = grads[ordinal], job.groups[index]
             if grad is None or grad.layout == torch.strided:
                 continue
-            if not grad.is_sparse or self.recipe.sparse_support(group) == "refused":
+            if not grad.is_sparse or (
+                self.recipe.sparse_support(group) == "refused"
+                and not program_for(self.recipe, job, group, group["params"][place]).reads_listing
+            ):
                 raise RuntimeError(
                     f"{parameter_name(group, index, place)} has a sparse gradient ({grad.layout}), "
                     f"which {self.recipe.name} does not support{self.recipe.sparse_advice}"

@@ -9,6 +9,9 @@ from tests.support import make_params, run_steps
 
 SAVED = Path(__file__).parents[1] / "data" / "checkpoints"
 SAVED_SHAPES = [(3, 2), (4,), (2, 1, 2, 2)]
+# AdamW's other kinds of state, on a matrix that is just large enough to be narrowed.
+SAVED_EXTRAS = {"16-bits": dict(state_bits=16), "8-bits": dict(state_bits=8, ema_decay=0.5)}
+EXTRAS_SHAPES = [(64, 64), (4,)]
 STEPS_BEFORE, STEPS_AFTER = range(3), range(3, 5)
 
 
@@ -22,10 +25,10 @@ def through_file(value, map_location=None):
     return torch.load(io.BytesIO(to_bytes(value)), map_location, weights_only=True)
 
 
-def record(config):
+def record(config, shapes=SAVED_SHAPES, **extras):
     """A checkpoint with its weights, and the weights that the run then went on to reach."""
-    params = make_params(SAVED_SHAPES)
-    opt = config.build(config.groups(params))
+    params = make_params(shapes)
+    opt = config.build(config.groups(params), **extras)
     run_steps(config, opt, params, STEPS_BEFORE)
     saved = through_file({"weights": [p.data for p in params], "optimizer": opt.state_dict()})
     run_steps(config, opt, params, STEPS_AFTER)

@@ -60,6 +60,6 @@ def train(model, opt, steps):
 def refused(opt, error, match):
     """The block raises, and leaves weights and state as they were."""
     before = snapshot(opt)
-    with pytest.raises(error, match=match):
-        yield
+    with pytest.raises(error, match=match) as caught:
+        yield caught
     assert_identical(snapshot(opt), before)

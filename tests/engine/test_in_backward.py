@@ -110,7 +110,7 @@ def test_a_pass_is_refused_whenever_a_step_would_be(config, inner, device, monke
     with twins.handle.accumulating():
         loss_of(twins.model, 6).backward()
     with monkeypatch.context() as patch, refused(twins.opt, RuntimeError, "not ready"):
-        patch.setattr(layer, "_check_ready", refuse, raising=False)
+        patch.setattr(layer, "_check_ready", refuse)
         loss_of(twins.model, 7).backward()
     twins.run([1])
 
@@ -228,7 +228,7 @@ def test_large_gradients_are_freed_as_they_come(config, device):
         ("adamw", {"max_grad_norm": 1.0}, "max_grad_norm"),
         ("sgdlars", {"skip_nonfinite": True}, "skip_nonfinite"),
         ("adalite", {"max_grad_norm": 1.0}, "max_grad_norm"),
-        ("delta-adagrad", {}, "group mean"),
+        ("delta-adagrad", {}, "sum over tensors"),
         ("lars-torch-sgd", {}, "from elsewhere"),
     ],
 )

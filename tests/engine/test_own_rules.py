@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import math
 import pickle
 
 import pytest
@@ -130,6 +131,7 @@ NOT_ELEMENTWISE = {
     "t": lambda g: g.t(),
     "triu": torch.triu,
     "msort": torch.msort,
+    "max": lambda g: g.max(),
 }
 MISTAKES = {
     **{
@@ -144,6 +146,16 @@ MISTAKES = {
     "without declaring": lambda x: x.store(m=x.grad),
     "kept per tensor": lambda x: (x.state("m", "tensor"), x.store(m=x.grad), x.weight)[-1],
     "a unit is": lambda x: x.weight - x.sum(x.grad, per="layer"),
+    "use x.dtype": lambda x: x.weight * torch.finfo(x.grad.dtype).eps,
+    "math.sqrt": lambda x: x.weight / math.sqrt(x.count()),
+    "never stored": lambda x: x.weight - x.state("m"),
+    "two states named 'm'": lambda x: x.state("m") + x.state("m", initial=1),
+    "two states named 'step'": lambda x: x.weight * x.count() * x.state("step"),
+    "`amax` is not": lambda x: x.weight / x.norm(x.grad).amax(-1, keepdim=True),
+    "`amin` is not": lambda x: x.weight / x.norm(x.grad).amin(0, keepdim=True),
+    "differs by tensor": lambda x: (x.state("n", "group"), x.store(n=x.norm(x.grad))),
+    "one number a tensor": lambda x: x.weight * x.sum_over_tensors(x.grad),
+    "needs matrices": lambda x: x.map_matrices(torch.tril, x.grad),
     "every element": lambda x: x.weight - x.sum(x.hyper("lr")),
 }
 
@@ -152,5 +164,20 @@ MISTAKES = {
 def test_mistakes_in_a_rule_are_named(message):
     params = make_params()
     opt = co.RuleOptimizer(params, MISTAKES[message], DEFAULTS, compile=False)
-    with refused(opt, (TypeError, ValueError), message):
+    with refused(opt, (TypeError, ValueError), message) as caught:
         step(opt, params, 0)
+    if message != "return the new weight":
+        assert f'File "{__file__}", line' in str(caught.value)
+
+
+def test_an_error_shows_the_line_of_the_mistake():
+    def rule(x):
+        m = x.state("m")
+        x.store(m=m + x.grad)
+        m = x.state("m") * 2  # as if this were another
+        x.store(m=m - x.grad)
+        return x.weight
+
+    params = make_params()
+    with pytest.raises(ValueError, match=r'(?s)x.store\(m=m - x.grad\).*m = x.state\("m"\)$'):
+        step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)

@@ -38,34 +38,31 @@ def load(name, **options):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"), **options)
 
 
-def test_lion_fits_a_line(capsys):
-    load("lion", run_name="__main__")
+def test_ademamix_fits_a_line(capsys):
+    load("ademamix", run_name="__main__")
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert last < first / 20
 
 
-def test_lion_compiles_matches_a_plain_loop_and_resumes(device):
+def test_ademamix_compiles_matches_a_plain_loop_and_resumes(device):
     def start():
         params = make_params([(5, 3), (), (300, 300)], torch.float32, device)
-        return params, lion(params, lr=0.01, betas=(0.5, 0.75), weight_decay=0.1, compile=True)
+        return params, ademamix(params, 0.01, (0.5, 0.75, 0.9), weight_decay=0.1, compile=True)
 
     def train(params, opt, steps):
         for step in steps:
-            set_grads(params, whole_grads(step))
+            set_grads(params, make_grads(params, step))
             opt.step()
 
-    def whole_grads(step):
-        # With these betas the moments are then exact, so rounding cannot flip a sign.
-        return [(10 * grad).round() for grad in make_grads(params, step)]
-
-    lion = load("lion")["Lion"]
+    ademamix = load("ademamix")["AdEMAMix"]
     params, opt = start()
     expected = [param.detach() for param in clone_params(params)]
-    moments = [torch.zeros_like(param) for param in expected]
-    for step in range(6):
-        for p, m, g in zip(expected, moments, whole_grads(step), strict=True):
-            p.mul_(1 - 0.01 * 0.1).sub_(0.01 * (m + g).sign())
-            m.mul_(0.75).add_(0.25 * g)
+    moments = [[torch.zeros_like(param) for _ in range(3)] for param in expected]
+    for t in range(1, 7):
+        for p, (m, slow, v), g in zip(expected, moments, make_grads(params, t - 1), strict=True):
+            m.lerp_(g, 0.5), slow.lerp_(g, 0.1), v.lerp_(g * g, 0.25)
+            spread = (v / (1 - 0.75**t)).sqrt() + 1e-8
+            p.mul_(1 - 0.01 * 0.1).addcdiv_(m / (1 - 0.5**t) + 5 * slow, spread, value=-0.01)
 
     train(params, opt, range(3))
     other_params, resumed = start()

@@ -22,6 +22,8 @@ SHAPES = [
     (2, 3, 5),
     (1, 300),
 ]
+# Large enough for their state to be narrowed.
+NARROW_SHAPES = [(90, 48), (130, 33), (7,)]
 
 
 class Case(NamedTuple):
@@ -40,6 +42,9 @@ CASES = {config.name: Case(config) for config in TABLE} | {
     "adamw+bf16-master": Case(_ADAMW, torch.bfloat16, dict(precision="master")),
     "adamw+fp16-stochastic": Case(_ADAMW, torch.float16, dict(precision="stochastic", eps=1e-3)),
     "adamw+float64": Case(_ADAMW, torch.float64),
+    "adamw+16-bits": Case(_ADAMW, extras=dict(state_bits=16)),
+    "adamw+8-bits": Case(_ADAMW, extras=dict(state_bits=8)),
+    "adamw+average+norms": Case(_ADAMW, extras=dict(ema_decay=0.5, track_norms=True)),
     "lamb+clip": Case(BY_NAME["lamb"], extras=dict(max_grad_norm=1.0)),
 }
 
@@ -49,9 +54,10 @@ def three_steps(config, opt, params):
     run_steps(config, opt, params, range(1, 4))
 
 
-def compare(case, shapes=SHAPES, make=make_params, train=three_steps):
+def compare(case, shapes=None, make=make_params, train=three_steps):
     """Return the interpreted optimizer, the eager one and the launches."""
     config, dtype, extras = case
+    shapes = shapes or (NARROW_SHAPES if "state_bits" in extras else SHAPES)
 
     def run(compile):
         params = make(shapes, dtype)
@@ -64,5 +70,6 @@ def compare(case, shapes=SHAPES, make=make_params, train=three_steps):
         ours = run(compile=True)
     assert ours.compiled and launches, "no Triton kernel was launched"
     eager = run(compile=False)
-    assert_matches(ours, eager)
+    # Rounding at random may go either way at a tie, and a code then differs by 1 in 126.
+    assert_matches(ours, eager, 0.01 if "state_bits" in extras else None)
     return ours, eager, launches

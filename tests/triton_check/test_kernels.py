@@ -43,6 +43,12 @@ def test_stochastic_rounding_to_bfloat16():
 
 
 @with_adamw
+@pytest.mark.parametrize("name", ["adamw+16-bits", "adamw+8-bits", "adamw+average+norms"])
+def test_other_kinds_of_state(name):
+    compare(CASES[name])
+
+
+@with_adamw
 def test_more_tiles_than_one_axis_of_a_grid_holds(monkeypatch):
     """GPT-2 has that many. Here an axis holds two, so three tiles leave one block idle."""
 
