@@ -72,7 +72,8 @@ def test_ademamix_compiles_matches_a_plain_loop_and_resumes(device):
 
     assert_ran_compiled(opt)
     torch.testing.assert_close(params, expected)
-    assert_identical([opt.state[param]["exp_avg"] for param in params], moments)
+    kept = [[opt.state[param][key] for key in ("fast", "slow", "square")] for param in params]
+    torch.testing.assert_close(kept, moments)
     assert_identical(snapshot(resumed), snapshot(opt))
 
 
