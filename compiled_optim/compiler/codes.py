@@ -10,7 +10,10 @@ import math
 import torch
 from torch import Tensor
 
+from .precision import MAGNITUDE, bits_of, finite_mask
+
 _TOP = 126.0
+_BITS_OF = {1: 0x3F800000, _TOP + 1: 0x42FE0000}
 _SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 # In float32, the fourth power of this times 126 is finite, and times 127 is not.
 _BRINK = 2.0**32 / 126.5
@@ -28,19 +31,20 @@ def constant(value: float) -> tuple[float, float]:
 
 def magnitude(value: Tensor) -> Tensor:
     """A block's scale is the largest of these. An inf or NaN has a code of its own instead."""
-    size = value.abs()
-    return torch.where(size < torch.inf, size, 0.0)
+    size = bits_of(value) & MAGNITUDE
+    return (size & finite_mask(size)).view(torch.float32)
 
 
 def encode(value: Tensor, scale: Tensor, noise: Tensor | float) -> Tensor:
     """Floats that truncate to the codes. `noise` is uniform below 1, or 0.5 for the nearest."""
-    size = value.abs()
-    root = (size * (1 / scale.clamp(min=_SMALLEST_SCALE))).sqrt().sqrt()
-    code = root * _TOP + noise
-    code = torch.where(code < 1, 1.0, code)
+    bits = bits_of(value)
+    size = bits & MAGNITUDE
+    root = (size.view(torch.float32) * (1 / scale.clamp(min=_SMALLEST_SCALE))).sqrt().sqrt()
     # Rounding may carry a block's largest value past the top, where only inf and NaN belong.
-    code = torch.where(code < _TOP, code, torch.where(size < torch.inf, _TOP, _TOP + 1))
-    return torch.where(value == 0, 0.0, torch.where(value < 0, -code, code))
+    most = _BITS_OF[_TOP + 1] + finite_mask(size)
+    least = size.clamp(max=1) * _BITS_OF[1]
+    code = torch.minimum(torch.maximum(bits_of(root * _TOP + noise) & MAGNITUDE, least), most)
+    return (code | (bits ^ size)).view(torch.float32)
 
 
 def decode(code: Tensor, scale: Tensor) -> Tensor:

@@ -8,10 +8,22 @@ from torch import Tensor
 
 PRECISIONS = ("native", "stochastic", "master")
 STATE_BITS = (32, 16, 8)
+# The bits of a float32 but its sign, and those of its exponent.
+MAGNITUDE, _EXPONENT = 0x7FFFFFFF, 0x7F800000
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def bits_of(value: Tensor) -> Tensor:
+    """Those of positive floats order as their values, and compare faster in a CPU's vectors."""
+    return value.float().view(torch.int32)
+
+
+def finite_mask(size: Tensor) -> Tensor:
+    """−1 where the bits of a magnitude are those of a finite float, and else 0."""
+    return (size - _EXPONENT) >> 31
 
 
 def read_master(master: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -27,12 +39,12 @@ def read_master(master: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 def round_at_random(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Round up with the probability of the remainder, so that the mean is exact."""
     if dtype == torch.bfloat16:
-        rounded = ((value.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
-    else:
-        info = torch.finfo(dtype)
-        gap = _binade(value).clamp(min=info.smallest_normal) * info.eps
-        below = (value / gap).floor() * gap
-        rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
+        bits = bits_of(value)
+        return ((bits + (noise & finite_mask(bits & MAGNITUDE))) & -0x10000).view(torch.float32)
+    info = torch.finfo(dtype)
+    gap = _binade(value).clamp(min=info.smallest_normal) * info.eps
+    below = (value / gap).floor() * gap
+    rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
     return torch.where(value.abs() < torch.inf, rounded, value)
 
 
@@ -53,7 +65,7 @@ def noises(seed: Tensor, ordinal: Tensor, count: Tensor, position: Tensor) -> It
 
 def _binade(value: Tensor) -> Tensor:
     """The largest power of two that is at most |value|."""
-    return (value.float().view(torch.int32) & 0x7F800000).view(torch.float32)
+    return (bits_of(value) & _EXPONENT).view(torch.float32)
 
 
 def _mix(bits: Tensor) -> Tensor:
