@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from compiled_optim.backends.orders import orders
+from compiled_optim.runtime import native
+from compiled_optim.storage import memory, tracker
 from tests.quick import is_quick
 
 pytest.register_assert_rewrite("tests.support")
@@ -27,6 +30,28 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def native_tracker():
+    """Steps do not wait for the library, so a test of it must."""
+    native.order()
+    orders.wait([native.key()])
+    native.poll()
+    assert tracker.library is not None
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+def tracked(request):
+    """A value for `compile`, with the native tracker in place if it is True."""
+    if request.param:
+        request.getfixturevalue("native_tracker")
+    return request.param
+
+
+@pytest.fixture
+def large_from_1024(monkeypatch):
+    monkeypatch.setitem(memory.LARGE, "cpu", 1024)
 
 
 @pytest.hookimpl(tryfirst=True)

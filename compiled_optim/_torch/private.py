@@ -1,5 +1,6 @@
 """The private APIs of tensors, optimizers and autograd."""
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ AMP_SCALING_FLAG = "_step_supports_amp_scaling"
 
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _is_profiling = torch._C._autograd._profiler_enabled
+_count_modes = torch._C._len_torch_dispatch_stack
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _inside_untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -78,6 +81,19 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
+def tracing_mode() -> object | None:
+    """The mode, if any, under which operations are faked or recorded instead of just being run."""
+    if not _count_modes():
+        return None
+    return next(filter(None, map(torch._C._get_dispatch_mode, _TRACING_MODES)), None)
+
+
+def end_openmp_threads() -> None:
+    """The next parallel loop starts new ones. With GNU's, a forked child would wait for the old."""
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft, which keeps the number of threads
+
+
 def raw_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
@@ -113,8 +129,14 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage has been resized to nothing, as some offloading does."""
-    is_null = not tensor.data_ptr() and tensor.numel() > 0
-    return is_null and not (intercepts_operations(tensor) or tensor._is_zerotensor())
+    if tensor.layout != torch.strided or intercepts_operations(tensor) or tensor._is_zerotensor():
+        return False
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it has a shape but no values."""
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def native_handle(tensor: Tensor) -> int:

@@ -31,6 +31,8 @@ class Setting:
                 return self.group.get(name) is not None
             case ("option", name, default):
                 value = self.group.get(name, default)
+                if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+                    value = value.tolist()
                 return tuple(value) if isinstance(value, list) else value
             case ("items", name):
                 value = self.group.get(name, 0)

@@ -98,7 +98,7 @@ class BaseOptimizer(Optimizer):
     def sync_hyperparameters(self) -> None:
         """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
         engine, job = self._engine_and_job()
-        engine.push(job)
+        engine.push_between_steps(job)
 
     def explain(self) -> str:
         """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""

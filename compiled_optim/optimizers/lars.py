@@ -50,13 +50,19 @@ class LARS(Wrapper):
     @contextmanager
     def _while_foreign_steps(self) -> Iterator[None]:
         decays = [(g, g["weight_decay"]) for g in self._foreign_groups() if "weight_decay" in g]
-        for group, _ in decays:
-            group["weight_decay"] = 0
-        try:
-            yield
-        finally:
+
+        def restore() -> None:
             for group, decay in decays:
                 group["weight_decay"] = decay
+
+        try:
+            for group, _ in decays:
+                group["weight_decay"] = 0
+            yield
+            restore()
+        except BaseException:  # unlike `finally`, this also mends an interrupted `restore`
+            restore()
+            raise
 
 
 class SGDLARS(LARS):

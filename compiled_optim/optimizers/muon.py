@@ -10,7 +10,7 @@ from ..rules.muon import NS_COEFFICIENTS, NS_EPS, NS_STEPS, muon
 from ..runtime import Group, parameter_name
 from .built_in import BuiltIn
 from .rule_optimizer import Extras, Number
-from .validation import ANY, Ranges, check_choice, check_options
+from .validation import ANY, Ranges, check_choice, check_options, plain
 
 _ADAMW = {"betas": (0.9, 0.95), "decoupled_weight_decay": True}
 
@@ -73,7 +73,7 @@ class Muon(BuiltIn, torch.optim.Muon):
         check_choice("adjust_lr_fn", group["adjust_lr_fn"], (None, "original", "match_rms_adamw"))
         dtypes = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
         check_choice("ns_dtype", group.get("ns_dtype"), dtypes)
-        if not isinstance(steps := group["ns_steps"], Integral) or not 0 <= int(steps) < 100:
+        if not isinstance(steps := plain(group["ns_steps"]), Integral) or not 0 <= int(steps) < 100:
             raise ValueError(f"ns_steps must be an integer from 0 to 99, not {steps!r}")
 
     def _check_contents(self, index: int, group: Group) -> None:

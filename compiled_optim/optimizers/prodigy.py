@@ -83,7 +83,9 @@ class Prodigy(BuiltIn):
         for index, group in enumerate(self.param_groups[1:], 1):
             first = self.param_groups[0]
             for name in _SHARED:
-                if group[name] is not first[name] and _differ(group[name], first[name]):
+                if group[name] is not first[name] and _differ(
+                    plain(group[name]), plain(first[name])
+                ):
                     raise ValueError(
                         f"Prodigy takes one {name} for all groups, but group 0 has {first[name]} "
                         f"and group {index} has {group[name]}"

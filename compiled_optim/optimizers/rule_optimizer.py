@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
 from torch import Tensor
@@ -55,6 +56,9 @@ class Extras(TypedDict, total=False):
 
 
 class Wrapping(Protocol):
+    # How many other wrappers lie between it and the optimizer.
+    _depth: int
+
     def _transform(self) -> tuple[Transform, dict[str, Any]]: ...
 
 
@@ -139,7 +143,8 @@ class RuleOptimizer(BaseOptimizer):
             sparse_advice=SPARSE_ADVICE,
         )
         self._engine = Engine(recipe, self._compile)
-        self._wrappers: list[Wrapping] = []
+        # The wrappers whose steps are under way.
+        self._joined: dict[object, Wrapping] = {}
         setattr(self, private.AMP_SCALING_FLAG, self.fused_unscale)
         if self.skip_nonfinite or self.fused_unscale:
             skipped = next((group.get("skipped_steps", 0) for group in self.param_groups), 0)
@@ -197,16 +202,19 @@ class RuleOptimizer(BaseOptimizer):
     def _job(self, arguments: dict[str, Any]) -> Job:
         clips = self._clips()
         is_guarded = clips or self.skip_nonfinite or self.fused_unscale
-        if not (is_guarded or self._wrappers):
+        if not (is_guarded or self._joined):
             return Job(self.param_groups, self.state, (), {}, arguments)
-        parts = [wrapper._transform() for wrapper in self._wrappers]
+        wrappers = [*self._joined.values()]
+        if len(wrappers) > 1:
+            wrappers = sorted(set(wrappers), key=attrgetter("_depth"), reverse=True)
+        parts = [wrapper._transform() for wrapper in wrappers]
         limits, scaling, guards = {}, {}, None
         if clips:
             check_number("max_grad_norm", self.max_grad_norm)
             limits["max_grad_norm"] = self.max_grad_norm
         if self.fused_unscale:
             # GradScaler sets these on the object that it is given, for the length of one step.
-            scaled = self._wrappers[0] if self._wrappers else self
+            scaled = wrappers[0] if wrappers else self
             scale = getattr(scaled, "grad_scale", None)
             scaling["grad_scale"] = 1.0 if scale is None else scale
             scaling["found_inf"] = getattr(scaled, "found_inf", 0.0)
@@ -218,7 +226,7 @@ class RuleOptimizer(BaseOptimizer):
         settings = {}
         for index, (_, numbers) in enumerate(parts):
             settings.update(given_to(index, numbers))
-        transforms, unwrapped = tuple(transform for transform, _ in parts), not self._wrappers
+        transforms, unwrapped = tuple(transform for transform, _ in parts), not wrappers
         return Job(
             self.param_groups, self.state, transforms, settings, arguments, unwrapped, guards
         )
@@ -229,6 +237,7 @@ class RuleOptimizer(BaseOptimizer):
     def _stamp_groups(self) -> None:
         """torch.distributed.checkpoint keeps only those keys that the live groups have."""
         groups = self.param_groups
+        self._engine.follow_first_group(groups)
         if groups and "skipped_steps" in self._engine.carried:
             groups[0]["skipped_steps"] = int(self._engine.carried["skipped_steps"])
         # It also demands them all, so a group that torch's class could have has just torch's keys.
@@ -246,13 +255,15 @@ class RuleOptimizer(BaseOptimizer):
     @private.untraced
     def state_dict(self) -> dict[str, Any]:
         """The state in torch.optim's form. As there, its tensors are the live ones."""
-        self._stamp_groups()
-        with self.register_state_dict_post_hook(_with_saved_groups, prepend=True):
-            return super().state_dict()
+        with self._engine.lock:
+            self._stamp_groups()
+            with self.register_state_dict_post_hook(_with_saved_groups, prepend=True):
+                return super().state_dict()
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         optional = ("seed", "ema_decay", *self._optional_keys)
-        checkpoint.load(self._engine, self._job({}), state_dict, optional)
+        with self._engine.lock:
+            checkpoint.load(self._engine, self._job({}), state_dict, optional)
 
     def __getstate__(self) -> dict[str, Any]:
         self._stamp_groups()

@@ -102,7 +102,7 @@ def check_options(
     for name, default in defaults.items():
         value = group.get(name, default)
         allowed = (ranges or {}).get(name, _USUAL_RANGES.get(name))
-        if name == "betas" and isinstance(allowed, Range) and isinstance(default, Sequence):
+        if name == "betas" and isinstance(allowed, Range) and isinstance(plain(default), Sequence):
             allowed = [allowed] * len(default)
         if isinstance(allowed, list):
             value = plain(value) if _is_numpy(value) else value
@@ -121,7 +121,7 @@ def check_options(
     check_choice("state_bits", group.get("state_bits"), (None, *STATE_BITS))
     if group.get("ema_decay") is not None:
         ZERO_TO_ONE.check("ema_decay", group["ema_decay"], read)
-    seed = group.get("seed", 0)
+    seed = plain(group.get("seed", 0))
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**31:
         raise ValueError(f"seed must be an integer from 0 to 2**31 - 1, not {seed!r}")
     if group.get("differentiable"):

@@ -132,14 +132,15 @@ class Wrapper(BaseOptimizer):
     @contextmanager
     def _joined(self) -> Iterator[None]:
         assert self._core is not None
-        if self in self._core._wrappers:  # as for a backward pass inside `step(closure)`
-            yield
-            return
-        self._core._wrappers.append(self)
+        # One entry a call: threads overlap, and so does a backward pass inside `step(closure)`.
+        joined, call = self._core._joined, object()
         try:
+            joined[call] = self
             yield
-        finally:
-            self._core._wrappers.pop()
+            del joined[call]
+        except BaseException:  # unlike `finally`, this also mends an interrupt before the `del`
+            joined.pop(call, None)
+            raise
 
     def _engine_and_job(self) -> tuple[Engine, Job]:
         if self._core is not None:
@@ -184,6 +185,7 @@ class Wrapper(BaseOptimizer):
         super().__setstate__({})
         inner = self.optim
         core = inner._core if isinstance(inner, Wrapper) else inner
+        self._depth: int = inner._depth + 1 if isinstance(inner, Wrapper) else 0
         self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
         if self._core is None:
             recipe = Recipe(

@@ -19,7 +19,9 @@ def lamb(x: Step) -> Tensor:
         idle = x.sum(g.abs(), per="row") == 0
         m = torch.where(idle, old_m if freeze else 0.0, m)
         v = torch.where(idle, old_v if freeze else 0.0, v)
-    u = decayed(cautious(x, m, g) / (v.sqrt() + x.hyper("eps")), p, x.hyper("weight_decay"))
+    u = cautious(x, m, g) / (v.sqrt() + x.hyper("eps"))
+    # With eps = 0, an idle row would put 0 / 0 into the norm.
+    u = decayed(torch.where(idle, 0.0, u) if sparse else u, p, x.hyper("weight_decay"))
 
     def norm(value: Tensor) -> Tensor:
         return x.norm(torch.where(idle, 0.0, value) if freeze else value)

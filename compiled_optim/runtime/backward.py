@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from .._torch import private
 from ..storage.sharding import is_distributed
-from ..storage.slot import parameter_name
+from ..storage.slot import can_be_trained, parameter_name
 from .data_parallel import WrapperGuard
 from .engine import Engine
 from .job import Job
@@ -88,7 +87,7 @@ class BackwardHooks:
             self._guard.check(self._engine_and_job(self._optimizer())[1].params())
 
     def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
-        new = [p for p in params if id(p) not in self._handles and not is_lazy(p)]
+        new = [p for p in params if id(p) not in self._handles and can_be_trained(p)]
         for param in new:
             # A frozen parameter gets its hook too, for the day that it is unfrozen.
             was_trainable = param.requires_grad
@@ -96,6 +95,11 @@ class BackwardHooks:
             self._handles[id(param)] = (param, hook)
             param.requires_grad_(was_trainable)
         return new
+
+    def _detach_others(self, params: Sequence[Tensor]) -> None:
+        """Let go of the parameters that the user has taken out of their groups."""
+        for key in self._handles.keys() - set(map(id, params)):
+            self._handles.pop(key)[1].remove()
 
     def _fire(self, param: Tensor) -> None:
         if self.is_accumulating:
@@ -158,6 +162,7 @@ class BackwardHooks:
         if current.is_new_plan or len(self._handles) != len(grads):
             # A parameter that has just been added has had no hook until now.
             missed = self._attach(current.plan.params)
+            self._detach_others(current.plan.params)
         if self._has_accumulated:
             # Only earlier microbatches may have reached a parameter.
             missed, self._has_accumulated = current.plan.params, False

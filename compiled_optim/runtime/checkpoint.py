@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..compiler.operands import Role
 from ..compiler.program import Program
+from ..compiler.states import StateSpec
 from ..storage import memory
 from ..storage.coded import conform, specs_as_found
 from ..storage.hypers import Group
 from ..storage.sharding import is_distributed
 from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
-from .engine import Engine
+from .engine import Engine, refuse_tracing
 from .job import Job
 from .planner import program_for
 
@@ -37,6 +38,7 @@ def load(
     engine: Engine, job: Job, checkpoint: Mapping[str, Any], optional: Collection[str]
 ) -> None:
     """`optional` names the options and state that a checkpoint from elsewhere may lack."""
+    refuse_tracing()
     options = _read_groups(engine, job, checkpoint)
     merged = job._replace(groups=[g | saved for g, saved in zip(job.groups, options, strict=True)])
     entries = read_entries(engine, merged, checkpoint, optional)
@@ -53,8 +55,10 @@ def load(
             group.update({k: _keep_form(group.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
             number.fill_(options[0].get(name, 0) if options else 0)
-        job.state.clear()
+        # In this order, an interrupt loses no entry that the checkpoint has.
         job.state.update(entries)
+        for key in job.state.keys() - entries.keys():
+            del job.state[key]
         del entries
 
         plan = engine.plan
@@ -62,18 +66,20 @@ def load(
             plan.take_edits(job.state, in_place=True)
             if not any(map(_has_overshot, job.groups)):
                 engine.push(job)
-            if not plan.covers([bool(job.state.get(param)) for param in plan.params]):
+            if not plan.covers([bool(job.state.get(p)) and can_be_trained(p) for p in plan.params]):
                 engine.plan = None
         else:
             plan = engine.plan = None
         for group in job.groups:
             for param in filter(job.state.get, group["params"]):
-                program = program_for(engine.recipe, job, group, param, nonzero=True)
-                entry = job.state[param]
-                conform(entry, program, param)
+                entry, specs = job.state[param], dict[str, StateSpec]()
+                if can_be_trained(param):
+                    program = program_for(engine.recipe, job, group, param, nonzero=True)
+                    conform(entry, program, param)
+                    specs.update(program.states)
                 for key, value in entry.items():
                     if not (plan and plan.homes.is_home(value)):
-                        entry[key] = _own_copy(value, key, program, param)
+                        entry[key] = _own_copy(value, specs.get(key), param)
 
 
 def read_entries(
@@ -96,14 +102,15 @@ def read_entries(
                         f"it was not saved by {engine.recipe.name}"
                     )
         for place, (param, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
-            if entry := {k: v for k, v in remaining.pop(number, {}).items() if v is not None}:
+            if (entry := dict(remaining.pop(number, {}))) and can_be_trained(param):
+                least = program_for(engine.recipe, job, group, param)
+                fullest = program_for(engine.recipe, job, group, param, nonzero=True)
+                entry = {k: v for k, v in entry.items() if v is not None or k not in fullest.states}
+                name = parameter_name(group, index, place)
+                _check_saved(entry, least, fullest, param, name, optional)
+            if entry:
                 entries[param] = entry
-                if can_be_trained(param):
-                    least = program_for(engine.recipe, job, group, param)
-                    fullest = program_for(engine.recipe, job, group, param, nonzero=True)
-                    name = parameter_name(group, index, place)
-                    _check_saved(entry, least, fullest, param, name, optional)
-    if unlisted := [key for key in remaining if isinstance(key, int)]:
+    if unlisted := [k for k, v in remaining.items() if isinstance(k, int) and isinstance(v, dict)]:
         raise ValueError(f"the checkpoint has state for {unlisted}, which no group lists")
     return entries | copy.deepcopy(remaining)
 
@@ -117,7 +124,9 @@ def _check_saved(
     optional: Collection[str],
 ) -> None:
     needed = specs_as_found(entry, least)
-    for key, spec in (specs_as_found(entry, fullest) | needed).items():
+    known = specs_as_found(entry, fullest) | needed
+    # A wrapper's own keys may be there before the parameter's first update.
+    for key, spec in () if known.keys().isdisjoint(entry) else known.items():
         if key in entry:
             check_entry(entry[key], spec, param, f"the checkpoint's {key!r} for {name}")
         elif key in needed and not spec.optional and key not in optional:
@@ -194,14 +203,17 @@ def _keep_form(live: Any, saved: Any, filled: dict[Tensor, float]) -> Any:
     return saved
 
 
-def _own_copy(value: Any, key: str, program: Program, param: Tensor) -> Any:
+def _own_copy(value: Any, spec: StateSpec | None, param: Tensor) -> Any:
     """A copy on the parameter's device, so that the checkpoint's tensors are never written."""
+    if type(value) is dict:
+        return {key: _own_copy(item, None, param) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_own_copy(item, None, param) for item in value)
     if not isinstance(value, Tensor):
-        if key not in program.states:
+        if spec is None:
             return copy.deepcopy(value)
         return torch.tensor(value, dtype=torch.float64, device=param.device)
-    spec = program.states.get(key)
     dtype = spec.dtype if spec and spec.per == "element" and not value.is_complex() else value.dtype
-    if is_distributed(value) or is_distributed(param) or value.shape != param.shape:
+    if not spec or is_distributed(value) or is_distributed(param) or value.shape != param.shape:
         return value.to(param.device, dtype, copy=True)
     return memory.zeros_like(param, dtype).copy_(value.to_dense())

@@ -56,6 +56,8 @@ class Cohort:
             if grad is not None:
                 weight = private.local_shard(slot.param)
                 is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
+                if (written := weight if target == WEIGHT else grad).is_inference():
+                    slot.check_writable(written, target)
                 if slot.is_staged or is_odd:
                     weight = self._stage(slot, weight, WEIGHT, target)
                 if not slot.can_read(grad, GRAD):
@@ -92,6 +94,7 @@ class Cohort:
     def _stage(self, slot: Slot, tensor: Tensor, ref: Ref, target: Ref) -> Tensor:
         staged = slot.staged(tensor, ref)
         if ref == target:
+            slot.check_writable(tensor, ref)
             self._copies.append((tensor.detach(), staged))
         return staged
 

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import cuda
+from .._torch import cuda, private
 from ..backends.kernels import Need
 from ..backends.orders import CompileError
 from ..compiler.operands import WEIGHT
+from ..storage.hypers import Group
 from ..storage.sharding import local_part
 from ..storage.slot import can_be_trained, check_overlap, is_large, is_trainable, parameter_name
 from ..storage.state import check_entries, initial_entry
 from ..storage.tracker import Outcome
 from ..storage.watch import Contents
-from . import group_numbers, native
+from . import forks, group_numbers, native
 from .cohort import Cohort, run_in_lockstep
 from .compile_mode import Compile, Mode
 from .job import Job, Recipe
@@ -47,7 +48,11 @@ class Engine:
         self.numbers: dict[str, bool] = {}
         # A CUDA graph may go on using these, so their memory is not handed back.
         self._captured: list[object] = []
-        self._lock = threading.RLock()
+        # The group that listed the numbers of the whole optimizer last, and their names.
+        self._first_group: tuple[Group, list[str]] = {}, []
+        # Kernels run without the GIL, so whoever replaces their memory or tables holds this.
+        self.lock = threading.RLock()
+        forks.register(self)
         # How many of Inductor's kernels all steps so far have launched.
         self.launches = 0
 
@@ -96,7 +101,8 @@ class Engine:
             raise RuntimeError("a step inside `with optimizer.ema_weights()` would be lost")
 
     def step(self, job: Job) -> None:
-        with self._lock:
+        refuse_tracing()
+        with self.lock:
             if not self._step_if_usual(job):
                 with torch.no_grad():
                     self._step(job)
@@ -106,7 +112,8 @@ class Engine:
 
         `wait` ends a build in the background.
         """
-        with self._lock:
+        refuse_tracing()
+        with self.lock:
             plan = self.plan if self.fits(job) else None
             is_new = plan is None or any(map(is_trainable, plan.outsiders))
             if plan is None or is_new:
@@ -133,8 +140,12 @@ class Engine:
             self._captured = kept
 
     def release(self) -> None:
-        if self.plan is not None and not self.plan.was_captured:
-            self.plan = None
+        with self.lock:
+            if self.plan is not None and not self.plan.was_captured:
+                self.plan = None
+
+    def follow_first_group(self, groups: Sequence[Group]) -> None:
+        group_numbers.hand_over(*self._first_group, groups)
 
     def fits(self, job: Job) -> bool:
         return self.plan is not None and self.plan.fits(job, self.nonzero)
@@ -146,6 +157,11 @@ class Engine:
                 _refuse_capture(f"a group's {replaced[0].name!r} has been replaced")
                 group_numbers.adopt(replaced, job.groups)
             self.plan.hypers.push(job.groups, job.settings)
+
+    def push_between_steps(self, job: Job) -> None:
+        refuse_tracing()
+        with self.lock:
+            self.push(job)
 
     def begin(self, job: Job) -> None:
         """Open a step: write its own numbers on the devices."""
@@ -295,7 +311,9 @@ class Engine:
     def _covers(self, job: Job, grads: list[Any], sparse: list[int]) -> bool:
         plan = self.plan
         assert plan is not None
-        return all(param.grad is None for param in plan.outsiders) and not any(
+        if any(param.grad is not None for param in plan.outsiders) or plan.would_narrow(grads):
+            return False
+        return not any(
             self._wants_rows(job, ordinal, grads[ordinal])
             and len(plan.cohort_of[ordinal].slots) > 1
             for ordinal in sparse
@@ -316,9 +334,12 @@ class Engine:
 
     def _change_over(self, wait: bool) -> None:
         assert self.plan is not None
+        # An interrupt then leaves no plan, instead of one that stays eager.
+        plan, self.plan = self.plan, None
         self.mode.change_over(wait)
         if self.compiled:
-            self.plan.start(self.recipe.name)
+            plan.start(self.recipe.name)
+        self.plan = plan
 
     def _build(self, job: Job, *, all_trainable: bool) -> Plan:
         _refuse_capture("the optimizer's buffers must be built, or its parameters have changed")
@@ -326,6 +347,7 @@ class Engine:
             self.recipe.check_group(group)
         # The old plan's hold on the state would look like another owner's.
         self.plan = None
+        self.follow_first_group(job.groups)
         self.nonzero = {id(g): self.nonzero[id(g)] for g in job.groups if id(g) in self.nonzero}
         with torch.inference_mode(False), torch.no_grad():
             layout = draft(
@@ -344,6 +366,8 @@ class Engine:
                 home = plan.carries.get(name)
                 self.carried[name] = number if home is None else home.copy_(number)
             self.numbers.update({each.name: each.spec.is_count for each in plan.numbers})
+        names = [*dict.fromkeys([*self._first_group[1], *plan.hypers.shared])]
+        self._first_group = (job.groups[0] if job.groups and names else {}), names
         self.plan = plan
         return plan
 
@@ -355,6 +379,14 @@ def _needs(layout: Draft) -> list[Need]:
 def _programs(layout: Draft) -> str:
     codes = {stage.code for slots, _ in layout.cohorts for stage in slots[0].program.stages}
     return "".join(sorted(codes))
+
+
+def refuse_tracing() -> None:
+    if (mode := private.tracing_mode()) is not None:
+        raise RuntimeError(
+            f"the optimizer cannot work under {type(mode).__name__}, as it writes to real memory "
+            "by address: use torch.optim's to trace a step or to estimate its memory"
+        )
 
 
 def _is_capturing() -> bool:

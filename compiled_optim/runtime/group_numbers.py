@@ -4,7 +4,7 @@ A group's entry is the very cell that a kernel writes, so it is current after a 
 Whatever a user or a checkpoint puts in its place is copied into that cell.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,6 +39,13 @@ def find_numbers(cohorts: Sequence[Cohort]) -> list[Number]:
 
 def replaced(numbers: Sequence[Number], groups: Sequence[Group]) -> list[Number]:
     return [each for each in numbers if groups[each.group].get(each.name) is not each.cell]
+
+
+def hand_over(former: Group, names: Iterable[str], groups: Sequence[Group]) -> None:
+    """Numbers of the whole optimizer outlive the `former` first group's removal or demotion."""
+    for name in names if groups and groups[0] is not former else ():
+        if name in former and groups[0].get(name) is None:
+            groups[0][name] = former[name]
 
 
 def adopt(numbers: Sequence[Number], groups: Sequence[Group]) -> None:

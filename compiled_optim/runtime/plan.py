@@ -81,6 +81,7 @@ class Plan:
         self._members = [slot.param for slot in self.slots.values()]
         self.is_distributed = any(map(is_distributed, self._members))
         self._forms = Forms(self.weights(), with_addresses=False)
+        self._grad_dtypes = {n: slot.program.dtypes[GRAD] for n, slot in self.slots.items()}
         self._can_track = recipe.target == WEIGHT and not any(
             is_distributed(slot.param)
             or slot.is_staged
@@ -121,6 +122,15 @@ class Plan:
     def covers(self, present: Sequence[bool]) -> bool:
         return all(map(self.slots.__contains__, compress(range(len(present)), present)))
 
+    def would_narrow(self, grads: Sequence[Tensor | None]) -> bool:
+        """Whether a gradient, by ordinal, has a dtype that its program's cannot hold."""
+        return any(
+            (grad := grads[ordinal]) is not None
+            and grad.dtype is not dtype
+            and torch.promote_types(grad.dtype.to_real(), dtype) != dtype
+            for ordinal, dtype in self._grad_dtypes.items()
+        )
+
     def take_edits(self, state: State, in_place: bool = False) -> None:
         self._forget_selection()
         with torch.inference_mode(False), torch.no_grad():
@@ -128,6 +138,7 @@ class Plan:
             self.homes.take_edits(state, in_place=in_place or pinned, show_again=pinned)
             for cohort in self.cohorts:
                 cohort.passes.follow_homes()
+        self.homes.remember(state)
 
     def start_tracking(self) -> None:
         """Use the native loop from now on, if it can serve. The weights' forms must fit."""

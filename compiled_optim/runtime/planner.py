@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch import private
@@ -55,10 +56,15 @@ def variant_of(param: Tensor, recipe: Recipe, job: Job) -> Variant:
         else None
         for transform in job.transforms
     )
-    grad_dtype = getattr(param, "grad_dtype", None) if param.is_leaf else None
-    if grad_dtype is None:  # which allows a gradient of any dtype
-        grad_dtype = (param if not param.is_leaf or param.grad is None else param.grad).dtype
-    return Variant(transforms, param.dtype, grad_dtype, param.device.type, recipe.target)
+    return Variant(transforms, param.dtype, _grad_dtype(param), param.device.type, recipe.target)
+
+
+def _grad_dtype(param: Tensor) -> torch.dtype:
+    if (param.is_leaf or param.retains_grad) and (grad := param.grad) is not None:
+        return grad.dtype
+    declared = getattr(param, "grad_dtype", param.dtype) if param.is_leaf else param.dtype
+    # None allows any dtype, and a step in backward must be planned before the gradients come.
+    return declared or torch.promote_types(param.dtype, torch.float32)
 
 
 def program_for(
@@ -122,6 +128,7 @@ def _members(
     """The parameters that get buffers: frozen ones never do, and large ones when first used."""
     seen: dict[int, str] = {}
     ordinals = itertools.count()
+    has_members, reserve = False, []
     for index, group in enumerate(job.groups):
         members: list[tuple[int, int, str, Tensor]] = []
         others = members.copy()
@@ -136,8 +143,12 @@ def _members(
             elif can_be_trained(param):
                 (members if job.state.get(param) else others).append((ordinal, index, name, param))
         if others and not members and recipe.target == WEIGHT:
-            # A group's own numbers advance in every step, and some tensor must compute them.
+            # The groups' own numbers advance in every step, and some tensor must compute them.
             smallest = min(others, key=lambda member: member[3].numel())
             numbers = program_for(recipe, job, group, smallest[3]).numbers.values()
             members = [smallest] * any(spec.per == "group" for spec in numbers)
+            reserve += [smallest] * bool(numbers)
+        has_members |= bool(members)
         yield from members
+    if reserve and not has_members:
+        yield min(reserve, key=lambda member: member[3].numel())

@@ -71,7 +71,9 @@ class Hypers:
             values += self._padding
         for name, last in self._settings.items():
             self._settings[name] = settings.get(name, last)
-            values += (self._settings[name], 0.0)
+            if type(value := self._settings[name]) is not float and _is_array(value):
+                self.are_immutable, value = False, value.item()
+            values += (value, 0.0)
 
         tensors = {cell: value for cell, value in enumerate(values) if isinstance(value, Tensor)}
         for cell in tensors:
@@ -103,6 +105,7 @@ class Hypers:
             )
             return
         numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
+        self._pushed = None
         for table in self._tables:
             memory.overwrite(table, numbers)
         self._pushed = values

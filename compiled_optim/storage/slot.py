@@ -70,14 +70,22 @@ class Slot:
 
     def staged(self, tensor: Tensor, ref: Ref) -> Tensor:
         """A copy that a kernel can read."""
-        if private.is_freed(tensor):
-            raise RuntimeError(
-                f"{self.name} cannot be updated: its {ref.role}'s memory has been freed"
-            )
+        if lack := why_valueless(tensor):
+            raise RuntimeError(f"{self.name} cannot be updated: its {ref.role} {lack}")
         copy = torch.empty_strided(*self.layout, dtype=self.program.dtypes[ref], device=self.device)
         if not private.is_plain(copy.copy_(memory.as_real(tensor))):
             raise TypeError(f"{self.name} cannot be updated from a {type(tensor).__name__}")
         return copy
+
+    def check_writable(self, tensor: Tensor, ref: Ref) -> None:
+        """Refuse what torch would, but before the state has been written."""
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            cause = "was made in inference mode, and can be written only there"
+        elif any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+            cause = "is expanded, so its elements share memory: clone it"
+        else:
+            return
+        raise RuntimeError(f"{self.name} cannot be updated: its {ref.role} {cause}")
 
     def why_unmovable(self) -> str | None:
         if self.is_staged:
@@ -111,7 +119,13 @@ def is_trainable(param: Tensor) -> bool:
 
 def can_be_trained(param: Tensor) -> bool:
     """Whether it could ever get a gradient that we take, unlike a quantised weight."""
-    return param.dtype.to_real() in _DTYPES and not is_lazy(param)
+    return param.dtype.to_real() in _DTYPES and not is_lazy(param) and not _storage_error(param, "")
+
+
+def why_valueless(tensor: Tensor) -> str | None:
+    if private.is_fake(tensor):
+        return "is a fake or meta tensor, which has no values"
+    return "has been freed" if private.is_freed(tensor) else None
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -150,11 +164,17 @@ def check_overlap(slots: Iterable[Slot]) -> None:
 
 
 def check_storage(param: Tensor, name: str) -> None:
+    if error := _storage_error(param, name):
+        raise error
+
+
+def _storage_error(param: Tensor, name: str) -> Exception | None:
     if param.layout != torch.strided:
-        raise TypeError(f"{name} has layout {param.layout}; only dense parameters are supported")
+        return TypeError(f"{name} has layout {param.layout}; only dense parameters are supported")
     if param.device.type not in memory.LARGE:
-        raise ValueError(f"{name} is on {param.device}; only the CPU and CUDA are supported")
+        return ValueError(f"{name} is on {param.device}; only the CPU and CUDA are supported")
     if private.intercepts_operations(private.local_shard(param)):
-        raise TypeError(
+        return TypeError(
             f"{name} is a {type(param).__name__}, a tensor subclass with no plain memory"
         )
+    return None

@@ -20,7 +20,7 @@ from ..compiler.states import StateSpec, shape_per
 from . import memory
 from .coded import conform, specs_as_found
 from .sharding import distribute_like, is_distributed, local_part
-from .slot import Slot
+from .slot import Slot, why_valueless
 from .watch import Watch, form_of
 
 State = MutableMapping[Tensor, Any]
@@ -39,6 +39,8 @@ class _Shown(NamedTuple):
 
 
 def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:
+    if isinstance(value, Tensor) and (lack := why_valueless(private.local_shard(value))):
+        raise ValueError(f"{what} {lack}")
     if spec.per == "tensor":
         if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)):
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -79,13 +81,16 @@ class StateHomes:
         self._cohorts = cohorts
         self._conform(state)
         self._shown: dict[Slot, dict[str, _Shown]] = {s: {} for slots in cohorts for s in slots}
+        # The slots whose edits are being taken. After an interrupt, the next attempt has them too.
+        self._unsettled: set[Slot] = set()
         self._settle(state, cohorts, in_place=False)
+        self.remember(state)
 
     def unchanged(self, state: State) -> bool:
         return self._watch is not None and self._watch.holds(state)
 
     def take_edits(self, state: State, *, in_place: bool, show_again: bool) -> None:
-        """Follow replaced tensors and reset deleted ones.
+        """Follow replaced tensors and reset deleted ones. That is finished only by `remember`.
 
         `in_place` keeps every home, and copies into it. `show_again` brings deleted entries back
         at once, since a graph's replay would not.
@@ -95,11 +100,20 @@ class StateHomes:
         self._conform(state)
         edited = [[s for s in slots if self._is_edited(s, state)] for slots in self._cohorts]
         flat = [slot for slots in edited for slot in slots]
+        self._unsettled.update(flat)
         for slot in flat:
             self._let_go(slot, state.get(slot.param, {}), keep_values=in_place)
         self._settle(state, edited, in_place)
         if show_again:
-            self.show(state, flat)
+            for slot in flat:
+                self._show(slot, state)
+
+    def remember(self, state: State) -> None:
+        """Take the state as it is now to be unchanged."""
+        tensors = [seen.tensor for shown in self._shown.values() for seen in shown.values()]
+        self._ids = set(map(id, tensors))
+        self._unsettled.clear()
+        self._watch = Watch(state, list(map(private.local_shard, tensors)))
 
     def show(self, state: State, slots: Iterable[Slot]) -> None:
         """Give entries to tensors that get their first update, as torch's optimizers do."""
@@ -108,8 +122,9 @@ class StateHomes:
             self._watch = None
             with torch.inference_mode(False), torch.no_grad():
                 for slot in unseen:
-                    self._show(slot, state.setdefault(slot.param, {}))
-            self._remember(state)
+                    self._unsettled.add(slot)
+                    self._show(slot, state)
+            self.remember(state)
 
     def is_home(self, value: Any) -> bool:
         return id(value) in self._ids
@@ -120,6 +135,8 @@ class StateHomes:
 
     def _is_edited(self, slot: Slot, state: State) -> bool:
         shown, entry = self._shown[slot], state.get(slot.param, {})
+        if slot in self._unsettled:
+            return True
         if not shown:
             return any(entry.get(key) is not None for key in slot.program.states)
         return not all(seen.is_intact(entry.get(key)) for key, seen in shown.items())
@@ -153,16 +170,15 @@ class StateHomes:
                     if spec.implied_by and spec.implied_by not in given:
                         slot.homes[program.state_ref(key)].zero_()
                 if given:
-                    self._show(slot, entry)
-        self._remember(state)
+                    self._show(slot, state)
 
     def _house(self, ref: Ref, entries: list[tuple[Slot, Any]], taken: set[int]) -> None:
         key, homeless = ref.name, []
         for slot, entry in entries:
             value = entry.get(key)
             is_usable = _is_usable(value, slot, ref, taken)
-            if is_usable and (is_distributed(value) or memory.why_unmovable(value)):
-                slot.homes[ref] = memory.as_real(private.local_shard(value).detach())
+            if is_usable and _must_stay(value, ref):
+                slot.homes[ref] = memory.as_real(_as_read(value, ref).detach())
                 self._note(slot, key, value)
             else:
                 homeless.append((slot, entry, is_usable))
@@ -178,27 +194,29 @@ class StateHomes:
                 self._note(slot, key, entry[key])
             else:
                 _warn_if_widened(entry.get(key), home, slot, key)
+                _warn_if_unshared(entry.get(key), home, slot, key)
                 _fill(slot, key, entry, is_zero=True)
 
-    def _show(self, slot: Slot, entry: dict[str, Any]) -> None:
-        param, program = slot.param, slot.program
+    def _show(self, slot: Slot, state: State) -> None:
+        param, program, new = slot.param, slot.program, {}
+        if not program.states:
+            return
+        entry = state.setdefault(param, {})
         for key, spec in program.states.items():
             # Unless steps can be skipped, the entry's other keys say all that such a flag does.
             if spec.implied_by and not program.may_skip:
                 entry.pop(key, None)
                 self._shown[slot].pop(key, None)
             elif key not in self._shown[slot]:
-                tensor = entry[key] = _as_shown(slot.homes[program.state_ref(key)], spec, param)
-                self._note(slot, key, tensor)
+                new[key] = _as_shown(slot.homes[program.state_ref(key)], spec, param)
+        # At once, so that a checkpoint that is saved after Ctrl-C has no half of an entry.
+        entry.update(new)
+        for key, tensor in new.items():
+            self._note(slot, key, tensor)
 
     def _note(self, slot: Slot, key: str, tensor: Tensor) -> None:
         local = private.local_shard(tensor)
         self._shown[slot][key] = _Shown(tensor, local.data_ptr(), form_of(local))
-
-    def _remember(self, state: State) -> None:
-        tensors = [seen.tensor for shown in self._shown.values() for seen in shown.values()]
-        self._ids = set(map(id, tensors))
-        self._watch = Watch(state, list(map(private.local_shard, tensors)))
 
 
 def _follows_shards(spec: StateSpec) -> bool:
@@ -223,6 +241,29 @@ def _warn_if_widened(value: Any, home: Tensor, slot: Slot, key: str) -> None:
         )
 
 
+def _warn_if_unshared(value: Any, home: Tensor, slot: Slot, key: str) -> None:
+    is_plain = (
+        isinstance(value, Tensor) and value.layout == torch.strided and private.is_plain(value)
+    )
+    if is_plain and value.is_cpu and value.numel() and value.is_shared():
+        warnings.warn(
+            f"the state {key!r} of {slot.name} is no longer in shared memory: to stay there, it "
+            f"needs its own memory, {home.dtype} numbers, and the parameter's device and strides",
+            stacklevel=1,
+        )
+
+
+def _as_read(value: Tensor, ref: Ref) -> Tensor:
+    """One number may come in any shape, as with `torch.zeros(1)`."""
+    local = private.local_shard(value)
+    return local.view(()) if ref.unit == "tensor" and local.ndim else local
+
+
+def _must_stay(value: Tensor, ref: Ref) -> bool:
+    is_reshaped = ref.unit == "tensor" and value.ndim > 0
+    return is_reshaped or is_distributed(value) or bool(memory.why_unmovable(value))
+
+
 def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
     """Whether the tensor can be the state's home as it is. If so, its memory is then taken."""
     if not isinstance(value, Tensor) or value.requires_grad or value.is_inference():
@@ -232,7 +273,7 @@ def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
         getattr(value, a, None) != getattr(like, a, None) for a in ("device_mesh", "placements")
     ):
         return False
-    local = private.local_shard(value)
+    local = _as_read(value, ref)
     if not slot.can_read(local, ref) or local.data_ptr() in taken:
         return False
     taken.add(local.data_ptr())
@@ -256,7 +297,7 @@ def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
     elif _follows_shards(spec):
         source = memory.as_real(local_part(value.to_dense() if value.is_sparse else value, param))
         offset = source.data_ptr() - home.data_ptr()
-        if offset or source.stride() != home.stride():
+        if offset or source.stride() != home.stride() or not private.is_plain(source):
             # It may be another view of the same memory, such as the transpose.
             home.copy_(source.clone() if 0 <= offset < home.nbytes else source)
     else:

@@ -15,7 +15,7 @@ _get_form = attrgetter("shape", "dtype", "device")
 
 
 def form_of(tensor: Tensor) -> tuple[Any, ...]:
-    return _get_form(tensor), tensor.stride()
+    return _get_form(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 class Forms:
@@ -38,8 +38,10 @@ class Forms:
         return bool(holds)
 
     def _describe(self, tensors: list[Tensor]) -> list[Any]:
-        addresses = map(Tensor.data_ptr, tensors) if self._with_addresses else ()
-        return [*map(_get_form, tensors), *map(Tensor.stride, tensors), *addresses]
+        found: list[Any] = [*map(_get_form, tensors), *map(Tensor.stride, tensors)]
+        for fact in (Tensor.data_ptr, Tensor.is_conj, Tensor.is_neg) * self._with_addresses:
+            found += map(fact, tensors)
+        return found
 
 
 class Contents:

@@ -19,7 +19,7 @@ DAMAGE = {
     r"'exp_avg' for parameter 2 of group 1 has shape \(3, 5\)": entry(exp_avg=torch.ones(3, 5)),
     "'exp_avg'.* must be a tensor": entry(exp_avg=0.0),
     "'step'.* must be one number": entry(step=torch.ones(2)),
-    "state 'velocity'": entry(velocity=torch.ones(5, 3)),
+    "'exp_avg'.* meta tensor": entry(exp_avg=torch.ones(5, 3, device="meta")),
     "no 'exp_avg_sq'": lambda saved: saved["state"][5].pop("exp_avg_sq"),
     r"state for \[9\]": lambda saved: saved["state"].update({9: {}}),
     "1 parameter groups": lambda saved: saved["param_groups"].pop(),
@@ -53,10 +53,10 @@ def test_a_damaged_checkpoint_is_refused_by_name(config, device, message):
     [
         ("sgd", "adamw"),
         ("adamw", "sgd"),
-        ("lamb", "adamw"),
+        ("adamax", "adamw"),
         ("adamw", "adagrad"),
         ("adamw", "rescale-adam"),
-        ("adalite", "overlap-sgd"),
+        ("overlap-sgd", "adalite"),
     ],
 )
 def test_a_checkpoint_of_another_optimizer_is_refused(source, target):

@@ -1,23 +1,29 @@
 """Edits of `optimizer.state` do what they do in torch.optim."""
 
 import collections
+import gc
+import weakref
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import compiled_optim as co
 from compiled_optim.storage.memory import _buffer_of
+from tests.checkpoints.files import through_file
 from tests.engine.models import large_shape, mixed_params, refused
 from tests.support import (
     assert_identical,
     assert_matches,
     both_modes,
+    clone_params,
+    make_grads,
     make_params,
     params_of,
     run_steps,
     snapshot,
 )
-from tests.table import over
+from tests.table import MAIN, over, set_grads
 
 
 def swap(opt, p, q, key):
@@ -187,3 +193,85 @@ def test_edits_that_keep_every_address(config, device, compile, edit):
         run_steps(config, opt, params, [1, 3])
         runs.append(opt)
     assert_matches(*runs)
+
+
+@over(MAIN)
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_wrappers_own_state_comes_back_from_a_checkpoint(config, prepared):
+    params = make_params()
+    opt = config.build(params)
+    run_steps(config, opt, params[1:], [1])
+    own = {"slow": torch.ones(3), "count": 2, "name": "x", "unset": None, "past": [torch.ones(2)]}
+    # The first parameter has had no update.
+    for p in params[:2]:
+        opt.state[p].update(own)
+    opt.state.update({"epoch": 3, 1000: "x", "best": {"loss": torch.tensor(0.5)}})
+    saved, others = through_file(opt.state_dict()), clone_params(params)
+    resumed = config.build(others)
+    if prepared:
+        resumed.prepare()
+    resumed.load_state_dict(saved)
+    for each, tensors in ((opt, params), (resumed, others)):
+        run_steps(config, each, tensors, [3])
+    assert_identical(others, params)
+    for p in others[:2]:
+        assert repr({key: resumed.state[p][key] for key in own}) == repr(own)
+    assert [resumed.state[key] for key in ("epoch", 1000, "best")] == [3, "x", {"loss": 0.5}]
+
+
+@pytest.mark.xdist_group("Adam")
+@pytest.mark.parametrize("count_shape", [(), (1,)])
+def test_state_in_shared_memory_is_updated_there(count_shape, tracked):
+    params = make_params([(4, 4)] * 2, torch.float32)
+    opt = co.AdamW(params, compile=tracked)
+    for p in params:
+        moments = {key: torch.zeros_like(p) for key in ("exp_avg", "exp_avg_sq")}
+        entry = {"step": torch.zeros(count_shape), **moments}
+        opt.state[p] = {key: value.share_memory_() for key, value in entry.items()}
+    held = [dict(opt.state[p]) for p in params]
+    set_grads(params, make_grads(params, 0))
+    opt.step(), opt.step(), opt.release_buffers(), opt.step()
+    for p, entry in zip(params, held, strict=True):
+        assert all(opt.state[p][key] is value and value.is_shared() for key, value in entry.items())
+        assert entry["step"] == 3
+        torch.testing.assert_close(entry["exp_avg"], p.grad * (1 - 0.9**3))
+
+
+def test_shared_state_that_must_be_copied_is_not_unshared_in_silence():
+    (p,) = make_params([(4, 4)], torch.float32)
+    p.grad, opt = torch.ones_like(p), co.SGD([p], momentum=0.5, compile=False)
+    opt.state[p]["momentum_buffer"] = torch.ones(4, 4, dtype=torch.float64).share_memory_()
+    with pytest.warns(UserWarning, match="'momentum_buffer' of parameter 0 .* shared memory"):
+        opt.step()
+    assert (opt.state[p]["momentum_buffer"] == 1.5).all()
+
+
+@pytest.mark.usefixtures("large_from_1024")
+@pytest.mark.parametrize("shape", [(4, 4), (40, 33)], ids=["small", "large"])
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.xdist_group("Adam")
+def test_a_parameter_swapped_out_of_its_group_is_freed_by_the_next_step(
+    shape, in_backward, tracked
+):
+    opt = co.AdamW(make_params([shape, shape], torch.float32), compile=tracked)
+    params = opt.param_groups[0]["params"]
+    if in_backward:
+        co.step_in_backward(opt)
+
+    def step():
+        sum(p.sum() for p in params).backward()
+        if not in_backward:
+            opt.step()
+
+    step(), step()
+    gc.disable()
+    try:
+        old = weakref.ref(params[0])
+        memory = [StorageWeakRef(t.untyped_storage()) for t in (old(), *opt.state[old()].values())]
+        del opt.state[params[0]]
+        params[0] = torch.zeros(shape, requires_grad=True)
+        step()
+        assert old() is None and all(storage.expired() for storage in memory)
+    finally:
+        gc.enable()
+    assert [opt.state[p]["step"] for p in params] == [1, 3]

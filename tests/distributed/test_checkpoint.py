@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
+from tests.checkpoints.files import SAVED, STEPS_AFTER
 from tests.distributed.common import (
     assert_all_near,
     each,
@@ -169,26 +170,58 @@ def test_the_count_of_skipped_steps_resumes(config, tmp_path):
     assert resumed.skipped_steps == 1
 
 
-@pytest.mark.parametrize("way", ["load-then-convert", "partial-load"])
-@each(["adamw"])
-def test_a_checkpoint_of_torchs_optimizer_resumes(config, way, tmp_path):
-    def start_torch(seed):
-        params = make_params(seed=seed)
-        opt = config.build_torch(params)
+@every_optimizer
+def test_a_checkpoint_of_an_earlier_release_has_every_key_that_is_demanded(config, tmp_path):
+    saved = torch.load(SAVED / f"{config.name}.pt", weights_only=True)
+    dcp.save(saved["optimizer"], checkpoint_id=tmp_path)
+    params = [nn.Parameter(weight) for weight in saved["weights"]]
+    opt = config.build(config.groups(params))
+    scale_lr(opt, 1)
+    get_state_dict(nn.ParameterList(params), opt)
+    dcp.load(live := opt.state_dict(), checkpoint_id=tmp_path)
+    opt.load_state_dict(live)
+    run_steps(config, opt, params, STEPS_AFTER)
+    torch.testing.assert_close([p.data for p in params], saved["weights_later"], rtol=0, atol=1e-10)
+
+
+def resume_torchs_run(config, path, options=None, planner=None, **extras):
+    def start(build, seed):
+        params = make_params([(5, 3), (2, 4), (4, 4)], seed=seed)
+        opt = build(params)
         scale_lr(opt, 1)
         return params, nn.ParameterList(params), opt
 
-    params, model, opt = start_torch(seed=0)
+    given = {key: value for key, value in config.options.items() if key != "ns_dtype"}
+
+    def build_torch(params):
+        return getattr(torch.optim, config.optimizer)(params, **given)
+
+    params, model, opt = start(build_torch, seed=0)
     run_steps(config, opt, params, [1, 3])
-    save(model, opt, tmp_path)
+    opt.zero_grad()
+    save(model, opt, path, options)
     run_steps(config, opt, params, [2, 5])
 
-    params, model, resumed = start_torch(seed=1)
-    if way == "partial-load":
-        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        load(model, co.convert(resumed, compile=False), tmp_path, planner=planner)
-    else:
-        load(model, resumed, tmp_path)
-        co.convert(resumed, compile=False)
-    run_steps(config, resumed, params, [2, 5])
-    assert_matches(resumed, opt)
+    builds = (
+        lambda params: getattr(co, config.optimizer)(params, **given, compile=False, **extras),
+        lambda params: co.convert(build_torch(params), compile=False, **extras),
+    )
+    for build in builds:
+        params, model, resumed = start(build, seed=1)
+        load(model, resumed, path, options, planner)
+        run_steps(config, resumed, params, [2, 5])
+        # torch's Muon rounds to bf16.
+        assert_matches(resumed, opt, 1e-2 if config.optimizer == "Muon" else None)
+
+
+@pytest.mark.parametrize("flatten", [False, True], ids=["nested", "flattened"])
+@each([c.name for c in MAIN if c.in_torch or c.optimizer == "Muon"])
+def test_a_checkpoint_of_torchs_optimizer_resumes(config, flatten, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    resume_torchs_run(config, tmp_path, options, max_grad_norm=1e6)
+
+
+@each(["adamw"])
+def test_with_keys_that_torch_lacks_it_takes_a_partial_load(config, tmp_path):
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    resume_torchs_run(config, tmp_path, planner=planner, skip_nonfinite=True, seed=3)

@@ -7,7 +7,7 @@ from torch import nn
 import compiled_optim as co
 from tests.engine.models import mixed_params, refused
 from tests.support import Pair, make_grads, make_params, run_steps, sparse_grad
-from tests.table import BY_NAME, MAIN, over, set_grads
+from tests.table import BY_NAME, over, set_grads
 
 NUMBERS = {
     "sgd": ["lr", "momentum", "dampening", "weight_decay"],
@@ -81,11 +81,13 @@ def test_a_group_spoilt_later_is_refused_until_it_is_repaired(device, name, valu
     pair.run([1])
 
 
-@over(MAIN)
-def test_an_integer_parameter(config):
+@over(["adamw", "adagrad"])
+def test_an_integer_parameter_with_a_gradient(config):
     counts = nn.Parameter(torch.arange(3), requires_grad=False)
-    with pytest.raises(TypeError, match=r"parameter 1 of group 0.*int64"):
-        config.build([*make_params([(2,)]), counts])
+    opt = config.build([*make_params([(2,)]), counts])
+    counts.grad = torch.ones_like(counts)
+    with refused(opt, TypeError, r"parameter 1 of group 0.*int64"):
+        opt.step()
 
 
 def test_errors_use_the_names_of_named_parameters():

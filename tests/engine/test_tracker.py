@@ -5,24 +5,17 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.backends.orders import orders
-from compiled_optim.runtime import cohort, native
-from compiled_optim.storage import memory, tracker
+from compiled_optim.runtime import cohort
+from compiled_optim.storage import tracker
 from tests.engine.models import refused
 from tests.support import assert_identical, make_grads, make_params, snapshot
 from tests.table import set_grads
 
-pytestmark = pytest.mark.xdist_group("Adam")
+pytestmark = [
+    pytest.mark.xdist_group("Adam"),
+    pytest.mark.usefixtures("native_tracker", "large_from_1024"),
+]
 SHAPES = [(4, 4), (7,), (), (0, 3), (2, 3, 2, 2), (40, 33)] + [(3, 5)] * 70
-
-
-@pytest.fixture(autouse=True)
-def tracker_and_one_large_tensor(monkeypatch):
-    monkeypatch.setitem(memory.LARGE, "cpu", 1024)
-    native.order()
-    orders.wait([native.key()])
-    native.poll()
-    assert tracker.library is not None
 
 
 def swap(params, opt):

@@ -1,0 +1,29 @@
+"""Lets a forked child step: it inherits locks and thread pools, but none of their threads."""
+
+import os
+import threading
+import weakref
+from typing import Protocol
+
+from .._torch import private
+
+
+class Locked(Protocol):
+    lock: threading.RLock
+
+
+_owners: weakref.WeakSet[Locked] = weakref.WeakSet()
+
+
+def register(owner: Locked) -> None:
+    _owners.add(owner)
+
+
+def _in_child() -> None:
+    for owner in _owners:
+        owner.lock = threading.RLock()
+
+
+if os.name == "posix":
+    # Small tensors are updated together, so a step starts threads where torch's would not.
+    os.register_at_fork(before=private.end_openmp_threads, after_in_child=_in_child)
