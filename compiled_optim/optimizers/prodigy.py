@@ -7,8 +7,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._torch import private
 from ..rules.prodigy import prodigy
-from ..runtime import Group
-from ..storage.sharding import is_distributed
+from ..runtime import Group, is_distributed
 from .built_in import BuiltIn
 from .rule_optimizer import Extras, Number
 from .validation import ANY, POSITIVE, Ranges, check_pair, plain

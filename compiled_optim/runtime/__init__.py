@@ -4,6 +4,7 @@ from ..compiler.operands import GRAD
 from ..compiler.precision import PRECISIONS, STATE_BITS
 from ..compiler.program import AnyRule, Programs, Transform, given_to
 from ..storage.hypers import Group, is_zero
+from ..storage.sharding import is_distributed
 from ..storage.slot import check_dtype, parameter_name
 from . import checkpoint
 from .backward import BackwardHooks
@@ -30,6 +31,7 @@ __all__ = [
     "checkpoint",
     "explain",
     "given_to",
+    "is_distributed",
     "is_zero",
     "parameter_name",
 ]
