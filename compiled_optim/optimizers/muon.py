@@ -23,8 +23,8 @@ class Muon(BuiltIn, torch.optim.Muon):
 
     A group with `use_muon=False` is stepped by AdamW, with its own `lr`, `betas` (0.9 and 0.95
     unless given), `eps` and `weight_decay`. A 3-D weight is a stack of matrices, and one of a
-    higher rank is `(out, everything else)`. `ns_dtype` is the iteration's: by default bfloat16 on
-    CUDA, and float32 on a CPU.
+    higher rank is `(out, everything else)`. `ns_dtype` is the iteration's: by default bfloat16, but
+    float32 on a CPU without AVX512-BF16.
     """
 
     _ranges: ClassVar[Ranges] = {"ns_coefficients": [ANY] * 3}

@@ -41,10 +41,14 @@ def orthogonalized(x: Step, value: Tensor, eps: float = NS_EPS) -> Tensor:
         x.option("ns_coefficients", NS_COEFFICIENTS),
         x.option("ns_steps", NS_STEPS),
     )
-    # Most CPUs have no arithmetic in bf16, and take several times as long to imitate it.
-    dtype = x.option("ns_dtype") or (torch.bfloat16 if x.device_type == "cuda" else torch.float32)
     iteration = partial(newton_schulz, coefficients=coefficients, steps=steps, eps=eps)
-    return x.map_matrices(iteration, value, dtype)
+    return x.map_matrices(iteration, value, x.option("ns_dtype") or _fastest_dtype(x.device_type))
+
+
+def _fastest_dtype(device_type: str) -> torch.dtype:
+    """A CPU with no arithmetic in bf16 takes several times as long to imitate it."""
+    has_bf16 = device_type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def newton_schulz(

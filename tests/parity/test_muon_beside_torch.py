@@ -46,6 +46,17 @@ def test_a_run_goes_on_in_the_other_class(way, device):
         assert_near(*buffers, 1e-6, "the momentum")
 
 
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_the_iteration_is_in_bf16_on_a_cpu_that_has_it(has_bf16, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    # A rule is traced once in a process, so each case needs options of its own.
+    options = dict(ns_coefficients=(3.0, -4.0, 2.0 + has_bf16 / 8), compile=False)
+    params, others = (make_params(SHAPES, torch.float32) for _ in range(2))
+    train(co.Muon(params, **options), params, range(2))
+    train(co.Muon(others, ns_dtype=dtype, **options), others, range(2))
+    torch.testing.assert_close(params, others, rtol=0, atol=0)
+
+
 def test_its_adamw_groups_are_torchs_adamw(device):
     params, others = (make_params([(5, 3), (7,), ()], device=device) for _ in range(2))
     options = dict(lr=0.01, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.2)
