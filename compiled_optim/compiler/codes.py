@@ -39,7 +39,8 @@ def encode(value: Tensor, scale: Tensor, noise: Tensor | float) -> Tensor:
     """Floats that truncate to the codes. `noise` is uniform below 1, or 0.5 for the nearest."""
     bits = bits_of(value)
     size = bits & MAGNITUDE
-    root = (size.view(torch.float32) * (1 / scale.clamp(min=_SMALLEST_SCALE))).sqrt().sqrt()
+    # A clamp would branch on NaN, and so keep the division inside a CPU's loop.
+    root = (size.view(torch.float32) * (1 / (scale + _SMALLEST_SCALE))).sqrt().sqrt()
     # Rounding may carry a block's largest value past the top, where only inf and NaN belong.
     most = _BITS_OF[_TOP + 1] + finite_mask(size)
     least = size.clamp(max=1) * _BITS_OF[1]
