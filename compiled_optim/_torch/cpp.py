@@ -49,6 +49,8 @@ def _vectorise_bit_casts() -> None:
     def bit_cast(value: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
         if not (getattr(value, "is_vec", False) and dtype.itemsize == src_dtype.itemsize == 4):
             return by_lanes(value, dtype, src_dtype)
-        return f"c10::bit_cast<{V.kernel._get_vec_type(dtype)}>({value})"
+        # In torch 2.11, c10::bit_cast refuses vectors.
+        vector = V.kernel._get_vec_type(dtype)
+        return f"[&]{{ {vector} to; std::memcpy(&to, &{value}, sizeof to); return to; }}()"
 
     CppVecOverrides.to_dtype_bitcast = staticmethod(bit_cast)  # type: ignore[method-assign,assignment]

@@ -18,7 +18,7 @@ _VECTOR_LOAD = re.compile(
 _RAMP = re.compile(r"(at::vec::VectorizedN?<int32_t(?:,\d)?>)::arange\((tmp\d+), 1\)")
 _MASKED_TO_BF16 = re.compile(
     r"(auto (tmp\d+) = tmp\d+ & (?P<mask>tmp\d+);\s*"
-    r"auto (tmp\d+) = c10::bit_cast<at::vec::VectorizedN<float,2>>\(\2\);\s*"
+    r"auto (tmp\d+) = .* std::memcpy\(&to, &\2, .*\s*"
     r"auto tmp\d+ = )at::vec::convert<at::BFloat16,1,float,2>(?=\(\4\);)"
 )
 # In bytes. A core's own prefetcher stops at the end of each page, and a tile is about a page long.

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
@@ -100,7 +101,10 @@ class _Server:
         self._connection = connection
         self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._waiting: dict[str, Request] = {}
-        self._running: dict[threading.Thread, Request] = {}
+        self._running: list[Future[None]] = []
+        # Its threads never end. A CUDA build of torch that sees no GPU registers a device guard for
+        # the whole process, and frees it with the first thread that has used fake tensors.
+        self._threads = ThreadPoolExecutor(_THREADS)
 
     def run(self, parent: int) -> None:
         threading.Thread(target=self._send_replies, daemon=True).start()
@@ -113,11 +117,10 @@ class _Server:
                     self._waiting.pop(message, None)
                 else:
                     self._waiting[message.key] = message
-            self._running = {t: request for t, request in self._running.items() if t.is_alive()}
+            self._running = [build for build in self._running if not build.done()]
             while len(self._running) < _THREADS and (request := self._next()):
-                thread = threading.Thread(target=self._answer, args=[request], daemon=True)
-                self._running[thread] = self._waiting.pop(request.key)
-                thread.start()
+                del self._waiting[request.key]
+                self._running.append(self._threads.submit(self._answer, request))
             if self._running:
                 last_work = time.monotonic()
 

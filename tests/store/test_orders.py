@@ -170,3 +170,13 @@ def test_a_wait_replaces_a_worker_that_gives_way(orders, builder):
     threading.Timer(0.2, release.set).start()
     assert orders.wait(["f" * 32])
     assert not orders._worker.gives_way
+
+
+def test_a_thread_that_has_built_stays_alive(orders, builder):
+    """With it would go the device guard that a CUDA build of torch needs for the next build."""
+    threads, build = [], builder.build
+    builder.build = lambda *request: threads.append(threading.current_thread()) or build(*request)
+    orders.place("a" * 32, "source", TARGET, "a library")
+    assert orders.wait(["a" * 32])
+    threads[0].join(0.2)
+    assert threads[0].is_alive()
