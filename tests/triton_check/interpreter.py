@@ -70,6 +70,10 @@ def _interpreting(function, note):
         np.errstate(all="ignore"),
     ):
         stack.callback(interpreter._patch_lang(interpret).restore)
+        # Triton 3.6 calls `int` on a vector of one element, which NumPy 2.4 refuses.
+        stack.enter_context(
+            mock.patch.object(tl.tensor, "__index__", lambda t: int(t.handle.data.item()))
+        )
         yield
 
 
