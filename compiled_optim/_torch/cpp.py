@@ -17,6 +17,7 @@ def choose_instructions(capability: str, compiler: str) -> list[str]:
     Inductor would compile and run a test program for each instruction set. It would also build for
     this very CPU, and the kernel could not move to another one of the same vector width.
     """
+    # On a CPU with 512-bit vectors, 256-bit ones are slower even at memory speed.
     known: dict[str, Any] = {
         "AVX512": (cpu_vec_isa.VecAVX512, "-march=skylake-avx512", "-mprefer-vector-width=512"),
         "AVX2": (cpu_vec_isa.VecAVX2, "-march=haswell"),
