@@ -178,7 +178,10 @@ def test_a_checkpoint_of_an_earlier_release_has_every_key_that_is_demanded(confi
     opt = config.build(config.groups(params))
     scale_lr(opt, 1)
     get_state_dict(nn.ParameterList(params), opt)
-    dcp.load(live := opt.state_dict(), checkpoint_id=tmp_path)
+    live = opt.state_dict()
+    # dcp puts a plain value, such as SparseAdam's step, under the text of its key.
+    by_text = {str(key): entry for key, entry in live["state"].items()}
+    dcp.load(live | {"state": by_text}, checkpoint_id=tmp_path)
     opt.load_state_dict(live)
     run_steps(config, opt, params, STEPS_AFTER)
     torch.testing.assert_close([p.data for p in params], saved["weights_later"], rtol=0, atol=1e-10)
