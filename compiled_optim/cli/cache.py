@@ -2,6 +2,7 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -18,13 +19,16 @@ from compiled_optim.cli.arguments import add_device_option
 from compiled_optim.cli.bench import DTYPES
 from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
+from compiled_optim.compiler.keeper import NARROW_FROM
 from compiled_optim.optimizers.rule_optimizer import Precision
 from compiled_optim.runtime import native
 
-# Kernels depend on the number of dimensions, on rows of one element, and on a GPU on whether rows
-# are multiples of 16.
-SHAPES = [(), (1,), (1027,), (1040,), (33, 1), (33, 31), (33, 32), (5, 3, 1), (5, 3, 7), (5, 3, 16)]
-SHAPES += [(5, 3, 1, 1), (5, 16, 1, 1), (5, 3, 3, 3), (5, 16, 3, 3), (5, 3, 16, 16)]
+# Kernels depend on the number of dimensions, on those of size one, on whether rows are short or a
+# multiple of 16 long, and for narrow state on whether the tensor and its blocks are large enough.
+_MATRICES = [(rows, last) for rows in (1, 5, 16) for last in (1, 3, 7, 16, 31, 64, 65)]
+_SMALL = [(1027,), (1040,), *((*stack, *m) for stack in ((), (5,), (5, 3)) for m in _MATRICES)]
+_LARGE = [(NARROW_FROM // math.prod(shape[1:]) + 19, *shape[1:]) for shape in _SMALL]
+SHAPES = [(), (1,), *_SMALL, *_LARGE, (1, NARROW_FROM), (1, NARROW_FROM + 1)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,6 +22,13 @@ SHAPES = [
     (4, 2, 9),
     (8, 4, 1, 1),
     (8, 1, 7, 7),
+    (20, 3),
+    (8, 4, 1, 3),
+    (1, 5000),
+    (2000, 3),
+    (100, 100),
+    (8, 8, 100),
+    (64, 32, 3, 3),
 ]
 
 
@@ -75,13 +82,18 @@ for options in ({}, {"momentum": 0.5}):
     run(script, folder, CXX=folder / "nowhere")
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_build_covers_any_model(name, cli, asked, device):
-    assert cli("cache", "build", name.upper(), "--device", device).code == 0
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [*((name, None) for name in RULES), ("AdamW", 16), ("AdamW", 8), ("SparseLamb", 8)],
+)
+def test_build_covers_any_model(name, bits, cli, asked, device):
+    flags = ["--device", device, "--option", f"state_bits={bits}"]
+    assert cli("cache", "build", name.upper(), *flags).code == 0
     built = set(asked)
     for options in ({"lr": 0.1}, RULES[name].options):
         params = make_params(SHAPES, torch.float32, device)
-        replace(RULES[name], options=options).optimizer(params, compile=True).prepare()
+        rule = replace(RULES[name], options=options)
+        rule.optimizer(params, compile=True, state_bits=bits).prepare()
     assert asked == built and built
 
 
