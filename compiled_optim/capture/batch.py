@@ -1,10 +1,27 @@
 """The leaves of a batch: their form, their device, and their microbatches."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._torch import private
+
+
+def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any, str]:
+    """The leaves, the structure that holds them, and its text."""
+    if not kwargs and all(type(arg) is Tensor for arg in args):  # a walk is a sixth of a call
+        return list(args), *_flat_structure(len(args))
+    leaves, structure = private.tree_flatten((args, kwargs))
+    return leaves, structure, str(structure)
+
+
+@functools.cache
+def _flat_structure(count: int) -> tuple[Any, str]:
+    _, structure = private.tree_flatten(((0,) * count, {}))
+    return structure, str(structure)
 
 
 def split(leaves: list[Any], count: int) -> list[tuple[float, list[Any]]]:

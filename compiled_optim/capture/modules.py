@@ -1,12 +1,12 @@
 """Notices the changes to a model that make a graph stale."""
 
-from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._torch import private
+from ..runtime import Contents, Forms
 
 _is_training, _requires_grad = attrgetter("training"), attrgetter("requires_grad")
 
@@ -14,7 +14,8 @@ _is_training, _requires_grad = attrgetter("training"), attrgetter("requires_grad
 class ModuleWatch:
     """A model's modules and tensors. A walk takes milliseconds, so it waits for a change."""
 
-    _params: list[Tensor]
+    _params: Contents | None
+    _forms: Forms | None
     _weights: list[Tensor]
     _tensors: list[Tensor]
     _has_shards = False
@@ -24,19 +25,21 @@ class ModuleWatch:
         self._walk()
 
     def describe(self, params: list[Tensor]) -> list[Any]:
-        found = self._contents()
-        if len(found) != len(self._seen) or not all(map(is_, found, self._seen)):
+        if not self._contents.hold(self._registries):
             self._walk()
-        if len(params) != len(self._params) or not all(map(is_, params, self._params)):
-            self._params = params
+        if not (self._params and self._params.hold([params])):
             self._weights = list({id(p): p for p in (*params, *self._model.parameters())}.values())
             self._tensors = [*self._weights, *self._model.buffers()]
             self._has_shards = any(hasattr(t, "device_mesh") for t in self._tensors)
-        local = map(private.local_shard, self._tensors) if self._has_shards else self._tensors
+            self._params, self._forms = Contents([params]), None
+        local = [*map(private.local_shard, self._tensors)] if self._has_shards else self._tensors
+        if not (self._forms and self._forms.hold(local)):
+            self._addresses = list(map(Tensor.data_ptr, local))
+            self._forms = Forms(local, with_addresses=True)
         return [
             self._ids,
             list(map(_is_training, self._modules)),
-            list(map(Tensor.data_ptr, local)),
+            self._addresses,
             list(map(_requires_grad, self._weights)),
         ]
 
@@ -44,8 +47,4 @@ class ModuleWatch:
         self._modules = list(self._model.modules())
         self._ids = list(map(id, self._modules))
         self._registries = [d for module in self._modules for d in private.registries(module)]
-        self._seen = self._contents()
-        self._params, self._weights, self._tensors = [], [], []
-
-    def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
+        self._params, self._contents = None, Contents(self._registries)

@@ -105,13 +105,13 @@ class _TrainingStep:
         self._optimizer._check_ready()
         if any(hooks.is_accumulating for hooks in self._hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
-        leaves, structure = private.tree_flatten((args, kwargs))
+        leaves, structure, nesting = batch.flatten(args, kwargs)
         engine, job = self._optimizer._engine_and_job()
         params = job.params()
         # A weight that changes device also makes the graphs stale, so a replay looks at only one.
         device = _device_of(params[:1] if self._graphs else params)
         # Made on every device, so that a batch that a graph cannot take is always refused.
-        form = (str(structure), *map(batch.signature, leaves))
+        form = (nesting, *map(batch.signature, leaves))
         wrappers = parallel.wrappers_of(params)
         if device.type != _GRAPH_DEVICE:
             self._forget()
@@ -119,9 +119,9 @@ class _TrainingStep:
                 self._find_peers(params, wrappers)
             return self._train([batch.on(device, leaf) for leaf in leaves], structure)
 
-        if self._graphs and not engine.fits(job):
+        if not (fits := engine.fits(job)) and self._graphs:
             self._forget()
-        circumstances = [engine.fingerprint(job), wrappers, *self._circumstances(params)]
+        circumstances = [engine.fingerprint(job, fits), wrappers, *self._circumstances(params)]
         if is_stale := circumstances != self._captured_for:
             device = _device_of(params)
             self._find_peers(params, wrappers)

@@ -19,9 +19,8 @@ from compiled_optim.cli.arguments import add_device_option
 from compiled_optim.cli.bench import DTYPES
 from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
-from compiled_optim.compiler.keeper import NARROW_FROM
 from compiled_optim.optimizers.rule_optimizer import Precision
-from compiled_optim.runtime import native
+from compiled_optim.runtime import NARROW_FROM, native
 
 # Kernels depend on the number of dimensions, on those of size one, on whether rows are short or a
 # multiple of 16 long, and for narrow state on whether the tensor and its blocks are large enough.

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,20 +10,13 @@ Question = tuple[Any, ...]
 Answers = dict[Question, Any]
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     group: Mapping[str, Any]
     shape: Sequence[int]
     nonzero: Callable[[str], bool]
 
     def answer(self, question: Question) -> Any:
         match question:
-            case ("shape", "ndim"):
-                return len(self.shape)
-            case ("shape", "at least", start, stop, count):
-                return math.prod(self.shape[start:stop]) >= count
-            case ("shape", "is one", dim):
-                return len(self.shape) >= -dim and self.shape[dim] == 1
             case ("lists", name):
                 return name in self.group
             case ("has", name):
@@ -37,11 +29,19 @@ class Setting:
             case ("items", name):
                 value = self.group.get(name, 0)
                 return tuple(item is not None for item in value) if is_several(value) else None
+            case ("shape", "ndim"):
+                return len(self.shape)
+            case ("shape", "at least", start, stop, count):
+                return math.prod(self.shape[start:stop]) >= count
+            case ("shape", "is one", dim):
+                return len(self.shape) >= -dim and self.shape[dim] == 1
         return self.nonzero(question[1])
 
 
 def is_several(value: Any) -> bool:
     """Whether a group's entry is a sequence of numbers, such as a tuple or a NumPy array."""
+    if type(value) is float:  # asked of every number, at every step under a scheduler
+        return False
     return isinstance(value, Sequence) or (
         not isinstance(value, Tensor) and getattr(value, "size", 1) > 1
     )

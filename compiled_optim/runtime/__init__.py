@@ -1,11 +1,13 @@
 """Plans and launches, behind one `Engine`. The public classes use only the names below."""
 
+from ..compiler.keeper import NARROW_FROM
 from ..compiler.operands import GRAD
 from ..compiler.precision import PRECISIONS, STATE_BITS
 from ..compiler.program import AnyRule, Programs, Transform, given_to
 from ..storage.hypers import Group, is_zero
 from ..storage.sharding import is_distributed
 from ..storage.slot import check_dtype, parameter_name
+from ..storage.watch import Contents, Forms
 from . import checkpoint
 from .backward import BackwardHooks
 from .compile_mode import Compile
@@ -15,12 +17,15 @@ from .job import Job, Recipe, SparseSupport
 
 __all__ = [
     "GRAD",
+    "NARROW_FROM",
     "PRECISIONS",
     "STATE_BITS",
     "AnyRule",
     "BackwardHooks",
     "Compile",
+    "Contents",
     "Engine",
+    "Forms",
     "Group",
     "Job",
     "Programs",

@@ -107,14 +107,14 @@ class Engine:
                 with torch.no_grad():
                     self._step(job)
 
-    def prepare(self, job: Job, wait: bool = False) -> Plan:
+    def prepare(self, job: Job, wait: bool = False, known_to_fit: bool = False) -> Plan:
         """Have a plan for every trainable parameter, with current floats. No value changes.
 
         `wait` ends a build in the background.
         """
         refuse_tracing()
         with self.lock:
-            plan = self.plan if self.fits(job) else None
+            plan = self.plan if known_to_fit or self.fits(job) else None
             is_new = plan is None or any(map(is_trainable, plan.outsiders))
             if plan is None or is_new:
                 del plan
@@ -124,9 +124,9 @@ class Engine:
             self._synchronise(job)
             return plan
 
-    def fingerprint(self, job: Job) -> list[object]:
+    def fingerprint(self, job: Job, known_to_fit: bool = False) -> list[object]:
         """Prepare, and return what a graph would freeze of the engine. Compare it with `==`."""
-        plan = self.prepare(job, wait=True)
+        plan = self.prepare(job, wait=True, known_to_fit=known_to_fit)
         live = [(cell, tensor.data_ptr()) for cell, tensor in plan.hypers.tensors.items()]
         return [plan.identity, self.compiled, live]
 

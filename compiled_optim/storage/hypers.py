@@ -4,6 +4,7 @@ Floats that a scheduler may change are pushed outside any graph. Tensors, and th
 call of `step`, are written by the step itself, so that a graph repeats that.
 """
 
+import ctypes
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -47,6 +48,12 @@ class Hypers:
         sizes = dict.fromkeys(hypers, groups) | dict.fromkeys(givens, 1)
         lengths = [memory.round_up(size, 2) for size in sizes.values()]
         self._tables = [torch.zeros(sum(lengths), dtype=torch.float64, device=d) for d in devices]
+        # A scheduler changes a number at every step, and on a CPU two torch calls to write it
+        # would be a twentieth of a small model's step.
+        self._cells: list[Any] = [
+            (ctypes.c_double * len(table)).from_address(table.data_ptr()) if table.is_cpu else None
+            for table in self._tables
+        ]
         self.rows = {
             table.device: {
                 ref: row[:size]
@@ -106,8 +113,11 @@ class Hypers:
             return
         numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
         self._pushed = None
-        for table in self._tables:
-            memory.overwrite(table, numbers)
+        for table, cells in zip(self._tables, self._cells, strict=True):
+            if cells is None:
+                memory.overwrite(table, numbers)
+            else:
+                cells[:] = numbers
         self._pushed = values
 
 

@@ -64,7 +64,7 @@ class Contents:
 def contents_of(containers: list[Any]) -> list[Any]:
     found: list[Any] = []
     for container in containers:
-        is_mapping = isinstance(container, dict | Mapping)
+        is_mapping = hasattr(container, "items")
         found += chain.from_iterable(container.items()) if is_mapping else container
         found.append(_END)
     return found

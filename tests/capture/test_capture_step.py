@@ -215,6 +215,22 @@ def test_batches_may_be_nested_and_on_the_cpu(device):
     assert_same(ours, plain)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_a_scripted_model_trains(device):
+    torch.manual_seed(0)
+    plain = nn.Linear(6, 3).to(device)
+    scripted = torch.jit.script(copy.deepcopy(plain))
+    optimizer, reference = (co.SGD(m.parameters(), 0.1, compile=False) for m in (scripted, plain))
+    step = co.capture_step(lambda x, y: functional.mse_loss(scripted(x), y), scripted, optimizer)
+    for number in range(3):
+        x, y = batch(number, device)
+        step(x, y)
+        reference.zero_grad()
+        functional.mse_loss(plain(x), y).backward()
+        reference.step()
+    torch.testing.assert_close(scripted.state_dict(), plain.state_dict())
+
+
 def test_bad_arguments_are_named():
     trainer = Trainer(BY_NAME["adamw"], torch.device("cpu"), helper=False)
     model, opt, (x, y) = trainer.model, trainer.opt, batch(0, "cpu")

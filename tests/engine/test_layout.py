@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "storage": ("compiler", "_torch"),
     "runtime": ("compiler", "backends", "storage", "_torch"),
     "optimizers": ("_torch", "rules", "runtime"),
-    "capture": ("_torch", "optimizers"),
+    "capture": ("_torch", "runtime", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }
 ENGINE = ("compiler", "backends", "storage", "runtime")

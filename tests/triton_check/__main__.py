@@ -39,7 +39,7 @@ def print_counts(names):
         for name in names:
             config, dtype, extras = CASES[name]
             launches = count(CASES[name], shapes)
-            with simulation.stubbed():
+            with simulation.stubbed(), mock.patch.object(torch, "segment_reduce", _segments):
                 ours = python_time(config.build(untouched_params(shapes, dtype), True, **extras))
             parts = Counter(["Triton"] * len(launches.triton) + launches.others)
             listed = ", ".join(f"{number} {part}" for part, number in parts.items())
@@ -54,6 +54,11 @@ def python_time(opt):
         opt.step()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
+
+
+def _segments(parts, kind, offsets, unsafe):
+    """The result's memory alone: on CUDA the host does none of the sums."""
+    return parts.new_empty(len(offsets) - 1, *parts.shape[1:])
 
 
 def _nothing(*arguments, **keywords):
