@@ -27,8 +27,12 @@ def element_widths(source, entry):
 def pointer_widths(launch):
     """Each instruction follows a note of the source line that it comes from."""
     lines, line, widths = launch["source"].splitlines(), "", defaultdict(set)
+    is_inline = False
     for instruction in launch.get("ptx", "").splitlines():
-        if place := re.search(r"\.loc\s+(\d+) (\d+)", instruction):
+        if edge := re.search(r"// (begin|end) inline asm", instruction):
+            is_inline = edge[1] == "begin"
+        # In inline assembly, Triton 3.8's notes count the assembly's own lines.
+        elif not is_inline and (place := re.search(r"\.loc\s+(\d+) (\d+)", instruction)):
             line = lines[int(place[2]) - 1] if place[1] == "1" else ""
         elif access := re.search(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.b(\d+)\s", instruction):
             pointer = re.search(r"tl\.(?:load|store)\((\w+)", line)[1]
