@@ -70,7 +70,8 @@ class Muon(BuiltIn, torch.optim.Muon):
             check_options(group, _ADAMW, read)
         elif any(isinstance(n, Tensor) for n in (group["eps"], *group["ns_coefficients"])):
             raise TypeError("eps and ns_coefficients must be floats in a Muon group, not tensors")
-        check_choice("adjust_lr_fn", group["adjust_lr_fn"], (None, "original", "match_rms_adamw"))
+        scalings = (None, "original", "match_rms_adamw", "spectral_unclamped")
+        check_choice("adjust_lr_fn", group["adjust_lr_fn"], scalings)
         dtypes = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
         check_choice("ns_dtype", group.get("ns_dtype"), dtypes)
         if not isinstance(steps := plain(group["ns_steps"]), Integral) or not 0 <= int(steps) < 100:

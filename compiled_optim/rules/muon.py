@@ -1,6 +1,7 @@
 """Muon (Jordan et al., kellerjordan.github.io/posts/muon), as torch.optim has it.
 
-"match_rms_adamw" is the scaling of Liu et al., arXiv:2502.16982.
+"match_rms_adamw" is the scaling of Liu et al., arXiv:2502.16982, and "spectral_unclamped" that of
+Bernstein's "Deriving Muon".
 """
 
 from functools import partial
@@ -31,6 +32,8 @@ def muon(x: Step) -> Tensor:
     columns = x.size("row" if is_stack else "slice")
     if x.option("adjust_lr_fn") == "match_rms_adamw":
         scale = 0.2 * torch.maximum(rows, columns).sqrt()
+    elif x.option("adjust_lr_fn") == "spectral_unclamped":
+        scale = (rows / columns).sqrt()
     else:
         scale = (rows / columns).clamp(min=1).sqrt()
     return x.weight * (1 - lr * x.hyper("weight_decay")) - lr * scale * u

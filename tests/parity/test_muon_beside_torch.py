@@ -65,3 +65,14 @@ def test_its_adamw_groups_are_torchs_adamw(device):
     )
     train(torch.optim.AdamW(others, **options), others, range(4))
     torch.testing.assert_close(params, others, rtol=0, atol=1e-12)
+
+
+def test_the_unclamped_scale_shrinks_only_the_steps_of_wide_matrices():
+    # torch has this option from 2.14.
+    changes = []
+    for name in ("original", "spectral_unclamped"):
+        params = make_params(SHAPES)
+        train(co.Muon(params, weight_decay=0, adjust_lr_fn=name, compile=False), params, range(2))
+        changes.append([p - first for p, first in zip(params, make_params(SHAPES), strict=True)])
+    for (rows, columns), clamped, unclamped in zip(SHAPES, *changes, strict=True):
+        assert_near(unclamped, clamped * min(1, rows / columns) ** 0.5, 1e-3, "the change")
