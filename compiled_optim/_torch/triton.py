@@ -12,6 +12,7 @@ import torch
 import triton
 from torch._dynamo import device_interface
 from torch._inductor.codegen.simd import SIMDScheduling
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
@@ -47,6 +48,8 @@ def pretend_device(capability: int) -> None:
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
     triton_helpers.set_driver_to_gpu = lambda: None  # type: ignore[assignment]
+    # We build each kernel from its own text, which torch 2.16 would merge into the wrapper's.
+    PythonWrapperCodegen.defines_triton_kernels_as_code = lambda _: False  # type: ignore
 
 
 def tile_by_rows(enabled: bool) -> None:
