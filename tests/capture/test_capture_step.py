@@ -215,6 +215,7 @@ def test_batches_may_be_nested_and_on_the_cpu(device):
     assert_same(ours, plain)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_a_scripted_model_trains(device):
     torch.manual_seed(0)

@@ -19,6 +19,14 @@ NAMES = [
     if isinstance(cls, type) and name not in ("Optimizer", "LBFGS")
 ]
 MATRICES = [(5, 3), (4, 9), (20, 17)]
+# torch 2.16 refuses these. Its earlier releases train with them, so we do too.
+STILL_TAKEN = [
+    ("ASGD", "lambd", -0.5),
+    ("ASGD", "alpha", -0.5),
+    ("RMSprop", "alpha", 1.5),
+    ("SGD", "dampening", 1.5),
+    *(("Rprop", "step_sizes", pair) for pair in [(-2, -1), (-1, 50), (2, 1)]),
+]
 
 
 @pytest.fixture(scope="module")
@@ -73,5 +81,17 @@ def test_it_refuses_the_numbers_that_torch_refuses(name, configurations):
     cases = [o for o in configurations[name]["bad"] if o and "tensor" not in repr(o)]
     assert cases
     for options in cases:
+        if any((name, *option) in STILL_TAKEN for option in options.items()):
+            continue
         with pytest.raises(ValueError, match="|".join(options)):
             getattr(co, name)(start(name), compile=False, **options)
+
+
+@pytest.mark.parametrize(("name", "key", "value"), STILL_TAKEN, ids=str)
+def test_numbers_that_only_newer_torch_refuses_give_its_result(name, key, value):
+    def unchecked(params):
+        return getattr(torch.optim, name)([{"params": params, key: value}])
+
+    _, expected = trained(name, unchecked, {})
+    _, params = trained(name, getattr(co, name), {key: value, "compile": False})
+    torch.testing.assert_close(params, expected, equal_nan=True)
