@@ -42,7 +42,7 @@ def test_precision_comparison_on_a_users_file(cli, eager, tmp_path, device):
     options = "--encoding", "cp1252", "--steps", 3, "--device", device
     code, out, _ = cli("train", path, "--precision", *options)
     assert code == 0
-    assert f"{path} ({len(TEXT.encode())} bytes)" in out
+    assert f"{path} ({len(TEXT.encode())} bytes)" in " ".join(out.split())  # it may wrap
     rows = results(out)
     assert list(rows) == ["float32", "bfloat16, native", "bfloat16, stochastic", "bfloat16, master"]
     assert all(final < first for _, first, final in rows.values())
