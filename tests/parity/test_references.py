@@ -58,7 +58,7 @@ CASES = {
     "nadam-decoupled": Case("NAdam", _DECOUPLED, dict(momentum_decay=0)),
     "adamax-maximize": Case("Adamax", _DECAY | dict(maximize=True), dict(betas=(0.0, 0.0))),
     "adadelta-limits": Case("Adadelta", dict(rho=1, maximize=True), dict(rho=0)),
-    "asgd-maximize": Case("ASGD", _DECAY | dict(t0=-2, alpha=0, maximize=True)),
+    "asgd-maximize": Case("ASGD", _DECAY | dict(t0=-2, maximize=True), dict(alpha=-0.5)),
     "rprop-maximize": Case("Rprop", dict(maximize=True, step_sizes=(0, 0.011))),
     "lion-decoupled": Case("Lion", _DECAY | dict(decoupled_weight_decay=True), dict(lr=0.003)),
     "lion-limits": Case("Lion", dict(betas=(0.0, 1.0), weight_decay=-0.1)),
