@@ -5,8 +5,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from compiled_optim.backends.orders import orders
+from compiled_optim.devices import KINDS
 from compiled_optim.runtime import native
-from compiled_optim.storage import memory, tracker
+from compiled_optim.storage import tracker
 from tests.quick import is_quick
 
 pytest.register_assert_rewrite("tests.support")
@@ -51,7 +52,7 @@ def tracked(request):
 
 @pytest.fixture
 def large_from_1024(monkeypatch):
-    monkeypatch.setitem(memory.LARGE, "cpu", 1024)
+    monkeypatch.setattr(KINDS["cpu"], "large", 1024)
 
 
 @pytest.hookimpl(tryfirst=True)

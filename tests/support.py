@@ -128,7 +128,7 @@ def assert_identical(actual, expected):
 
 def assert_ran_compiled(opt):
     """This very optimizer has launched Inductor's kernels, and still would."""
-    assert opt.compiled and opt._engine_and_job()[0].launches > 0
+    assert opt.compiled and opt._engine_and_inputs()[0].launches > 0
 
 
 class Pair:
@@ -158,7 +158,7 @@ class Pair:
         self.config.step(self.oracle, self.oracle_params, grads, loss, **arguments)
         self.check()
         # Around another package's optimizer, a wrapper has kernels only for what it rewrites.
-        ours = self.ours._engine_and_job()[1].params()
+        ours = self.ours._engine_and_inputs()[1].params()
         stepped = {id(p) for p, grad in zip(self.params, grads, strict=True) if grad is not None}
         if self.compile and not stepped.isdisjoint(map(id, ours)):
             assert_ran_compiled(self.ours)

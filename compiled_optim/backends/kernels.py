@@ -15,7 +15,7 @@ from .source import Source
 from .store import Store
 
 
-class Need(NamedTuple):
+class KernelSpec(NamedTuple):
     source: Source
     device: torch.device
 
@@ -26,7 +26,7 @@ class Need(NamedTuple):
         return target.key_of(target.target_of(self.device), *described)
 
 
-_loaded: dict[Need, Kernel] = {}
+_loaded: dict[KernelSpec, Kernel] = {}
 _by_key: dict[tuple[str, torch.device], Kernel] = {}
 _lock = threading.RLock()
 
@@ -36,7 +36,7 @@ def kernel_count() -> int:
     return len(_by_key)
 
 
-def order(needs: Collection[Need], label: str) -> list[str]:
+def order(needs: Collection[KernelSpec], label: str) -> list[str]:
     """Start building whatever is missing, and return the keys to wait for."""
     keys = {need.key(): need for need in needs if need not in _loaded}
     missing = {key: need for key, need in keys.items() if (key, need.device) not in _by_key}
@@ -45,7 +45,7 @@ def order(needs: Collection[Need], label: str) -> list[str]:
     return list(missing)
 
 
-def load(needs: Collection[Need], label: str) -> list[Kernel]:
+def load(needs: Collection[KernelSpec], label: str) -> list[Kernel]:
     """Wait for the kernels. Raises CompileError, whatever the cause of a failure."""
     try:
         while not orders.wait(order(needs, label)):
@@ -58,7 +58,7 @@ def load(needs: Collection[Need], label: str) -> list[Kernel]:
         raise CompileError(f"{type(error).__name__}: {error}") from error
 
 
-def _load(need: Need) -> Kernel:
+def _load(need: KernelSpec) -> Kernel:
     key, (source, device) = need.key(), need
     if (key, device) not in _by_key:
         entry, is_checked = orders.take(key)

@@ -56,7 +56,7 @@ def capture_step(
 @dataclass
 class _Graph:
     graph: torch.cuda.CUDAGraph
-    inputs: list[Any]
+    statics: list[Any]
     loss: Tensor
     grads: list[Tensor | None]
     memory: list[object]
@@ -106,8 +106,8 @@ class _TrainingStep:
         if any(hooks.is_accumulating for hooks in self._hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
         leaves, structure, nesting = batch.flatten(args, kwargs)
-        engine, job = self._optimizer._engine_and_job()
-        params = job.params()
+        engine, inputs = self._optimizer._engine_and_inputs()
+        params = inputs.params()
         # A weight that changes device also makes the graphs stale, so a replay looks at only one.
         device = _device_of(params[:1] if self._graphs else params)
         # Made on every device, so that a batch that a graph cannot take is always refused.
@@ -119,9 +119,9 @@ class _TrainingStep:
                 self._find_peers(params, wrappers)
             return self._train([batch.on(device, leaf) for leaf in leaves], structure)
 
-        if not (fits := engine.fits(job)) and self._graphs:
+        if not (fits := engine.fits(inputs)) and self._graphs:
             self._forget()
-        circumstances = [engine.fingerprint(job, fits), wrappers, *self._circumstances(params)]
+        circumstances = [engine.fingerprint(inputs, fits), wrappers, *self._circumstances(params)]
         if is_stale := circumstances != self._captured_for:
             device = _device_of(params)
             self._find_peers(params, wrappers)
@@ -137,14 +137,14 @@ class _TrainingStep:
                 captured = self._capture(leaves, structure, device)
                 self._captured_for = circumstances
             self._graphs[key] = captured
-            for static, leaf in zip(captured.inputs, leaves, strict=True):
+            for static, leaf in zip(captured.statics, leaves, strict=True):
                 if isinstance(leaf, Tensor):
                     static.detach().copy_(leaf.detach(), non_blocking=True)
             captured.graph.replay()
         if not all(map(is_, map(_get_grad, params), captured.grads)):
             for param, grad in zip(params, captured.grads, strict=True):
                 param.grad = grad
-        torch.autograd.graph.increment_version(params)
+        engine.after_replay(inputs)
         private.note_step_for_schedulers(self._optimizer)
         return captured.loss.clone()
 
@@ -171,25 +171,25 @@ class _TrainingStep:
     def _capture(self, leaves: list[Any], structure: Any, device: torch.device) -> _Graph:
         if len(self._graphs) == _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
-        inputs = [batch.on(device, leaf, copy=True) for leaf in leaves]
-        engine, job = self._optimizer._engine_and_job()
+        statics = [batch.on(device, leaf, copy=True) for leaf in leaves]
+        engine, inputs = self._optimizer._engine_and_inputs()
         passes = max(self._warmup, self._peers.prepare(device, is_first=not self._graphs))
         with self._leaving_no_trace(device):
             stream = streams.find_stream(
-                lambda: self._backward(inputs, structure),
-                {*job.params(), *self._model.parameters()},
+                lambda: self._backward(statics, structure),
+                {*inputs.params(), *self._model.parameters()},
                 torch.cuda.Stream(device),
             )
             with streams.beside(stream):
                 for _ in range(passes - 1):
-                    self._backward(inputs, structure)
+                    self._backward(statics, structure)
 
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a DataLoader's that pins memory, may go on using CUDA.
         capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
         with engine.lending_to_graph() as memory, capturing:
-            loss = self._train(inputs, structure)
-        return _Graph(graph, inputs, loss, [param.grad for param in job.params()], memory)
+            loss = self._train(statics, structure)
+        return _Graph(graph, statics, loss, [param.grad for param in inputs.params()], memory)
 
     @contextmanager
     def _leaving_no_trace(self, device: torch.device) -> Iterator[None]:

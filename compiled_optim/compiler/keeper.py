@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import codes
 from .mistakes import Line, at, current_line
-from .operands import ORDINAL, POSITION, Ref, Role, hyper_ref
+from .operands import PARAM_INDEX, POSITION, Ref, Role, hyper_ref
 from .precision import compute_dtype, noises, round_at_random
 from .scopes import lies_within
 from .states import WIDE, StateSpec
@@ -95,7 +95,7 @@ class Keeper:
 
     def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
         flag, key = f"{name}_written", codes.keys(name)[0] if name in self.coded else name
-        spec = StateSpec("tensor", "tensor", torch.float64, implied_by=key, optional=True)
+        spec = StateSpec("tensor", "tensor", self._x.widest, implied_by=key, optional=True)
         written = self.add(flag, spec)
         now = torch.ones_like(written)
         self._stored[flag] = now if writes is None else torch.where(writes, now, written)
@@ -137,14 +137,14 @@ class Keeper:
     @cached_property
     def _noises(self) -> Iterator[Tensor]:
         x = self._x
-        spec = StateSpec("tensor", "tensor", torch.float64, optional=True)
+        spec = StateSpec("tensor", "tensor", self._x.widest, optional=True)
         count = self._stored["rounding_step"] = self.add("rounding_step", spec) + 1
         seed = x.hyper("seed") if x.has("seed") else torch.zeros_like(count)
-        return noises(seed, x.leaf(ORDINAL), count, x.leaf(POSITION, torch.int32))
+        return noises(seed, x.leaf(PARAM_INDEX), count, x.leaf(POSITION, torch.int32))
 
     def _usual_dtype(self, per: str, is_count: bool) -> torch.dtype:
         if per == "tensor" or per in WIDE:
-            return torch.float32 if is_count and per == "tensor" else torch.float64
+            return torch.float32 if is_count and per == "tensor" else self._x.widest
         is_native = per == "element" and self.precision != "master"
         return self._x.dtype if is_native else compute_dtype(self._x.dtype)
 

@@ -41,6 +41,7 @@ class Stage:
 @dataclass
 class _Context:
     compute: torch.dtype
+    widest: torch.dtype
     dtypes: Mapping[Ref, torch.dtype]
     numbers: dict[fx.Node, int] = field(default_factory=dict)
     # The first level at which a finer stage needs each coarser value.
@@ -48,7 +49,7 @@ class _Context:
 
     def stored(self, ref: Ref) -> Operand:
         fixed = {ACTIVE: torch.bool, POSITION: torch.int32}
-        return Operand(ref, self.dtypes.get(ref) or fixed.get(ref, torch.float64))
+        return Operand(ref, self.dtypes.get(ref) or fixed.get(ref, self.widest))
 
     def exported(self, node: fx.Node) -> Operand:
         dtype = node.meta["dtype"]
@@ -60,8 +61,8 @@ class _Context:
         if node.target is map_matrices:
             return Operand(Ref(Role.MATRIX, first, "element"), second)
         if node.target is shared_sum:
-            return Operand(Ref(Role.SHARED, second, first), torch.float64)
-        dtype = torch.float64 if scope(node) == "tensor" else self.compute
+            return Operand(Ref(Role.SHARED, second, first), self.widest)
+        dtype = self.widest if scope(node) == "tensor" else self.compute
         return Operand(Ref(Role.SUM, self._number(node), first), dtype)
 
     def _number(self, node: fx.Node) -> int:
@@ -72,11 +73,12 @@ def lower(
     graph: fx.Graph,
     writes: Mapping[Ref, fx.Node],
     compute: torch.dtype,
+    widest: torch.dtype,
     dtypes: Mapping[Ref, torch.dtype],
 ) -> tuple[Stage, ...]:
     """`writes` gives the new value of each buffer, and `dtypes` the type of those that persist."""
     taken, ready, last = schedule(graph, list(writes.values()))
-    context = _Context(compute, dtypes)
+    context = _Context(compute, widest, dtypes)
     builders: dict[tuple[int, int, tuple[str, ...]], _Builder] = {}
 
     def builder(level: int, kind: str, *purpose: str) -> _Builder:
@@ -160,7 +162,7 @@ class _Builder:
     def _read(self, operand: Operand) -> fx.Node:
         # FX lists placeholders as parameters in the order they were made, wherever they stand.
         node = self._inputs[operand] = self._graph.placeholder(f"operand{len(self._inputs)}")
-        wanted = torch.float64 if self._kind == "tensor" else self._context.compute
+        wanted = self._context.widest if self._kind == "tensor" else self._context.compute
         if operand.dtype.is_floating_point and operand.dtype != wanted:
             return self._graph.call_method("to", (node, wanted))
         return node

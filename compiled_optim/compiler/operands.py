@@ -18,7 +18,7 @@ class Role(StrEnum):
     # Facts about a tensor: whether it has a gradient, its group, its place and a unit's size.
     ACTIVE = auto()
     GROUP = auto()
-    ORDINAL = auto()
+    PARAM_INDEX = auto()
     SIZE = auto()
     # An element's place in its tensor's memory.
     POSITION = auto()
@@ -53,7 +53,7 @@ class Operand(NamedTuple):
 
 WEIGHT, GRAD = Ref(Role.WEIGHT, unit="element"), Ref(Role.GRAD, unit="element")
 POSITION = Ref(Role.POSITION, unit="element")
-ACTIVE, GROUP, ORDINAL = Ref(Role.ACTIVE), Ref(Role.GROUP), Ref(Role.ORDINAL)
+ACTIVE, GROUP, PARAM_INDEX = Ref(Role.ACTIVE), Ref(Role.GROUP), Ref(Role.PARAM_INDEX)
 
 # The dimensions of `[tiles, rows, middle, last]` that a sum over each unit removes.
 SUMMED_DIMS = dict(tensor=(1, 2, 3), slice=(2, 3), row=(3,), column=(1,), matrix_column=(2,))

@@ -48,14 +48,14 @@ def round_at_random(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     return torch.where(value.abs() < torch.inf, rounded, value)
 
 
-def noises(seed: Tensor, ordinal: Tensor, count: Tensor, position: Tensor) -> Iterator[Tensor]:
+def noises(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -> Iterator[Tensor]:
     """Independent 16-bit noise for one buffer after another; each hash serves two.
 
     It hashes the seed, the tensor's place in the optimizer, its update count and the element's
     position. It therefore advances under graph replay, agrees across ranks and resumes.
     """
     key = seed.long()
-    for part in (ordinal, count):
+    for part in (param_index, count):
         key = (key * 1_000_000_007 + part.long()) & 0x7FFFFFFF
     for stream in itertools.count():
         bits = _mix(position + _mix(((key + stream * 0x3779B1F5) & 0x7FFFFFFF).int()))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ..devices import Arithmetic
 from .form import Form
 from .lowering import Stage, lower
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
@@ -41,7 +42,7 @@ class Variant(NamedTuple):
     transforms: tuple[Transform | None, ...]
     dtype: torch.dtype
     grad_dtype: torch.dtype
-    device_type: str
+    arithmetic: Arithmetic
     # What the rule's result replaces: the weight, or the gradient.
     target: Ref
 
@@ -88,7 +89,7 @@ class Programs:
         for answers, program in known:
             if all(setting.answer(question) == answer for question, answer in answers.items()):
                 return answers, program
-        x = Recorder(setting, variant.dtype, variant.device_type)
+        x = Recorder(setting, variant.dtype, variant.arithmetic)
         program = _finish(x, self._run(x, variant), variant)
         # Equal programs become one object, so that tensors of different ranks can share launches.
         program = next((other for _, other in known if other == program), program)
@@ -140,10 +141,10 @@ def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
             # A pass never meets a tensor without a gradient, but a tensor stage covers them all.
             active = x.leaf(ACTIVE, torch.bool)
             mask = active if go is None else active & go
-        dtypes[ref] = torch.float64 if spec.per in WIDE else spec.dtype
+        dtypes[ref] = x.widest if spec.per in WIDE else spec.dtype
         writes[ref] = unless_skipped(value, keeper.old(key), mask)
 
-    stages = lower(x.graph, writes, compute_dtype(x.dtype), dtypes)
+    stages = lower(x.graph, writes, compute_dtype(x.dtype), x.widest, dtypes)
     dtypes.update(operand for stage in stages for operand in (*stage.inputs, *stage.outputs))
     return Program(
         stages,

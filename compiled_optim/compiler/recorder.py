@@ -6,6 +6,7 @@ from typing import Any, cast, get_args
 import torch
 from torch import Tensor, fx
 
+from ..devices import Arithmetic
 from ..rules.step import FullStep, Per, Unit
 from . import markers
 from .keeper import Keeper
@@ -18,9 +19,10 @@ from .tracing import Tracer, unit_of
 
 
 class Recorder(FullStep):
-    def __init__(self, setting: Setting, dtype: torch.dtype, device_type: str) -> None:
+    def __init__(self, setting: Setting, dtype: torch.dtype, arithmetic: Arithmetic) -> None:
         self.dtype, self.is_complex = dtype.to_real(), dtype.is_complex
-        self.device_type, self.prefix = device_type, ""
+        self.device_type, self.widest, self.has_bf16 = arithmetic
+        self.prefix = ""
         self.graph = fx.Graph()
         self.answers: Answers = {}
         self.carried: dict[str, Tensor] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import private
-from ..runtime import BackwardHooks, Engine, Job, explain
+from ..runtime import BackwardHooks, Engine, StepInputs, explain
 from .observed import averaged, norms_of
 
 Closure = Callable[[], Any]
@@ -21,7 +21,7 @@ class BaseOptimizer(Optimizer):
     _takes_loss = False
     profile_hook_step = staticmethod(private.hooked_step)  # type: ignore[assignment]
 
-    def _engine_and_job(self) -> tuple[Engine, Job]:
+    def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
         raise NotImplementedError
 
     def _load(self, state_dict: dict[str, Any]) -> None:
@@ -41,18 +41,18 @@ class BaseOptimizer(Optimizer):
     @property
     def compiled(self) -> bool:
         """Whether steps run compiled: not after compiling has failed, nor in the background."""
-        return self._engine_and_job()[0].compiled
+        return self._engine_and_inputs()[0].compiled
 
     @property
     def grad_norm(self) -> Tensor | None:
         """With `max_grad_norm`, the last step's gradient norm before clipping, on the device."""
-        norm = self._engine_and_job()[0].carried.get("grad_norm")
+        norm = self._engine_and_inputs()[0].carried.get("grad_norm")
         return None if norm is None else norm.float()
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps a non-finite gradient has cancelled, on the device."""
-        count = self._engine_and_job()[0].carried.get("skipped_steps")
+        count = self._engine_and_inputs()[0].carried.get("skipped_steps")
         return torch.tensor(0) if count is None else count.long()
 
     @property
@@ -67,7 +67,7 @@ class BaseOptimizer(Optimizer):
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
         """With `ema_decay`, put the average into the model, and restore the weights afterwards."""
-        engine, _ = self._engine_and_job()
+        engine, _ = self._engine_and_inputs()
         if engine.are_weights_lent:
             yield
             return
@@ -84,8 +84,8 @@ class BaseOptimizer(Optimizer):
         Small weights move into a flat buffer, so call this before anything records their
         addresses, as `torch.cuda.make_graphed_callables` does.
         """
-        engine, job = self._engine_and_job()
-        engine.prepare(job, wait=True)
+        engine, inputs = self._engine_and_inputs()
+        engine.prepare(inputs, wait=True)
 
     def release_buffers(self) -> None:
         """Let go of weights and state, so that offloading or deleting them frees their memory.
@@ -93,25 +93,25 @@ class BaseOptimizer(Optimizer):
         No value changes, and the next step builds the buffers again. Those that a CUDA graph has
         captured stay.
         """
-        self._engine_and_job()[0].release()
+        self._engine_and_inputs()[0].release()
 
     def sync_hyperparameters(self) -> None:
         """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
-        engine, job = self._engine_and_job()
-        engine.push_between_steps(job)
+        engine, inputs = self._engine_and_inputs()
+        engine.push_between_steps(inputs)
 
     def explain(self) -> str:
         """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""
-        return explain(*self._engine_and_job())
+        return explain(*self._engine_and_inputs())
 
     def _check_ready(self) -> None:
         """Raise unless a step may be taken now. A graph's replay asks too."""
-        self._engine_and_job()[0].check_ready()
+        self._engine_and_inputs()[0].check_ready()
 
     def _anticipate(self) -> None:
         """Start building kernels, so that this overlaps whatever comes before the first step."""
-        engine, job = self._engine_and_job()
-        engine.anticipate(job)
+        engine, inputs = self._engine_and_inputs()
+        engine.anticipate(inputs)
 
     def _steps_in_backward(self) -> bool:
         return self._backward_hooks is not None and self._backward_hooks.attached

@@ -6,8 +6,8 @@ from typing import Unpack, cast
 import torch
 from torch.optim import Optimizer
 
+from .. import checkpoints
 from .._torch import private
-from ..runtime import checkpoint
 from .adadelta import Adadelta
 from .adafactor import Adafactor
 from .adagrad import Adagrad
@@ -51,8 +51,8 @@ def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
     groups = [group | plain_options(group, model.defaults) for group in groups]
     for index, group in enumerate(groups):
         model._check_contents(index, group)
-    job = model._job({})._replace(groups=groups)
-    checkpoint.read_entries(model._engine, job, Optimizer.state_dict(optimizer), added)
+    inputs = model._inputs({})._replace(groups=groups)
+    checkpoints.read_entries(model._engine, inputs, Optimizer.state_dict(optimizer), added)
 
     private.change_class(optimizer, cls)
     ours = cast(RuleOptimizer, optimizer)

@@ -36,8 +36,8 @@ def step_in_backward(optimizer: Optimizer) -> Hooks:
     is_new = not optimizer._steps_in_backward()
     hooks = _attach(optimizer)
     if is_new and all(group.get("lr", 0) is not None for group in optimizer.param_groups):
-        engine, job = optimizer._engine_and_job()
-        engine.prepare(job)
+        engine, inputs = optimizer._engine_and_inputs()
+        engine.prepare(inputs)
     return hooks
 
 
@@ -45,7 +45,7 @@ def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
     if optimizer._backward_hooks is None or not optimizer._backward_hooks.attached:
         cls = type(optimizer)
         optimizer._backward_hooks = BackwardHooks(
-            optimizer, cls._engine_and_job, methodcaller("_check_ready")
+            optimizer, cls._engine_and_inputs, methodcaller("_check_ready")
         )
     return optimizer._backward_hooks
 
@@ -56,7 +56,7 @@ class InBackwardOptimizer(BuiltIn):
     ) -> None:
         params = model.parameters() if isinstance(model, nn.Module) else model
         super().__init__(params, rule, defaults, **extras)
-        if reason := self._engine.needs_all_gradients(self._job({})):
+        if reason := self._engine.needs_all_gradients(self._inputs({})):
             raise ValueError(f"{type(self).__name__} steps in backward, which rules out {reason}")
 
     def init(self) -> None:
@@ -102,7 +102,7 @@ class InBackwardOptimizer(BuiltIn):
             if hooks.is_accumulating or hooks.passes != passes:
                 return loss
             hooks.refuse_wrappers()
-        params = self._job({}).params()
+        params = self._inputs({}).params()
         if backward_runs or any(p.grad is not None for p in params):
             self._update()
             for param in params:

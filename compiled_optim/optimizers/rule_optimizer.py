@@ -8,21 +8,21 @@ from typing import Any, ClassVar, Literal, Protocol, TypedDict
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from .. import checkpoints
 from .._torch import private
 from ..rules.guard import guard
 from ..rules.observers import observe
 from ..runtime import (
+    Algorithm,
     AnyRule,
     Compile,
     Engine,
     Group,
-    Job,
     Programs,
-    Recipe,
     SparseSupport,
+    StepInputs,
     Transform,
     check_dtype,
-    checkpoint,
     given_to,
     is_zero,
     parameter_name,
@@ -131,7 +131,7 @@ class RuleOptimizer(BaseOptimizer):
         cls = type(self)
         check = partial(cls._check_group, defaults=self.defaults)
         sparse_support = partial(_sparse_support_of, cls._sparse_support)
-        recipe = Recipe(
+        algorithm = Algorithm(
             *(
                 cls.__name__,
                 Programs(self._rule, observe),
@@ -142,7 +142,7 @@ class RuleOptimizer(BaseOptimizer):
             flatten=self._flatten,
             sparse_advice=SPARSE_ADVICE,
         )
-        self._engine = Engine(recipe, self._compile)
+        self._engine = Engine(algorithm, self._compile)
         # The wrappers whose steps are under way.
         self._joined: dict[object, Wrapping] = {}
         setattr(self, private.AMP_SCALING_FLAG, self.fused_unscale)
@@ -185,7 +185,7 @@ class RuleOptimizer(BaseOptimizer):
 
     def _update(self, **arguments: Any) -> None:
         self._check_ready()
-        self._engine.step(self._job(arguments))
+        self._engine.step(self._inputs(arguments))
 
     def _check_ready(self) -> None:
         self._engine.check_ready()
@@ -196,14 +196,14 @@ class RuleOptimizer(BaseOptimizer):
             return False
         return not is_zero(self.max_grad_norm) or "grad_norm" in self._engine.carried
 
-    def _engine_and_job(self) -> tuple[Engine, Job]:
-        return self._engine, self._job({})
+    def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
+        return self._engine, self._inputs({})
 
-    def _job(self, arguments: dict[str, Any]) -> Job:
+    def _inputs(self, arguments: dict[str, Any]) -> StepInputs:
         clips = self._clips()
         is_guarded = clips or self.skip_nonfinite or self.fused_unscale
         if not (is_guarded or self._joined):
-            return Job(self.param_groups, self.state, (), {}, arguments)
+            return StepInputs(self.param_groups, self.state, (), {}, arguments)
         wrappers = [*self._joined.values()]
         if len(wrappers) > 1:
             wrappers = sorted(set(wrappers), key=attrgetter("_depth"), reverse=True)
@@ -227,12 +227,12 @@ class RuleOptimizer(BaseOptimizer):
         for index, (_, numbers) in enumerate(parts):
             settings.update(given_to(index, numbers))
         transforms, unwrapped = tuple(transform for transform, _ in parts), not wrappers
-        return Job(
+        return StepInputs(
             self.param_groups, self.state, transforms, settings, arguments, unwrapped, guards
         )
 
     def _fill_state(self) -> None:
-        self._engine.fill_state(self._job({}))
+        self._engine.fill_state(self._inputs({}))
 
     def _stamp_groups(self) -> None:
         """torch.distributed.checkpoint keeps only those keys that the live groups have."""
@@ -248,8 +248,8 @@ class RuleOptimizer(BaseOptimizer):
             for key, usual in _UNSPOKEN.items()
         )
         for group in groups:
-            group[checkpoint.VERSION_KEY] = checkpoint.FORMAT_VERSION
-            for key in (*_UNSPOKEN, checkpoint.VERSION_KEY) if is_as_torch else ():
+            group[checkpoints.VERSION_KEY] = checkpoints.FORMAT_VERSION
+            for key in (*_UNSPOKEN, checkpoints.VERSION_KEY) if is_as_torch else ():
                 group.pop(key, None)
 
     @private.untraced
@@ -263,7 +263,7 @@ class RuleOptimizer(BaseOptimizer):
     def _load(self, state_dict: dict[str, Any]) -> None:
         optional = ("seed", "ema_decay", *self._optional_keys)
         with self._engine.lock:
-            checkpoint.load(self._engine, self._job({}), state_dict, optional)
+            checkpoints.load(self._engine, self._inputs({}), state_dict, optional)
 
     def __getstate__(self) -> dict[str, Any]:
         self._stamp_groups()
@@ -278,7 +278,7 @@ class RuleOptimizer(BaseOptimizer):
 
 def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:
     engine = optimizer._engine
-    saved["param_groups"] = [checkpoint.saved_group(engine, g) for g in saved["param_groups"]]
+    saved["param_groups"] = [checkpoints.saved_group(engine, g) for g in saved["param_groups"]]
 
 
 def _sparse_support_of(of_rule: Callable[[Group], SparseSupport], group: Group) -> SparseSupport:

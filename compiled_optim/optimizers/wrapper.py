@@ -11,13 +11,13 @@ from .._torch import private
 from ..rules.step import Step
 from ..runtime import (
     GRAD,
+    Algorithm,
     Compile,
     Engine,
     Group,
-    Job,
     Programs,
-    Recipe,
     SparseSupport,
+    StepInputs,
     Transform,
     given_to,
 )
@@ -125,8 +125,8 @@ class Wrapper(BaseOptimizer):
         self, closure: Closure | None, groups: list[Group] | None = None
     ) -> Any:
         loss = evaluate(closure)
-        engine, job = self._engine_and_job()
-        engine.step(job if groups is None else job._replace(groups=groups))
+        engine, inputs = self._engine_and_inputs()
+        engine.step(inputs if groups is None else inputs._replace(groups=groups))
         return loss
 
     @contextmanager
@@ -142,15 +142,17 @@ class Wrapper(BaseOptimizer):
             joined.pop(call, None)
             raise
 
-    def _engine_and_job(self) -> tuple[Engine, Job]:
+    def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
         if self._core is not None:
             assert isinstance(self.optim, BaseOptimizer)
             with self._joined():
-                return self.optim._engine_and_job()
+                return self.optim._engine_and_inputs()
         transform, numbers = self._transform()
         groups, settings = self._foreign_groups(), given_to(0, numbers)
         foreign = f"{type(self.optim).__name__}, an optimizer from elsewhere,"
-        return self._engine, Job(groups, self._no_state, (transform,), settings, {}, False, foreign)
+        return self._engine, StepInputs(
+            groups, self._no_state, (transform,), settings, {}, False, foreign
+        )
 
     def _check_ready(self) -> None:
         if isinstance(self.optim, BaseOptimizer):
@@ -188,13 +190,13 @@ class Wrapper(BaseOptimizer):
         self._depth: int = inner._depth + 1 if isinstance(inner, Wrapper) else 0
         self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
         if self._core is None:
-            recipe = Recipe(
+            algorithm = Algorithm(
                 *(type(self).__name__, Programs(_keep_gradient), _accept, _no_sparse, True),
                 target=GRAD,
                 flatten=False,
                 sparse_advice=SPARSE_ADVICE,
             )
-            self._engine = Engine(recipe, self._compile)
+            self._engine = Engine(algorithm, self._compile)
             self._no_state: dict[Tensor, Any] = {}
         setattr(self, private.AMP_SCALING_FLAG, self._core is not None and self._core.fused_unscale)
 

@@ -45,13 +45,12 @@ def orthogonalized(x: Step, value: Tensor, eps: float = NS_EPS) -> Tensor:
         x.option("ns_steps", NS_STEPS),
     )
     iteration = partial(newton_schulz, coefficients=coefficients, steps=steps, eps=eps)
-    return x.map_matrices(iteration, value, x.option("ns_dtype") or _fastest_dtype(x.device_type))
+    return x.map_matrices(iteration, value, x.option("ns_dtype") or _fastest_dtype(x))
 
 
-def _fastest_dtype(device_type: str) -> torch.dtype:
-    """A CPU with no arithmetic in bf16 takes several times as long to imitate it."""
-    has_bf16 = device_type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
-    return torch.bfloat16 if has_bf16 else torch.float32
+def _fastest_dtype(x: Step) -> torch.dtype:
+    """A device with no arithmetic in bf16 takes several times as long to imitate it."""
+    return torch.bfloat16 if x.has_bf16 else torch.float32
 
 
 def newton_schulz(

@@ -25,9 +25,11 @@ class Step(ABC):
 
     weight: Tensor
     grad: Tensor
-    # The parameter's own dtype, whatever the arithmetic's, and "cpu" or "cuda".
+    # The parameter's own dtype, whatever the arithmetic's, and its device's type, such as "cuda".
     dtype: torch.dtype
     device_type: str
+    # Whether that device multiplies bf16 matrices itself, instead of imitating it.
+    has_bf16: bool
 
     @property
     @abstractmethod

@@ -8,18 +8,18 @@ from ..storage.hypers import Group, is_zero
 from ..storage.sharding import is_distributed
 from ..storage.slot import check_dtype, parameter_name
 from ..storage.watch import Contents, Forms
-from . import checkpoint
 from .backward import BackwardHooks
 from .compile_mode import Compile
 from .engine import Engine
 from .explain import explain
-from .job import Job, Recipe, SparseSupport
+from .inputs import Algorithm, SparseSupport, StepInputs
 
 __all__ = [
     "GRAD",
     "NARROW_FROM",
     "PRECISIONS",
     "STATE_BITS",
+    "Algorithm",
     "AnyRule",
     "BackwardHooks",
     "Compile",
@@ -27,13 +27,11 @@ __all__ = [
     "Engine",
     "Forms",
     "Group",
-    "Job",
     "Programs",
-    "Recipe",
     "SparseSupport",
+    "StepInputs",
     "Transform",
     "check_dtype",
-    "checkpoint",
     "explain",
     "given_to",
     "is_distributed",

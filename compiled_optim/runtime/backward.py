@@ -16,7 +16,7 @@ from ..storage.sharding import is_distributed
 from ..storage.slot import can_be_trained, parameter_name
 from .data_parallel import WrapperGuard
 from .engine import Engine
-from .job import Job
+from .inputs import StepInputs
 from .plan import Plan
 
 _REFUSAL = "cannot step in backward"
@@ -25,8 +25,8 @@ _REFUSAL = "cannot step in backward"
 class _Pass:
     """One backward pass, which is one step. Autograd owns it, and drops it if the pass fails."""
 
-    def __init__(self, job: Job, plan: Plan, on_end: Callable[["_Pass"], None]) -> None:
-        self.job, self.plan, self._on_end = job, plan, on_end
+    def __init__(self, inputs: StepInputs, plan: Plan, on_end: Callable[["_Pass"], None]) -> None:
+        self.inputs, self.plan, self._on_end = inputs, plan, on_end
         self.waiting: list[Any] = [None] * len(plan.params)
         self.fired: set[int] = set()
         self.is_new_plan = False
@@ -41,14 +41,14 @@ class BackwardHooks:
     def __init__(
         self,
         optimizer: Optimizer,
-        engine_and_job: Callable[[Any], tuple[Engine, Job]],
+        engine_and_inputs: Callable[[Any], tuple[Engine, StepInputs]],
         check_ready: Callable[[Any], None],
     ) -> None:
-        self._engine_and_job, self._check_ready = engine_and_job, check_ready
-        engine, job = engine_and_job(optimizer)
-        _refuse_global_rules(engine, job)
-        _refuse_second_optimizer(job.params())
-        self._guard = WrapperGuard(job.params())
+        self._engine_and_inputs, self._check_ready = engine_and_inputs, check_ready
+        engine, inputs = engine_and_inputs(optimizer)
+        _refuse_global_rules(engine, inputs)
+        _refuse_second_optimizer(inputs.params())
+        self._guard = WrapperGuard(inputs.params())
         engine.apart, engine.plan = True, None
 
         self.is_accumulating = self._has_accumulated = False
@@ -58,7 +58,7 @@ class BackwardHooks:
         self._lock = threading.Lock()
         self._handles: dict[int, Any] = {}
         self._remove = weakref.finalize(optimizer, _remove_all, self._handles, self._guard)
-        self._attach(job.params())
+        self._attach(inputs.params())
         _all_hooks.add(self)
 
     @property
@@ -69,7 +69,7 @@ class BackwardHooks:
         """Detach the hooks. The optimizer then steps in the ordinary way."""
         if self.attached:
             self._remove()
-            engine, _ = self._engine_and_job(self._optimizer())
+            engine, _ = self._engine_and_inputs(self._optimizer())
             engine.apart, engine.plan = False, None
 
     @contextmanager
@@ -84,7 +84,7 @@ class BackwardHooks:
     def refuse_wrappers(self) -> None:
         """For a caller whose backward pass may have reached no hook, as after `fully_shard`."""
         if self.attached:
-            self._guard.check(self._engine_and_job(self._optimizer())[1].params())
+            self._guard.check(self._engine_and_inputs(self._optimizer())[1].params())
 
     def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
         new = [p for p in params if id(p) not in self._handles and can_be_trained(p)]
@@ -112,28 +112,29 @@ class BackwardHooks:
             for held, _ in self._handles.values():
                 held.grad = None
             raise
-        ordinal, grad = current.plan.ordinals.get(id(param)), param.grad
-        if ordinal is None:  # the user has taken it out of its group
+        param_index, grad = current.plan.indices.get(id(param)), param.grad
+        if param_index is None:  # the user has taken it out of its group
             return
-        if ordinal in current.fired:
+        if param_index in current.fired:
             param.grad, self._current = None, _no_pass
             raise RuntimeError(
-                f"{_REFUSAL}: the gradient of {current.plan.slots[ordinal].name} arrived twice in "
+                f"{_REFUSAL}: the gradient of {current.plan.slots[param_index].name} arrived twice "
+                "in "
                 "one backward pass, as when reentrant activation checkpointing meets a reused "
                 "weight; use checkpoint(..., use_reentrant=False)"
             )
-        current.fired.add(ordinal)
+        current.fired.add(param_index)
         param.grad = None
-        if ordinal in current.plan.independent and grad is not None and not grad.is_sparse:
-            self._update_now(current, ordinal, grad)
+        if param_index in current.plan.independent and grad is not None and not grad.is_sparse:
+            self._update_now(current, param_index, grad)
         else:
             # Small tensors wait for the end of the pass, where one launch updates them all.
-            current.waiting[ordinal] = grad
+            current.waiting[param_index] = grad
 
     @private.untraced
-    def _update_now(self, current: _Pass, ordinal: int, grad: Tensor) -> None:
+    def _update_now(self, current: _Pass, param_index: int, grad: Tensor) -> None:
         with torch.no_grad():
-            self._engine.update_one(current.job, ordinal, grad)
+            self._engine.update_one(current.inputs, param_index, grad)
 
     @private.untraced
     def _open(self) -> _Pass:
@@ -141,15 +142,15 @@ class BackwardHooks:
         with self._lock, torch.no_grad():
             if (current := self._current()) is not None:
                 return current
-            engine, job = self._engine_and_job(self._optimizer())
+            engine, inputs = self._engine_and_inputs(self._optimizer())
             old = engine.plan and weakref.ref(engine.plan)
             self._check_ready(self._optimizer())
-            self._guard.check(job.params())
-            if job.transforms or not engine.fits(job):
-                _refuse_global_rules(engine, job)
-            current = _Pass(job, engine.prepare(job), self._close)
+            self._guard.check(inputs.params())
+            if inputs.transforms or not engine.fits(inputs):
+                _refuse_global_rules(engine, inputs)
+            current = _Pass(inputs, engine.prepare(inputs), self._close)
             current.is_new_plan = not old or old() is not current.plan
-            engine.begin(job)
+            engine.begin(inputs)
             private.after_backward(current)
             self._engine, self._current = engine, weakref.ref(current)
             return current
@@ -157,7 +158,7 @@ class BackwardHooks:
     @private.untraced
     def _close(self, current: _Pass) -> None:
         self._current = _no_pass
-        engine, job, grads = self._engine, current.job, current.waiting
+        engine, inputs, grads = self._engine, current.inputs, current.waiting
         missed: list[Tensor] = []
         if current.is_new_plan or len(self._handles) != len(grads):
             # A parameter that has just been added has had no hook until now.
@@ -168,18 +169,18 @@ class BackwardHooks:
             missed, self._has_accumulated = current.plan.params, False
         for param in missed:
             if param.grad is not None:
-                if (ordinal := current.plan.ordinals.get(id(param))) is not None:
-                    grads[ordinal] = param.grad
+                if (param_index := current.plan.indices.get(id(param))) is not None:
+                    grads[param_index] = param.grad
                 param.grad = None
         with torch.no_grad():
-            engine.update(job, grads, engine.check_layouts(job, grads))
+            engine.update(inputs, grads, engine.check_layouts(inputs, grads))
         self.passes += 1
         private.note_step_for_schedulers(self._optimizer())
         del self._engine, current.plan, current.waiting
         if current.is_new_plan:
             # Autograd held the weights while that plan was made, so none of them could move.
             engine.plan = None
-            engine.prepare(job)
+            engine.prepare(inputs)
 
 
 _all_hooks: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
@@ -211,13 +212,13 @@ def _refuse_second_optimizer(params: Sequence[Tensor]) -> None:
         )
 
 
-def _refuse_global_rules(engine: Engine, job: Job) -> None:
-    for index, group in enumerate(job.groups):
+def _refuse_global_rules(engine: Engine, inputs: StepInputs) -> None:
+    for index, group in enumerate(inputs.groups):
         for place, param in enumerate(group["params"]):
             if is_distributed(param):
                 name = parameter_name(group, index, place)
                 raise ValueError(
                     f"{_REFUSAL}: {name} is a DTensor, and FSDP reduces gradients after hooks run"
                 )
-    if reason := engine.needs_all_gradients(job):
+    if reason := engine.needs_all_gradients(inputs):
         raise ValueError(f"{_REFUSAL}: {reason} needs every gradient before the first update")

@@ -1,14 +1,13 @@
 """Tensors that share a program and a device, and so share their launches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._torch import private
-from ..compiler.operands import GRAD, GROUP, ORDINAL, WEIGHT, Ref, Role
+from ..compiler.operands import GRAD, WEIGHT, Ref, Role
 from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
@@ -36,7 +35,7 @@ class Cohort:
         self._copies: list[tuple[Tensor, Tensor]] = []
         if sharding:
             # Ranks sort uneven shards differently, so they exchange sums in parameter order.
-            order = sorted(range(len(slots)), key=lambda index: slots[index].ordinal)
+            order = sorted(range(len(slots)), key=lambda index: slots[index].param_index)
             self._order = memory.upload(order, torch.int64, self.device)
 
     def start(self, label: str | None, pool: Pool) -> None:
@@ -48,11 +47,11 @@ class Cohort:
             self.passes = CompiledPasses(self.slots, self.vectors, label)
 
     def load(self, grads: Grads) -> None:
-        """Take local gradients, by ordinal. This writes no weight and no state."""
+        """Take local gradients, by index. This writes no weight and no state."""
         target, weights, readable = self.program.target, [], []
         itemsize, self._copies = self.program.dtypes[WEIGHT].itemsize, []
         for slot in self.slots:
-            weight, grad = None, grads[slot.ordinal]
+            weight, grad = None, grads[slot.param_index]
             if grad is not None:
                 weight = private.local_shard(slot.param)
                 is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
@@ -72,7 +71,9 @@ class Cohort:
         """Run the stages, pausing at each sum over tensors with its number and our part of it."""
         for number, stage in enumerate(self.program.stages):
             if stage.scope == "matrix":
-                matrices.rewrite(self.slots, stage.inputs[0].ref, self.passes.marks, self.sharding)
+                matrices.rewrite(
+                    self.slots, stage.inputs[0].ref, self.passes.statuses, self.sharding
+                )
                 continue
             totals = self.passes.run(number)
             if totals is not None and self.sharding:
@@ -97,37 +98,6 @@ class Cohort:
             slot.check_writable(tensor, ref)
             self._copies.append((tensor.detach(), staged))
         return staged
-
-
-def allocate_vectors(slots: Sequence[Slot], hypers: Mapping[Ref, Tensor], groups: int) -> Any:
-    """What a cohort's stages pass to each other, and the facts that they read of each slot."""
-    program, device = slots[0].program, slots[0].device
-    vectors: dict[Ref, Any] = dict(hypers)
-    vectors[GROUP] = memory.upload([slot.group for slot in slots], torch.int64, device)
-    for ref, dtype in program.dtypes.items():
-        if ref == ORDINAL:
-            vectors[ref] = memory.upload([slot.ordinal for slot in slots], dtype, device)
-        elif ref.role is Role.SIZE:
-            vectors[ref] = memory.upload([slot.size(ref.name) for slot in slots], dtype, device)
-        elif ref.unit == "column" and ref.role is not Role.STATE:
-            vectors[ref] = _allocate_columns(slots, ref, dtype)
-        elif ref.role in (Role.VALUE, Role.CARRIED, Role.SHARED):
-            length = {"tensor": len(slots), "group": groups, "all": 1}[ref.unit]
-            vectors[ref] = torch.zeros(length, dtype=dtype, device=device)
-    return vectors
-
-
-def _allocate_columns(slots: Sequence[Slot], ref: Ref, dtype: torch.dtype) -> dict[int, Tensor]:
-    """Give each slot its row of scratch. Return those of equal length as one, by their first."""
-    families = {}
-    for (middle, last), run in groupby(enumerate(slots), lambda item: item[1].folded[1:]):
-        indices, members = zip(*run, strict=True)
-        buffer = torch.zeros(len(members) * middle * last, dtype=dtype, device=members[0].device)
-        rows = memory.rows_in(buffer, len(members), middle * last)
-        families[indices[0]] = rows
-        for slot, home in zip(members, rows, strict=True):
-            slot.homes[ref] = home
-    return families
 
 
 def run_in_lockstep(cohorts: Sequence[Cohort]) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from ..backends import kernels
-from ..backends.kernels import Need
+from ..backends.kernels import KernelSpec
 from ..backends.orders import CompileError, orders
 from ..backends.store import warn_once
 from . import native
@@ -36,10 +36,10 @@ class Mode:
         self.setting, self.label = resolve(compile), label
         reasons: dict[Compile, str] = {False: "compile is off", "background": _BUILDING}
         self.eager_reason = reasons.get(self.setting)
-        self._needs: Collection[Need] = ()
+        self._needs: Collection[KernelSpec] = ()
         self._keys: list[str] = []
         self._ranks = Agreement(label)
-        self._agreed: set[Need] = set()
+        self._agreed: set[KernelSpec] = set()
 
     @property
     def is_building(self) -> bool:
@@ -49,7 +49,7 @@ class Mode:
     def wants_kernels(self) -> bool:
         return self.eager_reason in (None, _BUILDING)
 
-    def anticipate(self, needs: Collection[Need], programs: str) -> None:
+    def anticipate(self, needs: Collection[KernelSpec], programs: str) -> None:
         """Start building. A rank that cannot says so now, before another takes a compiled step."""
         try:
             self.order(needs)
@@ -57,7 +57,7 @@ class Mode:
             self._ranks.turn_to(programs)
             self._ranks.claim(str(error))
 
-    def order(self, needs: Collection[Need]) -> None:
+    def order(self, needs: Collection[KernelSpec]) -> None:
         """Have these built, in place of what was ordered before."""
         orders.in_background = self.setting == "background"
         before, self._keys = self._keys, kernels.order(needs, self.label)
@@ -66,7 +66,7 @@ class Mode:
         if stale := set(before) - set(self._keys):
             orders.withdraw(stale)
 
-    def begin(self, needs: Collection[Need], programs: str) -> None:
+    def begin(self, needs: Collection[KernelSpec], programs: str) -> None:
         """Get a new plan's kernels. `programs` describes it in a way that is equal on all ranks."""
         self._needs = needs
         with self._or_give_up():

@@ -37,56 +37,56 @@ class CompiledPasses(Passes):
         self._sent = b""
         if self.device.type != "cpu":
             self._table = torch.empty_like(self._host_table, device=self.device)
-        self._marks = array("B", bytes(len(slots)))
+        self._statuses = array("B", bytes(len(slots)))
         self._kept: dict[bytes, Launches] = {}
         self._partials = Partials(slots, self._tiling)
-        self.follow_homes()
+        self.follow_buffers()
 
-    def follow_homes(self) -> None:
+    def follow_buffers(self) -> None:
         self._odd_state = [False] * len(self.slots)
         for index, slot in enumerate(self.slots):
-            for ref, home in slot.homes.items():
-                self._cells[self._rows[ref] + index] = home.data_ptr() // home.itemsize
-                if ref.unit in ("element", "column") and home.data_ptr() & self._low_bits:
+            for ref, buffer in slot.buffers.items():
+                self._cells[self._rows[ref] + index] = buffer.data_ptr() // buffer.itemsize
+                if ref.unit in ("element", "column") and buffer.data_ptr() & self._low_bits:
                     self._odd_state[index] = True
 
     def tracked_cells(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For a `Tracker`, which then does the work of `point_at`."""
-        cells, marks = self._cells.buffer_info()[0], self._marks.buffer_info()[0]
+        cells, statuses = self._cells.buffer_info()[0], self._statuses.buffer_info()[0]
         for index, slot in enumerate(self.slots):
             weight, grad = (cells + 8 * (self._rows[ref] + index) for ref in (WEIGHT, GRAD))
-            fields = weight, grad, marks + index, self._low_bits, self._odd_state[index]
-            yield slot.ordinal, fields
+            fields = weight, grad, statuses + index, self._low_bits, self._odd_state[index]
+            yield slot.param_index, fields
 
     @property
-    def marks(self) -> bytes:
-        return self._marks.tobytes()
+    def statuses(self) -> bytes:
+        return self._statuses.tobytes()
 
     def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
         cells, weight_row, grad_row = self._cells, self._rows[WEIGHT], self._rows[GRAD]
         for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
             if grad is None:
-                self._marks[index] = IDLE
+                self._statuses[index] = IDLE
                 continue
             at, grad_at = weight.data_ptr(), grad.data_ptr()
             cells[weight_row + index] = at // weight.itemsize
             cells[grad_row + index] = grad_at // grad.itemsize
             is_odd = (at | grad_at) & self._low_bits or self._odd_state[index]
-            self._marks[index] = MISALIGNED if is_odd else ALIGNED
+            self._statuses[index] = MISALIGNED if is_odd else ALIGNED
 
     def open(self, is_capturing: bool) -> object:
-        marks = self.marks
+        statuses = self.statuses
         if is_capturing:
             # A graph gets a table of its own, which nothing rewrites.
             with cuda.outside_capture(self.device):
                 table = memory.upload(self._host_table.clone(), torch.int64, self.device)
-                self._current = self._bind(marks, table)
+                self._current = self._bind(statuses, table)
         else:
-            if marks not in self._kept:
+            if statuses not in self._kept:
                 if len(self._kept) == _SETS_KEPT:
                     del self._kept[next(iter(self._kept))]
-                self._kept[marks] = self._bind(marks, self._table)
-            self._current = self._kept[marks]
+                self._kept[statuses] = self._bind(statuses, self._table)
+            self._current = self._kept[statuses]
             if (
                 self._table is not self._host_table
                 and (cells := self._cells.tobytes()) != self._sent
@@ -102,9 +102,9 @@ class CompiledPasses(Passes):
             self._partials.open(number)
         for launch in self._current.by_stage[number]:
             launch()
-        return self._partials.add_up(number, self._marks, self.vectors) if takes_sums else None
+        return self._partials.add_up(number, self._statuses, self.vectors) if takes_sums else None
 
-    def _bind(self, marks: bytes, table: Tensor) -> Launches:
-        work = work_of(self.slots, self._tiling, marks)
+    def _bind(self, statuses: bytes, table: Tensor) -> Launches:
+        work = work_of(self.slots, self._tiling, statuses)
         rows = dict(zip(self._rows, table.view(len(self._rows), -1), strict=True))
-        return Launches(work, self._label, marks, rows, self.vectors, self._partials)
+        return Launches(work, self._label, statuses, rows, self.vectors, self._partials)

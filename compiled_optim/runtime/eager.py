@@ -22,12 +22,10 @@ from ..compiler.operands import (
     Role,
     shape_in_tile,
 )
+from ..devices import kind_of, widest_dtype
 from ..storage import memory
 from ..storage.slot import Slot
 from .passes import Passes
-
-# The elements that go through all of a stage's operations together.
-PIECE = {"cpu": 2**18, "cuda": 2**23}
 
 # Scratch memory by device, dtype and number, for cohorts that never run at the same time.
 Pool = dict[tuple[torch.device, torch.dtype, int], Tensor]
@@ -57,19 +55,21 @@ class EagerPasses(Passes):
         for number, stage in enumerate(self.program.stages):
             if refs := stage.sums("tensor"):
                 shape = (len(refs), len(slots))
-                self._totals[number] = torch.zeros(shape, dtype=torch.float64, device=self.device)
+                self._totals[number] = torch.zeros(
+                    shape, dtype=widest_dtype(self.device), device=self.device
+                )
                 self._own.update(zip(refs, self._totals[number], strict=True))
         self._grads: list[Any] = []
-        self.follow_homes()
+        self.follow_buffers()
 
     @property
-    def marks(self) -> bytes:
+    def statuses(self) -> bytes:
         return bytes(grad is not None for grad in self._grads)
 
-    def follow_homes(self) -> None:
+    def follow_buffers(self) -> None:
         self._addresses: list[Any] = []
-        refs = [ref for ref in self.slots[0].homes if ref.unit == "tensor"]
-        self._cells = {ref: [slot.homes[ref] for slot in self.slots] for ref in refs}
+        refs = [ref for ref in self.slots[0].buffers if ref.unit == "tensor"]
+        self._cells = {ref: [slot.buffers[ref] for slot in self.slots] for ref in refs}
 
     def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
         addresses = [weight if weight is None else weight.data_ptr() for weight in weights]
@@ -173,20 +173,20 @@ class EagerPasses(Passes):
     def _scratch(self, dtype: torch.dtype, number: int, shape: Sequence[int]) -> Tensor:
         key, count = (self.device, dtype, number), math.prod(shape)
         if key not in self._pool or len(self._pool[key]) < count:
-            most = min(PIECE[self.device.type], sum(slot.numel for slot in self.slots))
+            most = min(kind_of(self.device).piece, sum(slot.numel for slot in self.slots))
             self._pool[key] = torch.empty(max(count, most), dtype=dtype, device=self.device)
         return self._pool[key][:count].view(shape)
 
     def _cut(self, weights: Sequence[Any]) -> Iterator[_Piece]:
-        limit = PIECE[self.device.type]
+        limit = kind_of(self.device).piece
         for members in self._runs(weights, limit):
             slots = self.slots[members]
             rows, middle, last = slots[0].folded
             whole = {WEIGHT: memory.stacked(weights[members], slots[0].folded)}
-            for ref in slots[0].homes:
+            for ref in slots[0].buffers:
                 if ref.unit != "tensor":
                     shape = shape_in_tile(ref.unit, (1, rows, middle, last))[1:]
-                    whole[ref] = memory.stacked([slot.homes[ref] for slot in slots], shape)
+                    whole[ref] = memory.stacked([slot.buffers[ref] for slot in slots], shape)
             dim, length, size = (3, last, 1) if self.program.form.flat else (1, rows, middle * last)
             stride = max(limit // size, 1)
             for done in range(0, length, stride):
@@ -218,7 +218,7 @@ class EagerPasses(Passes):
 
     def _runs(self, weights: Sequence[Any], limit: int) -> Iterator[slice]:
         """Neighbours of one shape, all of whose memory is evenly spaced."""
-        refs = [ref for ref in self.slots[0].homes if ref.unit != "tensor"]
+        refs = [ref for ref in self.slots[0].buffers if ref.unit != "tensor"]
         first, spacing = 0, None
         for index, slot in enumerate(self.slots):
             if weights[index] is None or not slot.numel:
@@ -228,7 +228,7 @@ class EagerPasses(Passes):
             if index + 1 < len(self.slots) and (index + 2 - first) * slot.numel <= limit:
                 after, pair = self.slots[index + 1], weights[index : index + 2]
                 if pair[1] is not None and after.layout == slot.layout and pair[0].is_contiguous():
-                    pairs = [pair, *([slot.homes[ref], after.homes[ref]] for ref in refs)]
+                    pairs = [pair, *([slot.buffers[ref], after.buffers[ref]] for ref in refs)]
                     gaps = [memory.distances(pair)[0] for pair in pairs]
             if not gaps or not all(gaps) or (index > first and gaps != spacing):
                 yield slice(first, index + 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends import kernels, target
-from ..backends.kernels import Need
+from ..backends.kernels import KernelSpec
 from ..backends.launch import Launch
 from ..backends.source import ALIGNMENT, Access, Argument, TileKind, source_of
 from ..compiler.operands import ACTIVE, Ref, Role, shape_in_tile
@@ -24,29 +24,29 @@ _THREADED_FROM = 2**15
 _DECISION_COST = 64
 
 # A kernel, and its tiles. A tensor stage has none.
-Work = tuple[Need, TileSet | None]
+Work = tuple[KernelSpec, TileSet | None]
 
 
-def work_of(slots: Sequence[Slot], tiling: Tiling, marks: bytes) -> list[list[Work]]:
+def work_of(slots: Sequence[Slot], tiling: Tiling, statuses: bytes) -> list[list[Work]]:
     """For each stage, one item a launch."""
     program, device = slots[0].program, slots[0].device
     sets: dict[str, Sequence[TileSet | None]] = {
         "tensor": [None],
-        "column": list(tiling.select_columns(marks)) if program.form.columns else [],
-        "element": list(tiling.select(marks)),
+        "column": list(tiling.select_columns(statuses)) if program.form.columns else [],
+        "element": list(tiling.select(statuses)),
         "matrix": [],
     }
     return [
-        [(Need(source_of(s, t.kind if t else TileKind()), device), t) for t in sets[s.scope]]
+        [(KernelSpec(source_of(s, t.kind if t else TileKind()), device), t) for t in sets[s.scope]]
         for s in program.stages
     ]
 
 
-def needs_of(slots: Sequence[Slot]) -> list[Need]:
+def needs_of(slots: Sequence[Slot]) -> list[KernelSpec]:
     """The kernels of a step in which every slot has a gradient that is aligned as its weight."""
     tiling = Tiling(slots, target.target_of(slots[0].device).kind, sketch=True)
-    marks = bytes(ALIGNED if slot.is_aligned(ALIGNMENT) else MISALIGNED for slot in slots)
-    return [need for stage in work_of(slots, tiling, marks) for need, _ in stage]
+    statuses = bytes(ALIGNED if slot.is_aligned(ALIGNMENT) else MISALIGNED for slot in slots)
+    return [need for stage in work_of(slots, tiling, statuses) for need, _ in stage]
 
 
 class Launches:
@@ -56,22 +56,27 @@ class Launches:
         self,
         work: list[list[Work]],
         label: str,
-        marks: bytes,
+        statuses: bytes,
         table: Mapping[Ref, Tensor],
         vectors: Mapping[Ref, Tensor],
         partials: Partials,
     ) -> None:
-        self._marks, self._table, self._vectors, self._partials = marks, table, vectors, partials
+        self._statuses, self._table, self._vectors, self._partials = (
+            statuses,
+            table,
+            vectors,
+            partials,
+        )
         self._own: dict[Any, Tensor] = {}
         needs = [need for stage in work for need, _ in stage]
         self._kernels = dict(zip(needs, kernels.load(needs, label), strict=True))
         self.by_stage = [[each for item in stage for each in self._bind(*item)] for stage in work]
         self.count = sum(map(len, self.by_stage))
 
-    def _bind(self, need: Need, tiles: TileSet | None) -> list[Launch]:
+    def _bind(self, need: KernelSpec, tiles: TileSet | None) -> list[Launch]:
         arguments = need.source.arguments
         found = [self._address(argument, tiles, need.device) for argument in arguments]
-        count, shape = (tiles.tiles, tiles.shape) if tiles else (len(self._marks), (1, 1, 1))
+        count, shape = (tiles.tiles, tiles.shape) if tiles else (len(self._statuses), (1, 1, 1))
         by_group = (self._vectors[a.ref] for a in arguments if a.ref and a.ref.unit == "group")
         sizes = need.source.size_values(count, shape, max(map(len, by_group), default=1))
         threaded = count * (math.prod(shape) if tiles else _DECISION_COST) >= _THREADED_FROM
@@ -100,7 +105,7 @@ class Launches:
         if access is Access.PARTIALS:
             return self._partials.address(ref, tiles.family)
         if ref == ACTIVE:
-            return own(ref, lambda: upload(bytes(map(bool, self._marks))))
+            return own(ref, lambda: upload(bytes(map(bool, self._statuses))))
         if ref.role is not Role.SUM:
             return self._vectors[ref].data_ptr()
         if ref.unit == "tensor":

@@ -9,18 +9,16 @@ from torch import Tensor
 
 from .._torch import private
 from ..compiler.operands import Ref, Role
+from ..devices import kind_of
 from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
-
-# The most elements in a batch, unless one tensor alone has more.
-BATCH = {"cpu": 2**22, "cuda": 2**26}
 
 
 def batch_length(param: Tensor, sharding: Sharding | None) -> int:
     """How many tensors like this one make a batch. It is the same on all ranks."""
     ranks = sharding.mesh.size(*sharding.split) if sharding and sharding.split else 1
-    return ranks * max(BATCH[param.device.type] // max(param.numel(), 1), 1)
+    return ranks * max(kind_of(param.device).matrix_batch // max(param.numel(), 1), 1)
 
 
 def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
@@ -35,10 +33,10 @@ def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
         for slots in batches:
             rows = memory.rows_in(buffer, len(slots), slots[0].numel)
             for slot, row in zip(slots, rows, strict=True):
-                slot.homes[ref] = row.as_strided(*slot.layout)
+                slot.buffers[ref] = row.as_strided(*slot.layout)
 
 
-def rewrite(slots: Sequence[Slot], ref: Ref, marks: bytes, sharding: Sharding | None) -> None:
+def rewrite(slots: Sequence[Slot], ref: Ref, statuses: bytes, sharding: Sharding | None) -> None:
     """Apply the function to the scratch of the slots that are not idle."""
     first: Any = slots[0]
     function = first.program.matrix_functions[ref.name]
@@ -46,20 +44,20 @@ def rewrite(slots: Sequence[Slot], ref: Ref, marks: bytes, sharding: Sharding | 
     with torch.autocast(first.device.type, enabled=False), torch.no_grad():
         # A shard of a stack holds whole matrices.
         if sharding is None or dim is None or (dim == 0 and first.param.ndim == 3):
-            for batch in _batches(slots, ref, marks):
+            for batch in _batches(slots, ref, statuses):
                 _apply(function, batch)
-        elif present := [slot for slot, mark in zip(slots, marks, strict=True) if mark]:
-            present.sort(key=lambda slot: slot.ordinal)
-            shards = [slot.homes[ref].movedim(dim, 0) for slot in present]
+        elif present := [slot for slot, status in zip(slots, statuses, strict=True) if status]:
+            present.sort(key=lambda slot: slot.param_index)
+            shards = [slot.buffers[ref].movedim(dim, 0) for slot in present]
             _apply_across_ranks(function, shards, dim, first.param.shape[dim], sharding)
 
 
-def _batches(slots: Sequence[Slot], ref: Ref, marks: bytes) -> Iterator[Tensor]:
+def _batches(slots: Sequence[Slot], ref: Ref, statuses: bytes) -> Iterator[Tensor]:
     start, (shape, strides) = 0, slots[0].layout
-    for is_present, run in groupby(marks, bool):
+    for is_present, run in groupby(statuses, bool):
         count = len(bytes(run))
         if is_present:
-            yield slots[start].homes[ref].as_strided((count, *shape), (slots[0].numel, *strides))
+            yield slots[start].buffers[ref].as_strided((count, *shape), (slots[0].numel, *strides))
         start += count
 
 

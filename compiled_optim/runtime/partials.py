@@ -72,14 +72,14 @@ class Partials:
             self.late[ref] = torch.empty(self._column_length, dtype=dtype, device=self._device)
 
     def add_up(
-        self, number: int, marks: Sequence[int], vectors: Mapping[Ref, Any]
+        self, number: int, statuses: Sequence[int], vectors: Mapping[Ref, Any]
     ) -> Tensor | None:
         """Put a stage's column totals in `vectors`, and return those over whole tensors."""
         tensor_sums, column_sums = self._refs[number]
         for ref in column_sums:
             parts = self.late.pop(ref)
             for family in self._families:
-                if family.bounds[-1] and any(marks[index] for index in family.members):
+                if family.bounds[-1] and any(statuses[index] for index in family.members):
                     self._add_columns(number, parts, family, vectors[ref][family.members.start])
         if not tensor_sums:
             return None

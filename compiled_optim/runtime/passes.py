@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..compiler.operands import Ref
+from ..compiler.operands import GROUP, PARAM_INDEX, Ref, Role
+from ..storage import memory
 from ..storage.slot import Slot
 
-# Gradients by ordinal; None where there is none.
+# Gradients by index; None where there is none.
 Grads = Sequence[Any] | Mapping[int, Any]
 
 
@@ -25,11 +28,11 @@ class Passes(ABC):
 
     @property
     @abstractmethod
-    def marks(self) -> bytes:
+    def statuses(self) -> bytes:
         """For each slot, 0 if it is idle."""
 
     @abstractmethod
-    def follow_homes(self) -> None:
+    def follow_buffers(self) -> None:
         """The slots' state has other memory now."""
 
     @abstractmethod
@@ -49,3 +52,34 @@ class Passes(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let go of the gradients."""
+
+
+def allocate_vectors(slots: Sequence[Slot], hypers: Mapping[Ref, Tensor], groups: int) -> Any:
+    """What a cohort's stages pass to each other, and the facts that they read of each slot."""
+    program, device = slots[0].program, slots[0].device
+    vectors: dict[Ref, Any] = dict(hypers)
+    vectors[GROUP] = memory.upload([slot.group for slot in slots], torch.int64, device)
+    for ref, dtype in program.dtypes.items():
+        if ref == PARAM_INDEX:
+            vectors[ref] = memory.upload([slot.param_index for slot in slots], dtype, device)
+        elif ref.role is Role.SIZE:
+            vectors[ref] = memory.upload([slot.size(ref.name) for slot in slots], dtype, device)
+        elif ref.unit == "column" and ref.role is not Role.STATE:
+            vectors[ref] = _allocate_columns(slots, ref, dtype)
+        elif ref.role in (Role.VALUE, Role.CARRIED, Role.SHARED):
+            length = {"tensor": len(slots), "group": groups, "all": 1}[ref.unit]
+            vectors[ref] = torch.zeros(length, dtype=dtype, device=device)
+    return vectors
+
+
+def _allocate_columns(slots: Sequence[Slot], ref: Ref, dtype: torch.dtype) -> dict[int, Tensor]:
+    """Give each slot its row of scratch. Return those of equal length as one, by their first."""
+    families = {}
+    for (middle, last), run in groupby(enumerate(slots), lambda item: item[1].folded[1:]):
+        indices, members = zip(*run, strict=True)
+        buffer = torch.zeros(len(members) * middle * last, dtype=dtype, device=members[0].device)
+        rows = memory.rows_in(buffer, len(members), middle * last)
+        families[indices[0]] = rows
+        for slot, row in zip(members, rows, strict=True):
+            slot.buffers[ref] = row
+    return families

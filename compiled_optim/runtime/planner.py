@@ -13,6 +13,7 @@ from .._torch import private
 from ..compiler.operands import WEIGHT
 from ..compiler.program import Program, Variant
 from ..compiler.setting import Answers, Setting
+from ..devices import arithmetic_of
 from ..storage.hypers import Group, is_zero
 from ..storage.sharding import Sharding, sharding_of
 from ..storage.slot import (
@@ -24,7 +25,7 @@ from ..storage.slot import (
     is_trainable,
     parameter_name,
 )
-from .job import Job, Recipe
+from .inputs import Algorithm, StepInputs
 from .matrices import batch_length
 
 # By a group's id: that group, and which of its numbers have been in use. A schedule may pass 0.
@@ -48,15 +49,17 @@ def _ever_nonzero(group: Group, nonzero: Nonzero, name: str) -> bool:
     return name in names
 
 
-def variant_of(param: Tensor, recipe: Recipe, job: Job) -> Variant:
+def variant_of(param: Tensor, algorithm: Algorithm, inputs: StepInputs) -> Variant:
     transforms = tuple(
         # Which other parameters a transform covers is nothing to this one's program.
         transform._replace(only=None)
         if transform.only is None or id(param) in transform.only
         else None
-        for transform in job.transforms
+        for transform in inputs.transforms
     )
-    return Variant(transforms, param.dtype, _grad_dtype(param), param.device.type, recipe.target)
+    return Variant(
+        transforms, param.dtype, _grad_dtype(param), arithmetic_of(param.device), algorithm.target
+    )
 
 
 def _grad_dtype(param: Tensor) -> torch.dtype:
@@ -68,21 +71,23 @@ def _grad_dtype(param: Tensor) -> torch.dtype:
 
 
 def program_for(
-    recipe: Recipe, job: Job, group: Group, param: Tensor, nonzero: bool = False
+    algorithm: Algorithm, inputs: StepInputs, group: Group, param: Tensor, nonzero: bool = False
 ) -> Program:
     """The program if all numbers have been in use, or else the one that keeps the least state."""
     setting = Setting(group, param.shape, lambda _: nonzero)
-    return recipe.programs.get(variant_of(param, recipe, job), setting)[1]
+    return algorithm.programs.get(variant_of(param, algorithm, inputs), setting)[1]
 
 
-def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, apart: bool) -> Draft:
+def draft(
+    algorithm: Algorithm, inputs: StepInputs, nonzero: Nonzero, *, all_trainable: bool, apart: bool
+) -> Draft:
     """`apart` gives every large tensor a cohort that can step by itself."""
-    result = Draft([], [{} for _ in job.groups])
+    result = Draft([], [{} for _ in inputs.groups])
     chosen: dict[Any, Program] = {}
     batched: Counter[Any] = Counter()
     cohorts: dict[Any, tuple[list[Slot], Sharding | None]] = {}
-    for ordinal, index, name, param in _members(recipe, job, all_trainable):
-        check_dtype(param, name, recipe.allow_complex)
+    for param_index, index, name, param in _members(algorithm, inputs, all_trainable):
+        check_dtype(param, name, algorithm.allow_complex)
         check_storage(param, name)
         grad = param.grad
         if grad is not None and (grad.shape, grad.device) != (param.shape, param.device):
@@ -90,11 +95,11 @@ def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, ap
                 f"{name} is {tuple(param.shape)} on {param.device}, "
                 f"but its gradient is {tuple(grad.shape)} on {grad.device}"
             )
-        variant = variant_of(param, recipe, job)
+        variant = variant_of(param, algorithm, inputs)
         key = (index, variant, param.shape)
         if key not in chosen:
-            setting = setting_of(job.groups[index], param.shape, nonzero)
-            answers, chosen[key] = recipe.programs.get(variant, setting)
+            setting = setting_of(inputs.groups[index], param.shape, nonzero)
+            answers, chosen[key] = algorithm.programs.get(variant, setting)
             result.answers[index].update(item for item in answers.items() if item[0][0] != "shape")
         program = chosen[key]
         if param.is_complex() and (program.matrix_functions or not program.form.flat):
@@ -104,8 +109,8 @@ def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, ap
         is_table = grad is not None and grad.is_sparse
         is_apart = (apart or is_table) and sharding is None and is_large(param)
         device = private.local_shard(param).device
-        cohort: Any = (id(program), device, sharding, ordinal if is_apart else None)
-        slot = Slot(param, ordinal, index, name, program)
+        cohort: Any = (id(program), device, sharding, param_index if is_apart else None)
+        slot = Slot(param, param_index, index, name, program)
         if program.matrix_functions:
             # All ranks must form the same batches, whatever their shards are like.
             cohort += (param.shape, getattr(param, "placements", slot.layout))
@@ -123,29 +128,31 @@ def draft(recipe: Recipe, job: Job, nonzero: Nonzero, *, all_trainable: bool, ap
 
 
 def _members(
-    recipe: Recipe, job: Job, all_trainable: bool
+    algorithm: Algorithm, inputs: StepInputs, all_trainable: bool
 ) -> Iterator[tuple[int, int, str, Tensor]]:
     """The parameters that get buffers: frozen ones never do, and large ones when first used."""
     seen: dict[int, str] = {}
-    ordinals = itertools.count()
+    indices = itertools.count()
     has_members, reserve = False, []
-    for index, group in enumerate(job.groups):
+    for index, group in enumerate(inputs.groups):
         members: list[tuple[int, int, str, Tensor]] = []
         others = members.copy()
         for place, param in enumerate(group["params"]):
-            name, ordinal = parameter_name(group, index, place), next(ordinals)
+            name, param_index = parameter_name(group, index, place), next(indices)
             if id(param) in seen:
                 raise ValueError(f"{name} is listed twice: it is also {seen[id(param)]}")
             seen[id(param)] = name
             expected = is_trainable(param) and (all_trainable or not is_large(param))
             if expected or param.grad is not None:
-                members.append((ordinal, index, name, param))
+                members.append((param_index, index, name, param))
             elif can_be_trained(param):
-                (members if job.state.get(param) else others).append((ordinal, index, name, param))
-        if others and not members and recipe.target == WEIGHT:
+                (members if inputs.state.get(param) else others).append(
+                    (param_index, index, name, param)
+                )
+        if others and not members and algorithm.target == WEIGHT:
             # The groups' own numbers advance in every step, and some tensor must compute them.
             smallest = min(others, key=lambda member: member[3].numel())
-            numbers = program_for(recipe, job, group, smallest[3]).numbers.values()
+            numbers = program_for(algorithm, inputs, group, smallest[3]).numbers.values()
             members = [smallest] * any(spec.per == "group" for spec in numbers)
             reserve += [smallest] * bool(numbers)
         has_members |= bool(members)

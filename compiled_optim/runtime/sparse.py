@@ -61,23 +61,23 @@ class RowUpdate(Cohort):
         self._grad = _add_rows(values.new_zeros(values.shape), places, values)
 
         weight = whole.param.detach().index_select(0, self._rows).contiguous()
-        part = Slot(weight, whole.ordinal, whole.group, whole.name, whole.program)
+        part = Slot(weight, whole.param_index, whole.group, whole.name, whole.program)
         self._pairs = [(whole.param.detach(), weight)]
-        for ref, home in whole.homes.items():
-            part.homes[ref] = home
+        for ref, buffer in whole.buffers.items():
+            part.buffers[ref] = buffer
             if ref.unit not in ("tensor", "column"):
-                part.homes[ref] = home.index_select(0, self._rows).contiguous()
-                self._pairs.append((home, part.homes[ref]))
+                part.buffers[ref] = buffer.index_select(0, self._rows).contiguous()
+                self._pairs.append((buffer, part.buffers[ref]))
         super().__init__([part], table.vectors, None)
         self.start(table.label, table.pool)
 
     def load(self, grads: Grads) -> None:
-        super().load({self.slots[0].ordinal: self._grad})
+        super().load({self.slots[0].param_index: self._grad})
 
     def finish(self) -> None:
         super().finish()
-        for home, updated in self._pairs:
+        for buffer, updated in self._pairs:
             # The gradient's memory is free again, and new pages cost more than the copy.
             fits = (updated.dtype, updated.shape) == (self._grad.dtype, self._grad.shape)
             spare = self._grad if fits else torch.empty_like(updated)
-            _put_rows(home, self._rows, torch.index_select(updated, 0, self._firsts, out=spare))
+            _put_rows(buffer, self._rows, torch.index_select(updated, 0, self._firsts, out=spare))

@@ -59,23 +59,23 @@ class Tiling:
             # An even count keeps the next family's sums aligned.
             self.places += round_up(self.families[-1].bounds[-1], 2)
 
-    def select(self, marks: bytes) -> Iterator[TileSet]:
+    def select(self, statuses: bytes) -> Iterator[TileSet]:
         """The tiles of the slots that are not idle."""
         for family in self.families:
-            own = marks[family.members.start : family.members.stop]
+            own = statuses[family.members.start : family.members.stop]
             for shape, tables in family.tables.items():
                 by_kind: dict[TileKind, list[bytes]] = {}
-                for mark in sorted({*own} - {IDLE}):
-                    chosen = [table for table, m in zip(tables, own, strict=True) if m == mark]
-                    by_kind.setdefault(self._kind(shape, mark == ALIGNED), []).extend(chosen)
+                for status in sorted({*own} - {IDLE}):
+                    chosen = [table for table, m in zip(tables, own, strict=True) if m == status]
+                    by_kind.setdefault(self._kind(shape, status == ALIGNED), []).extend(chosen)
                 for kind, parts in by_kind.items():
                     if table := b"".join(parts):
                         yield TileSet(family, kind, shape, table)
 
-    def select_columns(self, marks: bytes) -> Iterator[TileSet]:
+    def select_columns(self, statuses: bytes) -> Iterator[TileSet]:
         """One tile for each tensor's row of column values."""
         for family in self.families:
-            chosen = [i for i in family.members if marks[i] and self._slots[i].numel]
+            chosen = [i for i in family.members if statuses[i] and self._slots[i].numel]
             if table := array("q", [cell for i in chosen for cell in (i, 0, 0, 0)]).tobytes():
                 kind = TileKind(1, None if self._form.middle else 1, None)
                 yield TileSet(family, kind, (1, *family.row), table)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
+from ..devices import kind_of
 
-# From this many elements, a tensor gains nothing from lying beside others.
-LARGE = {"cpu": 2**18, "cuda": 2**19}
 _LINE = 64
 _HUGE_PAGE = 2**21
 _BUFFER = "_flat_buffer"
@@ -65,7 +64,7 @@ def allocate(layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device
     counts = [math.prod(layout.shape) for layout in layouts]
     # Single numbers are never loaded as vectors, and a row of them should be dense.
     line = _LINE // dtype.itemsize if any(layout.shape for layout in layouts) else 1
-    lengths = [round_up(count, line) * (count < LARGE[device.type]) for count in counts]
+    lengths = [round_up(count, line) * (count < kind_of(device).large) for count in counts]
     *starts, total = itertools.accumulate(lengths, initial=0)
     buffer = zeros(total, dtype, device)
     whole, tensors = buffer.untyped_storage(), []
@@ -117,7 +116,7 @@ def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
 def why_unmovable(tensor: Tensor) -> str | None:
     """Who else depends on where the tensor's memory is."""
     storage = tensor.untyped_storage()
-    if tensor.numel() >= LARGE[tensor.device.type]:
+    if tensor.numel() >= kind_of(tensor.device).large:
         return "it is large"
     if tensor.is_cpu and storage.is_shared():
         return "it is in shared memory"
@@ -128,10 +127,10 @@ def why_unmovable(tensor: Tensor) -> str | None:
     return "it was made in inference mode" if tensor.is_inference() else None
 
 
-def move(tensor: Tensor, home: Tensor) -> None:
+def move(tensor: Tensor, buffer: Tensor) -> None:
     """Give the very tensor other memory, so that whoever holds it follows."""
-    home.copy_(as_real(tensor.detach()))
-    tensor.data = torch.view_as_complex(home) if tensor.is_complex() else home
+    buffer.copy_(as_real(tensor.detach()))
+    tensor.data = torch.view_as_complex(buffer) if tensor.is_complex() else buffer
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

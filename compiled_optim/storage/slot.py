@@ -14,6 +14,7 @@ from ..compiler.form import Form
 from ..compiler.operands import WEIGHT, Ref
 from ..compiler.program import Program
 from ..compiler.states import shape_per, spanned_dims
+from ..devices import KINDS, kind_of
 from . import memory
 from .memory import Layout
 from .sharding import is_distributed
@@ -22,10 +23,10 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Slot:
-    """`ordinal` is the parameter's place among all of the optimizer's, and `group` its group's."""
+    """`param_index` counts through all of the optimizer's parameters."""
 
-    def __init__(self, param: Tensor, ordinal: int, group: int, name: str, program: Program):
-        self.param, self.ordinal, self.group, self.name = param, ordinal, group, name
+    def __init__(self, param: Tensor, param_index: int, group: int, name: str, program: Program):
+        self.param, self.param_index, self.group, self.name = param, param_index, group, name
         self.program = program
         local = private.local_shard(param)
         weight = memory.as_real(local)
@@ -41,7 +42,7 @@ class Slot:
         self.is_staged = not (is_readable and self.can_read(local, WEIGHT))
         self.is_dense = memory.is_dense(weight)
         # The memory of its state, and of the scratch that it needs for columns and matrices.
-        self.homes: dict[Ref, Tensor] = {}
+        self.buffers: dict[Ref, Tensor] = {}
 
     def layout_of(self, ref: Ref) -> Layout:
         """Dense, and in the order of the weight's memory."""
@@ -129,7 +130,7 @@ def why_valueless(tensor: Tensor) -> str | None:
 
 
 def is_large(tensor: Tensor) -> bool:
-    return tensor.numel() >= memory.LARGE.get(tensor.device.type, 0)
+    return tensor.numel() >= kind_of(tensor.device).large
 
 
 def parameter_name(group: dict[str, Any], group_index: int, index: int) -> str:
@@ -171,7 +172,7 @@ def check_storage(param: Tensor, name: str) -> None:
 def _storage_error(param: Tensor, name: str) -> Exception | None:
     if param.layout != torch.strided:
         return TypeError(f"{name} has layout {param.layout}; only dense parameters are supported")
-    if param.device.type not in memory.LARGE:
+    if param.device.type not in KINDS:
         return ValueError(f"{name} is on {param.device}; only the CPU and CUDA are supported")
     if private.intercepts_operations(private.local_shard(param)):
         return TypeError(

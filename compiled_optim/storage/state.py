@@ -67,14 +67,14 @@ def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
     entry, weight = {}, memory.as_real(private.local_shard(param))
     for key, spec in program.states.items():
         if spec.per == "element":
-            home = memory.zeros_like(weight, spec.dtype)
+            buffer = memory.zeros_like(weight, spec.dtype)
         else:
-            home = weight.new_empty(shape_per(spec.per, weight.shape), dtype=spec.dtype)
-        entry[key] = _as_shown(home.fill_(spec.initial), spec, param)
+            buffer = weight.new_empty(shape_per(spec.per, weight.shape), dtype=spec.dtype)
+        entry[key] = _as_shown(buffer.fill_(spec.initial), spec, param)
     return entry
 
 
-class StateHomes:
+class StateBuffers:
     """Each of the `cohorts` lists slots that share a program and a device."""
 
     def __init__(self, cohorts: Sequence[Sequence[Slot]], state: State) -> None:
@@ -92,7 +92,7 @@ class StateHomes:
     def take_edits(self, state: State, *, in_place: bool, show_again: bool) -> None:
         """Follow replaced tensors and reset deleted ones. That is finished only by `remember`.
 
-        `in_place` keeps every home, and copies into it. `show_again` brings deleted entries back
+        `in_place` keeps every buffer, and copies into it. `show_again` brings deleted entries back
         at once, since a graph's replay would not.
         """
         check_entries(self._shown, state)
@@ -126,7 +126,7 @@ class StateHomes:
                     self._show(slot, state)
             self.remember(state)
 
-    def is_home(self, value: Any) -> bool:
+    def is_buffer(self, value: Any) -> bool:
         return id(value) in self._ids
 
     def _conform(self, state: State) -> None:
@@ -168,33 +168,33 @@ class StateHomes:
                 given = {key for key in program.states if entry.get(key) is not None}
                 for key, spec in program.states.items():
                     if spec.implied_by and spec.implied_by not in given:
-                        slot.homes[program.state_ref(key)].zero_()
+                        slot.buffers[program.state_ref(key)].zero_()
                 if given:
                     self._show(slot, state)
 
     def _house(self, ref: Ref, entries: list[tuple[Slot, Any]], taken: set[int]) -> None:
-        key, homeless = ref.name, []
+        key, unplaced = ref.name, []
         for slot, entry in entries:
             value = entry.get(key)
             is_usable = _is_usable(value, slot, ref, taken)
             if is_usable and _must_stay(value, ref):
-                slot.homes[ref] = memory.as_real(_as_read(value, ref).detach())
+                slot.buffers[ref] = memory.as_real(_as_read(value, ref).detach())
                 self._note(slot, key, value)
             else:
-                homeless.append((slot, entry, is_usable))
-        if not homeless:
+                unplaced.append((slot, entry, is_usable))
+        if not unplaced:
             return
-        first = homeless[0][0]
-        layouts = [slot.layout_of(ref) for slot, *_ in homeless]
-        homes = memory.allocate(layouts, first.program.dtypes[ref], first.device)
-        for (slot, entry, is_usable), home in zip(homeless, homes, strict=True):
-            slot.homes[ref] = home
+        first = unplaced[0][0]
+        layouts = [slot.layout_of(ref) for slot, *_ in unplaced]
+        buffers = memory.allocate(layouts, first.program.dtypes[ref], first.device)
+        for (slot, entry, is_usable), buffer in zip(unplaced, buffers, strict=True):
+            slot.buffers[ref] = buffer
             if is_usable:
-                memory.move(entry[key], home)
+                memory.move(entry[key], buffer)
                 self._note(slot, key, entry[key])
             else:
-                _warn_if_widened(entry.get(key), home, slot, key)
-                _warn_if_unshared(entry.get(key), home, slot, key)
+                _warn_if_widened(entry.get(key), buffer, slot, key)
+                _warn_if_unshared(entry.get(key), buffer, slot, key)
                 _fill(slot, key, entry, is_zero=True)
 
     def _show(self, slot: Slot, state: State) -> None:
@@ -208,7 +208,7 @@ class StateHomes:
                 entry.pop(key, None)
                 self._shown[slot].pop(key, None)
             elif key not in self._shown[slot]:
-                new[key] = _as_shown(slot.homes[program.state_ref(key)], spec, param)
+                new[key] = _as_shown(slot.buffers[program.state_ref(key)], spec, param)
         # At once, so that a checkpoint that is saved after Ctrl-C has no half of an entry.
         entry.update(new)
         for key, tensor in new.items():
@@ -223,32 +223,32 @@ def _follows_shards(spec: StateSpec) -> bool:
     return spec.per not in ("tensor", "column")
 
 
-def _as_shown(home: Tensor, spec: StateSpec, param: Tensor) -> Tensor:
+def _as_shown(buffer: Tensor, spec: StateSpec, param: Tensor) -> Tensor:
     if not _follows_shards(spec):
-        return home.detach()
-    tensor = torch.view_as_complex(home) if param.is_complex() else home
+        return buffer.detach()
+    tensor = torch.view_as_complex(buffer) if param.is_complex() else buffer
     return distribute_like(tensor.detach(), param, shape_per(spec.per, param.shape))
 
 
-def _warn_if_widened(value: Any, home: Tensor, slot: Slot, key: str) -> None:
+def _warn_if_widened(value: Any, buffer: Tensor, slot: Slot, key: str) -> None:
     """Unless we narrowed it ourselves, whoever put it there has counted on its size."""
     is_narrow = getattr(value, "dtype", None) == torch.bfloat16 != slot.param.dtype
-    if is_narrow and home.itemsize > 2 and home.ndim and not slot.program.has_state_bits:
+    if is_narrow and buffer.itemsize > 2 and buffer.ndim and not slot.program.has_state_bits:
         warnings.warn(
-            f"the state {key!r} was given in bfloat16, and is kept in {home.dtype} from now on: "
+            f"the state {key!r} was given in bfloat16, and is kept in {buffer.dtype} from now on: "
             "pass state_bits=16 to keep it narrow, or state_bits=32 to widen it in silence",
             stacklevel=1,
         )
 
 
-def _warn_if_unshared(value: Any, home: Tensor, slot: Slot, key: str) -> None:
+def _warn_if_unshared(value: Any, buffer: Tensor, slot: Slot, key: str) -> None:
     is_plain = (
         isinstance(value, Tensor) and value.layout == torch.strided and private.is_plain(value)
     )
     if is_plain and value.is_cpu and value.numel() and value.is_shared():
         warnings.warn(
             f"the state {key!r} of {slot.name} is no longer in shared memory: to stay there, it "
-            f"needs its own memory, {home.dtype} numbers, and the parameter's device and strides",
+            f"needs its own memory, {buffer.dtype} numbers, and the parameter's device and strides",
             stacklevel=1,
         )
 
@@ -265,7 +265,7 @@ def _must_stay(value: Tensor, ref: Ref) -> bool:
 
 
 def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
-    """Whether the tensor can be the state's home as it is. If so, its memory is then taken."""
+    """Whether the tensor can be the state's buffer as it is. If so, its memory is then taken."""
     if not isinstance(value, Tensor) or value.requires_grad or value.is_inference():
         return False
     like = slot.param if _follows_shards(slot.program.states[ref.name]) else None
@@ -281,24 +281,24 @@ def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
 
 
 def _fill(slot: Slot, key: str, entry: dict[str, Any], is_zero: bool) -> None:
-    spec, home = slot.program.states[key], slot.homes[slot.program.state_ref(key)]
+    spec, buffer = slot.program.states[key], slot.buffers[slot.program.state_ref(key)]
     if entry.get(key) is not None:
-        _copy_in(home, entry[key], spec, slot.param)
+        _copy_in(buffer, entry[key], spec, slot.param)
     elif spec.implied_by and entry.get(spec.implied_by) is not None:
         # A flag that was not saved, or whose buffer the user has just supplied.
-        home.fill_(1)
+        buffer.fill_(1)
     elif spec.initial or not is_zero:
-        home.fill_(spec.initial)
+        buffer.fill_(spec.initial)
 
 
-def _copy_in(home: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
+def _copy_in(buffer: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
     if not isinstance(value, Tensor):
-        home.fill_(value)
+        buffer.fill_(value)
     elif _follows_shards(spec):
         source = memory.as_real(local_part(value.to_dense() if value.is_sparse else value, param))
-        offset = source.data_ptr() - home.data_ptr()
-        if offset or source.stride() != home.stride() or not private.is_plain(source):
+        offset = source.data_ptr() - buffer.data_ptr()
+        if offset or source.stride() != buffer.stride() or not private.is_plain(source):
             # It may be another view of the same memory, such as the transpose.
-            home.copy_(source.clone() if 0 <= offset < home.nbytes else source)
+            buffer.copy_(source.clone() if 0 <= offset < buffer.nbytes else source)
     else:
-        home.copy_(private.local_shard(value).detach().reshape(home.shape))
+        buffer.copy_(private.local_shard(value).detach().reshape(buffer.shape))

@@ -97,9 +97,9 @@ struct Row {
   PyObject* param;
   // 0 for a parameter that has no buffers, and so must have no gradient.
   uint64_t form;
-  // Where its two addresses go, in elements, and its mark: idle, aligned or misaligned.
+  // Where its two addresses go, in elements, and its status: idle, aligned or misaligned.
   uint64_t *weight, *grad;
-  uint8_t* mark;
+  uint8_t* status;
   // The address bits that make it misaligned, and whether its state is.
   uint64_t low_bits, is_misaligned;
   // Kept alive, as another thread may drop a tensor while kernels run.
@@ -132,7 +132,7 @@ Outcome visit(Row& row) {
   const c10::TensorImpl* grad = grad_of(param);
   if (!row.form) return grad ? kUnusual : kUsual;
   if (!grad) {
-    *row.mark = 0;
+    *row.status = 0;
     row.weight_storage = row.grad_storage = nullptr;
     return kUsual;
   }
@@ -146,7 +146,7 @@ Outcome visit(Row& row) {
   const int shift = __builtin_ctzll(size);
   const bool moved = std::exchange(*row.weight, at >> shift) != at >> shift;
   *row.grad = grad_at >> shift;
-  *row.mark = 1 + (row.is_misaligned || ((at | grad_at) & row.low_bits));
+  *row.status = 1 + (row.is_misaligned || ((at | grad_at) & row.low_bits));
   row.weight_storage = storage_of(param);
   row.grad_storage = storage_of(grad);
   // Kernels write by address, so autograd must be told of the change.
@@ -222,7 +222,7 @@ extern "C" int holds(PyObject* containers, PyObject* objects, uint64_t* versions
 
 extern "C" int enrol(Row* rows, int64_t count) try {
   for (Row* row = rows; row < rows + count; ++row) {
-    if (row->mark && !(row->form = form_of(impl_of(row->param)))) return 0;
+    if (row->status && !(row->form = form_of(impl_of(row->param)))) return 0;
   }
   return 1;
 } catch (...) {

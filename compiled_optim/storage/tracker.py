@@ -46,13 +46,13 @@ def install(native: ctypes.PyDLL) -> None:
 
 class Tracker:
     def __init__(self, params: list[Tensor], cells: Mapping[int, Sequence[int]]) -> None:
-        """`cells` has, by ordinal, the fields of a `Row` from `weight` to `is_misaligned`."""
+        """`cells` has, by index, the fields of a `Row` from `weight` to `is_misaligned`."""
         assert library is not None
         self._params, self._rows = params, array("Q")
-        for ordinal, param in enumerate(params):
-            self._rows.extend((id(param), 0, *cells.get(ordinal, (0,) * 5), *(0,) * 5))
+        for param_index, param in enumerate(params):
+            self._rows.extend((id(param), 0, *cells.get(param_index, (0,) * 5), *(0,) * 5))
         where = (self._rows.buffer_info()[0], len(params))
-        # Fills the address tables and the marks, bumps the versions, and returns an `Outcome`.
+        # Fills the address tables and the statuses, bumps the versions, and returns an `Outcome`.
         self.take: Callable[[], int] = partial(library.take, *where)
         # Lets go of the gradients that `take` has kept alive.
         self.release: Callable[[], object] = partial(library.release, *where, False)

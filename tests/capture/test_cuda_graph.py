@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.storage import memory
+from compiled_optim.devices import KINDS
 from tests.capture.replay import StaticRun, no_host_sync
 from tests.support import SHAPES, assert_identical, both_modes, make_params, snapshot
 from tests.table import BY_NAME, MAIN, over
@@ -17,7 +17,7 @@ CUDA = torch.device("cuda")
 
 @pytest.fixture(autouse=True)
 def both_kinds_of_batch(monkeypatch):
-    monkeypatch.setitem(memory.LARGE, "cuda", 1024)
+    monkeypatch.setattr(KINDS["cuda"], "large", 1024)
 
 
 def start(config, compile=False, dtype=torch.float32, missing=(), **extras):

@@ -5,7 +5,7 @@ import torch
 
 from compiled_optim._torch import private
 from compiled_optim.backends import kernels
-from compiled_optim.storage import memory
+from compiled_optim.devices import KINDS
 from tests.capture.replay import HostRead, Recording, StaticRun
 from tests.support import SHAPES, assert_identical, assert_ran_compiled, make_params, snapshot
 from tests.table import BY_NAME, MAIN, TABLE, over
@@ -15,7 +15,7 @@ OURS = [config for config in TABLE if not config.foreign]
 
 @pytest.fixture(autouse=True)
 def both_kinds_of_batch(monkeypatch):
-    monkeypatch.setitem(memory.LARGE, "cpu", 1024)
+    monkeypatch.setattr(KINDS["cpu"], "large", 1024)
 
 
 def replayed_and_ordinary(config, build, dtype=torch.float32):

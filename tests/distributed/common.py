@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from compiled_optim.storage.memory import LARGE
+from compiled_optim.devices import KINDS
 from tests.distributed.ranks import WORLD
 from tests.support import LR_FACTORS, assert_near, params_of, scale_lr
 from tests.table import BY_NAME
@@ -29,7 +29,7 @@ def mesh(*shape):
 
 def make_model(dtype=torch.float64, wide=False):
     """Sharded by rows, its tensors are uneven and empty; if `wide`, some are large."""
-    width = LARGE["cpu"] // 4 + 3 if wide else 7
+    width = KINDS["cpu"].large // 4 + 3 if wide else 7
     torch.manual_seed(0)
     layers = [nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3), nn.Tanh(), nn.Linear(3, 1)]
     return nn.Sequential(*layers).to(dtype)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compiled_optim.runtime.eager import PIECE
+from compiled_optim.devices import KINDS
 from tests.distributed.common import assert_all_near, each, gather, mesh, spread
 from tests.distributed.ranks import one_worker
 from tests.support import assert_identical, make_grads, make_params, step_inputs
@@ -20,7 +20,7 @@ pytestmark = one_worker
 ROWS, COLUMNS, COPIES, PLAIN = [Shard(0)], [Shard(1)], [Replicate()], None
 SHAPES = [(5, 3), (1, 4), (2, 3, 2, 2), (7,), (3, 300), (1,)]
 # Two rows of this length are more than one eager piece, and one row is less.
-WIDE = PIECE["cpu"] // 2 + 3
+WIDE = KINDS["cpu"].piece // 2 + 3
 # On the two ranks, these are large and large, large and small, and large and empty.
 WIDE_SHAPES = [(5, 3), (4, WIDE), (3, WIDE), (7,), (1, 2 * WIDE)]
 # A mesh's shape, and each tensor's shape and placements.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from compiled_optim.storage.memory import LARGE
+from compiled_optim.devices import KINDS
 from tests.support import assert_identical, make_params, snapshot
 
 WIDTH = 257
@@ -14,7 +14,7 @@ WIDTH = 257
 
 def large_shape(device):
     """Large enough to stay where it is, and not a whole number of tiles."""
-    return (LARGE[torch.device(device).type] // WIDTH + 2, WIDTH)
+    return (KINDS[torch.device(device).type].large // WIDTH + 2, WIDTH)
 
 
 def mixed_params(device, dtype=torch.float64, seed=0):

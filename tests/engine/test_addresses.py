@@ -101,7 +101,7 @@ def test_launches_do_not_depend_on_the_number_of_tensors(config, device):
         params = make_params([(2079,), (40, 33), (7,)] * copies, torch.float32, device)
         pair = Pair(config, params, compile=True)
         pair.run([1])
-        counts.append(pair.ours._engine_and_job()[0].launches)
+        counts.append(pair.ours._engine_and_inputs()[0].launches)
     assert counts[0] == counts[1] > 0
 
 

@@ -10,20 +10,22 @@ import pytest
 import compiled_optim as co
 
 PACKAGE = Path(co.__file__).parent
-PUBLIC = ("_torch", "rules", "runtime", "optimizers", "capture")
+PUBLIC = ("_torch", "devices", "rules", "runtime", "optimizers", "capture")
 TOOLS = (*PUBLIC, "backends", "bench", "demo", "profiler", "cli", "")
 MAY_IMPORT = {
     "rules": (),
     "_torch": (),
-    "compiler": ("rules.step",),
-    "backends": ("compiler", "_torch"),
-    "storage": ("compiler", "_torch"),
-    "runtime": ("compiler", "backends", "storage", "_torch"),
-    "optimizers": ("_torch", "rules", "runtime"),
-    "capture": ("_torch", "runtime", "optimizers"),
+    "devices": (),
+    "compiler": ("rules.step", "devices"),
+    "backends": ("compiler", "devices", "_torch"),
+    "storage": ("compiler", "devices", "_torch"),
+    "runtime": ("compiler", "backends", "storage", "devices", "_torch"),
+    "checkpoints": ("compiler", "storage", "runtime", "devices", "_torch"),
+    "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints"),
+    "capture": ("_torch", "devices", "runtime", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }
-ENGINE = ("compiler", "backends", "storage", "runtime")
+ENGINE = ("compiler", "backends", "storage", "runtime", "checkpoints")
 
 
 def files(layer):

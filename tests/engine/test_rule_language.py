@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.runtime import matrices
+from compiled_optim.devices import KINDS
 from tests.checkpoints.files import through_file
 from tests.engine.models import refused
 from tests.engine.test_own_rules import step
@@ -215,7 +215,7 @@ def mix(batch):
 
 @both_modes
 def test_matrix_functions_get_capped_batches_of_equal_shapes(device, compile, monkeypatch):
-    monkeypatch.setitem(matrices.BATCH, device.type, 60)
+    monkeypatch.setattr(KINDS[device.type], "matrix_batch", 60)
     seen = []
 
     def watched(batch):

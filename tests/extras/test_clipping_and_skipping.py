@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.storage import memory
+from compiled_optim.devices import KINDS
 from tests.capture.replay import no_host_sync
 from tests.support import (
     SHAPES,
@@ -24,7 +24,7 @@ WITH_EXTRAS = [config for config in TABLE if config.takes_extras]
 
 @pytest.fixture
 def params(device, monkeypatch):
-    monkeypatch.setitem(memory.LARGE, device.type, 1024)
+    monkeypatch.setattr(KINDS[device.type], "large", 1024)
     return make_params([*SHAPES, (37, 33)], torch.float32, device)
 
 

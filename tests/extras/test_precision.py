@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.storage import memory
+from compiled_optim.devices import KINDS
 from tests.support import (
     SHAPES,
     assert_identical,
@@ -46,7 +46,7 @@ def test_small_updates_are_lost_natively_and_kept_by_the_other_precisions(compil
 @over(MAIN)
 @narrow
 def test_master_weights_follow_the_float32_run(config, dtype, device, monkeypatch):
-    monkeypatch.setitem(memory.LARGE, device.type, 1024)
+    monkeypatch.setattr(KINDS[device.type], "large", 1024)
     params = make_params([*SHAPES, (37, 33)], dtype, device)
     wide = [torch.nn.Parameter(p.detach().float()) for p in params]
     ours, exact = config.build(params, precision="master"), config.build(wide)
@@ -112,7 +112,7 @@ def test_the_noise_is_independent_across_elements_tensors_steps_and_seeds(dtype,
 @narrow
 def test_the_noise_depends_on_neither_compilation_nor_layout(dtype, device, monkeypatch):
     eager = rounded(dtype, device, 1.0, 0.5)
-    monkeypatch.setitem(memory.LARGE, device.type, 1024)
+    monkeypatch.setattr(KINDS[device.type], "large", 1024)
     assert_identical(rounded(dtype, device, 1.0, 0.5, compile=True), eager)
 
 

@@ -1,8 +1,7 @@
 """Shapes on both sides of each size at which the engine changes course."""
 
 from compiled_optim.backends.source import FLAT_TILE, ROW_TILE
-from compiled_optim.runtime.eager import PIECE
-from compiled_optim.storage.memory import LARGE
+from compiled_optim.devices import KINDS
 
 LINE = 16
 
@@ -13,8 +12,8 @@ def around(size):
 
 def shrink_thresholds(monkeypatch, device):
     """Let tensors of a few tiles take the paths of tensors of many thousand elements."""
-    monkeypatch.setitem(LARGE, device.type, FLAT_TILE)
-    monkeypatch.setitem(PIECE, device.type, 2 * FLAT_TILE)
+    monkeypatch.setattr(KINDS[device.type], "large", FLAT_TILE)
+    monkeypatch.setattr(KINDS[device.type], "piece", 2 * FLAT_TILE)
 
 
 def tile_shapes():
@@ -31,7 +30,7 @@ def threshold_shapes(size):
 
 
 def boundary_shapes(device):
-    large, piece = LARGE[device.type], PIECE[device.type]
+    large, piece = KINDS[device.type].large, KINDS[device.type].piece
     shapes = tile_shapes() + threshold_shapes(large)
     if piece <= 2**20:  # beyond that, only the tests with shrunken thresholds cut a tensor
         shapes += [(piece,), (piece + 1,), (piece // 64 + 1, 64), (piece // 63 + 1, 7, 3, 3)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compiled_optim.storage import memory
+from compiled_optim.devices import KINDS
 from tests.support import (
     Pair,
     assert_identical,
@@ -64,7 +64,7 @@ def test_a_row_is_idle_only_if_every_element_is_zero(config, device, compile):
 @pytest.mark.parametrize("coalesce", [False, True], ids=["uncoalesced", "coalesced"])
 @over([*SPARSE, "agc-sparse-lamb"])
 def test_sparse_gradients_give_the_dense_result(config, device, compile, coalesce):
-    large_table = (memory.LARGE[device.type] // 16 + 3, 16)
+    large_table = (KINDS[device.type].large // 16 + 3, 16)
     params = make_params([(9, 4), large_table, (40, 4), (6, 2, 3), (11,)], device=device)
     pair = Pair(config, params, compile)
     for step in range(3):

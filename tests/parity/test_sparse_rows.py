@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
+from compiled_optim.devices import KINDS
 from compiled_optim.runtime import engine
-from compiled_optim.storage import memory
 from tests.support import Pair, both_modes, make_grads, make_params
 from tests.table import over
 
@@ -23,7 +23,7 @@ def few_rows(p, count, seed):
 
 
 def assert_only_rows_are_updated(config, device, monkeypatch, shape, compile=False, **extras):
-    monkeypatch.setitem(memory.LARGE, device.type, 1024)
+    monkeypatch.setattr(KINDS[device.type], "large", 1024)
     monkeypatch.setattr(engine, "RowUpdate", mock.Mock(wraps=engine.RowUpdate))
     params = make_params([shape, (5, 3), (64, 32)], device=device)
     pair = Pair(config, params, compile, **extras)

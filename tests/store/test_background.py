@@ -40,8 +40,8 @@ def test_preparing_and_capturing_wait(how, steps_before, device):
         if how == "prepare":
             opt.prepare()
         else:  # what `capture_step` asks before it records
-            engine, job = opt._engine_and_job()
-            engine.fingerprint(job)
+            engine, inputs = opt._engine_and_inputs()
+            engine.fingerprint(inputs)
         step(opt, params, steps_before)
     assert_ran_compiled(opt)
 

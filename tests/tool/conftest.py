@@ -67,10 +67,10 @@ def launched(monkeypatch):
     """The name of the optimizer behind each step of this test that ran Inductor's kernels."""
     names, step = [], Engine.step
 
-    def noting(engine, job):
+    def noting(engine, inputs):
         before = engine.launches
-        step(engine, job)
-        names.extend([engine.recipe.name] * (engine.launches > before))
+        step(engine, inputs)
+        names.extend([engine.algorithm.name] * (engine.launches > before))
 
     monkeypatch.setattr(Engine, "step", noting)
     return names

@@ -11,15 +11,16 @@ from torch import Tensor
 from ..compiler.operands import Role
 from ..compiler.program import Program
 from ..compiler.states import StateSpec
+from ..devices import widest_dtype
+from ..runtime.engine import Engine, refuse_tracing
+from ..runtime.inputs import StepInputs
+from ..runtime.planner import program_for
 from ..storage import memory
 from ..storage.coded import conform, specs_as_found
 from ..storage.hypers import Group
 from ..storage.sharding import is_distributed
 from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
-from .engine import Engine, refuse_tracing
-from .job import Job
-from .planner import program_for
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
@@ -35,15 +36,19 @@ def saved_group(engine: Engine, group: Group) -> Group:
 
 
 def load(
-    engine: Engine, job: Job, checkpoint: Mapping[str, Any], optional: Collection[str]
+    engine: Engine, inputs: StepInputs, checkpoint: Mapping[str, Any], optional: Collection[str]
 ) -> None:
     """`optional` names the options and state that a checkpoint from elsewhere may lack."""
     refuse_tracing()
-    options = _read_groups(engine, job, checkpoint)
-    merged = job._replace(groups=[g | saved for g, saved in zip(job.groups, options, strict=True)])
+    options = _read_groups(engine, inputs, checkpoint)
+    merged = inputs._replace(
+        groups=[g | saved for g, saved in zip(inputs.groups, options, strict=True)]
+    )
     entries = read_entries(engine, merged, checkpoint, optional)
     for index, (group, saved) in enumerate(zip(merged.groups, options, strict=True)):
-        for name, spec in _fullest(engine, job, group).numbers.items() if _has_rule(group) else ():
+        for name, spec in (
+            _fullest(engine, inputs, group).numbers.items() if _has_rule(group) else ()
+        ):
             if not isinstance(saved.get(name, 0), Real | Tensor):
                 raise ValueError(f"the checkpoint's {name!r} is not a number: {saved[name]!r}")
             if (own := options[index if spec.per == "group" else 0]).get(name) is None:
@@ -51,39 +56,31 @@ def load(
 
     with torch.inference_mode(False), torch.no_grad():
         filled: dict[Tensor, float] = {}
-        for group, saved in zip(job.groups, options, strict=True):
+        for group, saved in zip(inputs.groups, options, strict=True):
             group.update({k: _keep_form(group.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
             number.fill_(options[0].get(name, 0) if options else 0)
         # In this order, an interrupt loses no entry that the checkpoint has.
-        job.state.update(entries)
-        for key in job.state.keys() - entries.keys():
-            del job.state[key]
+        inputs.state.update(entries)
+        for key in inputs.state.keys() - entries.keys():
+            del inputs.state[key]
         del entries
 
-        plan = engine.plan
-        if plan is not None and engine.fits(job._replace(transforms=plan.transforms)):
-            plan.take_edits(job.state, in_place=True)
-            if not any(map(_has_overshot, job.groups)):
-                engine.push(job)
-            if not plan.covers([bool(job.state.get(p)) and can_be_trained(p) for p in plan.params]):
-                engine.plan = None
-        else:
-            plan = engine.plan = None
-        for group in job.groups:
-            for param in filter(job.state.get, group["params"]):
-                entry, specs = job.state[param], dict[str, StateSpec]()
+        adopted = engine.adopt_loaded(inputs, push=not any(map(_has_overshot, inputs.groups)))
+        for group in inputs.groups:
+            for param in filter(inputs.state.get, group["params"]):
+                entry, specs = inputs.state[param], dict[str, StateSpec]()
                 if can_be_trained(param):
-                    program = program_for(engine.recipe, job, group, param, nonzero=True)
+                    program = program_for(engine.algorithm, inputs, group, param, nonzero=True)
                     conform(entry, program, param)
                     specs.update(program.states)
                 for key, value in entry.items():
-                    if not (plan and plan.homes.is_home(value)):
+                    if id(value) not in adopted:
                         entry[key] = _own_copy(value, specs.get(key), param)
 
 
 def read_entries(
-    engine: Engine, job: Job, checkpoint: Mapping[str, Any], optional: Collection[str]
+    engine: Engine, inputs: StepInputs, checkpoint: Mapping[str, Any], optional: Collection[str]
 ) -> dict[Any, Any]:
     """The checkpoint's state by parameter, once every key and shape has been checked.
 
@@ -91,20 +88,20 @@ def read_entries(
     """
     remaining, entries = dict(checkpoint["state"]), {}
     for index, (group, saved) in enumerate(
-        zip(job.groups, checkpoint["param_groups"], strict=True)
+        zip(inputs.groups, checkpoint["param_groups"], strict=True)
     ):
         if _has_rule(group):
-            fullest = _fullest(engine, job, group)
+            fullest = _fullest(engine, inputs, group)
             for _, (key, _), _ in fullest.refs(Role.HYPER):
                 if not (key in saved or key in optional or key in fullest.numbers):
                     raise ValueError(
                         f"group {index} of the checkpoint has no {key!r}: "
-                        f"it was not saved by {engine.recipe.name}"
+                        f"it was not saved by {engine.algorithm.name}"
                     )
         for place, (param, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
             if (entry := dict(remaining.pop(number, {}))) and can_be_trained(param):
-                least = program_for(engine.recipe, job, group, param)
-                fullest = program_for(engine.recipe, job, group, param, nonzero=True)
+                least = program_for(engine.algorithm, inputs, group, param)
+                fullest = program_for(engine.algorithm, inputs, group, param, nonzero=True)
                 entry = {k: v for k, v in entry.items() if v is not None or k not in fullest.states}
                 name = parameter_name(group, index, place)
                 _check_saved(entry, least, fullest, param, name, optional)
@@ -137,12 +134,12 @@ def _has_rule(group: Group) -> bool:
     return any(map(can_be_trained, group["params"]))
 
 
-def _fullest(engine: Engine, job: Job, group: Group) -> Program:
+def _fullest(engine: Engine, inputs: StepInputs, group: Group) -> Program:
     param = next(filter(can_be_trained, group["params"]))
-    return program_for(engine.recipe, job, group, param, nonzero=True)
+    return program_for(engine.algorithm, inputs, group, param, nonzero=True)
 
 
-def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> list[Group]:
+def _read_groups(engine: Engine, inputs: StepInputs, checkpoint: Mapping[str, Any]) -> list[Group]:
     for key in ("state", "param_groups"):
         if key not in checkpoint:
             found = ", ".join(map(repr, list(checkpoint)[:5]))
@@ -154,13 +151,13 @@ def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> lis
                 f"the checkpoint has {VERSION_KEY} {saved[VERSION_KEY]}, and this release reads "
                 f"up to {FORMAT_VERSION}: upgrade compiled_optim"
             )
-    if len(saved_groups) != len(job.groups):
+    if len(saved_groups) != len(inputs.groups):
         raise ValueError(
             f"the checkpoint has {len(saved_groups)} parameter groups, "
-            f"and the optimizer {len(job.groups)}"
+            f"and the optimizer {len(inputs.groups)}"
         )
     options = []
-    for index, (group, saved) in enumerate(zip(job.groups, saved_groups, strict=True)):
+    for index, (group, saved) in enumerate(zip(inputs.groups, saved_groups, strict=True)):
         if "params" not in saved:
             raise ValueError(f"group {index} of the checkpoint has no 'params'")
         if len(saved["params"]) != len(group["params"]):
@@ -172,7 +169,7 @@ def _read_groups(engine: Engine, job: Job, checkpoint: Mapping[str, Any]) -> lis
         own = ("params", "state_bits")
         options.append(copy.deepcopy({k: v for k, v in saved.items() if k not in own}))
         merged = {**group, **options[-1]}
-        engine.recipe.check_group({**merged, "lr": 0.0} if _has_overshot(merged) else merged)
+        engine.algorithm.check_group({**merged, "lr": 0.0} if _has_overshot(merged) else merged)
     for name in engine.carried if options else ():
         if not isinstance(options[0].get(name, 0), Real):
             raise ValueError(f"the checkpoint's {name!r} is not a number: {options[0][name]!r}")
@@ -212,7 +209,7 @@ def _own_copy(value: Any, spec: StateSpec | None, param: Tensor) -> Any:
     if not isinstance(value, Tensor):
         if spec is None:
             return copy.deepcopy(value)
-        return torch.tensor(value, dtype=torch.float64, device=param.device)
+        return torch.tensor(value, dtype=widest_dtype(param.device), device=param.device)
     dtype = spec.dtype if spec and spec.per == "element" and not value.is_complex() else value.dtype
     if not spec or is_distributed(value) or is_distributed(param) or value.shape != param.shape:
         return value.to(param.device, dtype, copy=True)

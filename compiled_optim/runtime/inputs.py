@@ -14,7 +14,7 @@ from ..storage.state import State
 SparseSupport = Literal["refused", "dense", "rows"]
 
 
-class Recipe(NamedTuple):
+class Algorithm(NamedTuple):
     """None of these may refer to the optimizer, which could then not be freed at once."""
 
     name: str
@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
     sparse_advice: str = ""
 
 
-class Job(NamedTuple):
+class StepInputs(NamedTuple):
     groups: Sequence[Group]
     state: State
     transforms: tuple[Transform, ...]
@@ -43,9 +43,9 @@ class Job(NamedTuple):
     needs_all_gradients: str | None = None
 
     def params(self) -> list[Tensor]:
-        """All parameters. A parameter's place in this list is its ordinal."""
+        """All parameters. A parameter's place in this list is its param_index."""
         return [param for group in self.groups for param in group["params"]]
 
     def places(self) -> list[tuple[int, int]]:
-        """For each ordinal, the index of its group and its place there."""
+        """For each param_index, the index of its group and its place there."""
         return [(i, j) for i, group in enumerate(self.groups) for j in range(len(group["params"]))]
