@@ -79,11 +79,7 @@ class BaseOptimizer(Optimizer):
                 engine.are_weights_lent = False
 
     def prepare(self) -> None:
-        """Compile and build the buffers now, not in the first step. No value changes.
-
-        Small weights move into a flat buffer, so call this before anything records their
-        addresses, as `torch.cuda.make_graphed_callables` does.
-        """
+        """Compile and build the buffers now, not in the first step. No value changes."""
         engine, inputs = self._engine_and_inputs()
         engine.prepare(inputs, wait=True)
 

@@ -37,7 +37,7 @@ SPARSE_ADVICE = (
     "; SGD, Adagrad, SparseAdam and the sparse=True groups of SparseLamb take torch.sparse_coo"
 )
 # The keys that torch's groups lack, with the values that their absence means.
-_UNSPOKEN = {"precision": "native", "seed": 0}
+_UNSPOKEN = {"seed": 0}
 
 
 class Extras(TypedDict, total=False):
@@ -47,8 +47,8 @@ class Extras(TypedDict, total=False):
     max_grad_norm: Number | None
     skip_nonfinite: bool
     fused_unscale: bool
-    flatten: bool
-    precision: Precision
+    flatten: bool | None
+    precision: Precision | None
     seed: int
     state_bits: StateBits | None
     ema_decay: Number | None
@@ -72,11 +72,12 @@ class RuleOptimizer(BaseOptimizer):
         compile: True compiles or raises, and False runs eagerly. "background" runs eagerly until
             the kernels are built. None reads COMPILED_OPTIM_COMPILE, and else compiles, or warns
             once and runs eagerly.
-        flatten: Move small weights into a flat buffer. False leaves every weight where it is.
+        flatten: Whether small weights move into a flat buffer. None means only for eager steps.
         max_grad_norm: Clip the gradients' total norm inside the step. 0 means not to.
         skip_nonfinite: Write nothing in a step that has an inf or NaN gradient.
         fused_unscale: Let GradScaler leave unscaling and skipping to the step, with no host sync.
-        precision: How bf16 and fp16 weights are kept: "native", "stochastic" or "master".
+        precision: How bf16 and fp16 weights are kept: "stochastic" rounds at random, "master" keeps
+            the lost bits, and "native" rounds as torch does. None means "stochastic".
         seed: Seeds stochastic rounding.
         state_bits: Keep each element of state in 32, 16 or 8 bits. None follows the weight.
         ema_decay: Keep an average of the weights, for `ema_weights`.
@@ -94,8 +95,6 @@ class RuleOptimizer(BaseOptimizer):
         "skip_nonfinite",
         "fused_unscale",
     )
-    # For pickles that do not have it.
-    _flatten = True
 
     def __init__(
         self,
@@ -107,15 +106,15 @@ class RuleOptimizer(BaseOptimizer):
         max_grad_norm: Number | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
-        flatten: bool = True,
-        precision: Precision = "native",
+        flatten: bool | None = None,
+        precision: Precision | None = None,
         seed: int = 0,
         state_bits: StateBits | None = None,
         ema_decay: Number | None = None,
         track_norms: bool = False,
     ) -> None:
-        given = dict(state_bits=state_bits, ema_decay=ema_decay, track_norms=track_norms or None)
-        defaults = {**defaults, "precision": precision, "seed": seed}
+        given = dict(precision=precision, state_bits=state_bits, ema_decay=ema_decay)
+        defaults = {**defaults, "seed": seed, **({"track_norms": True} if track_norms else {})}
         defaults.update({name: value for name, value in given.items() if value is not None})
         self._check_group(defaults, defaults, read=True)
         if max_grad_norm is not None:
@@ -242,6 +241,7 @@ class RuleOptimizer(BaseOptimizer):
             groups[0]["skipped_steps"] = int(self._engine.carried["skipped_steps"])
         # It also demands them all, so a group that torch's class could have has just torch's keys.
         is_as_torch = any(c.__module__.startswith("torch.optim") for c in type(self).__mro__[:-2])
+        is_as_torch &= not any("precision" in group for group in groups)
         is_as_torch &= all(
             group.get(key, usual) == usual
             for group in (self.defaults, *groups)
