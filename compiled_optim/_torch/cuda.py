@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import byref, c_void_p
 
 import torch
@@ -15,6 +16,9 @@ _NON_BLOCKING, _RELAXED = 1, 2
 # Triton appends pointers to scratch memory, so far two, which these kernels leave unused.
 _HIDDEN_PARAMETERS = 8
 _beside = threading.local()
+Launch = Callable[[], object]
+# What is told of each kernel launch while a CPU rehearses a graph.
+_rehearsal: ContextVar[Callable[[Launch], object] | None] = ContextVar("rehearsal", default=None)
 
 
 @functools.cache
@@ -67,7 +71,43 @@ class Function:
 
 
 def is_capturing(device: torch.device) -> bool:
+    if _rehearsal.get() is not None:
+        return True
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_rehearsing() -> bool:
+    return _rehearsal.get() is not None
+
+
+def is_any_capturing() -> bool:
+    if _rehearsal.get() is not None:
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def rehearsing(record: Callable[[Launch], object] | None) -> Iterator[None]:
+    """Count as a capture on any device. `record` gets each launch, which no dispatch mode sees."""
+    token = _rehearsal.set(record)
+    try:
+        yield
+    finally:
+        _rehearsal.reset(token)
+
+
+def recorded(launch: Launch) -> Launch:
+    """The same launch, of which a rehearsal that is under way when it runs is told."""
+
+    def run() -> None:
+        if (record := _rehearsal.get()) is None:
+            launch()
+        else:
+            with rehearsing(None), private.without_modes():
+                launch()
+            record(launch)
+
+    return run
 
 
 @functools.cache
@@ -81,7 +121,15 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 @contextmanager
 def outside_capture(device: torch.device) -> Iterator[None]:
     """Do this work now and once, in ordinary memory, even while a graph is being captured."""
-    if not (device.type == "cuda" and is_capturing(device)):
+    if _rehearsal.get() is not None:
+        with rehearsing(None), private.without_modes():
+            try:
+                _beside.capture = True
+                yield
+            finally:
+                _beside.capture = False
+        return
+    if not is_capturing(device):
         yield
         return
     mode = ctypes.c_int(_RELAXED)

@@ -1,39 +1,69 @@
-"""The private APIs of tensors, optimizers and autograd."""
+"""The private APIs of tensors, optimizers and autograd.
+
+A later torch may lack any of them. Those that an eager step needs have a public stand-in, and
+whatever is `missing` keeps steps from running kernels.
+"""
 
 import ctypes
 import functools
+import pkgutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = list[Callable[..., Any]]
 
-copy_each = torch._foreach_copy_
-tree_flatten = _pytree.tree_flatten
-tree_unflatten = _pytree.tree_unflatten
+missing: list[str] = []
+
+
+def _find(name: str, stand_in: Any = None) -> Any:
+    def lacking(*_: Any, **__: Any) -> None:
+        raise RuntimeError(f"torch {torch.__version__} has no {name}")
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        missing.append(name.replace(":", "."))
+        return lacking if stand_in is None else stand_in
+
+
+copy_each = _find("torch:_foreach_copy_", lambda *lists: [*map(Tensor.copy_, *lists)])
+_scale_each = _find("torch:_foreach_mul", lambda tensors, by: [t * by for t in tensors])
+tree_flatten = _find("torch.utils._pytree:tree_flatten")
+tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
+without_modes = _find("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
+# What the wrappers that Inductor writes call `reinterpret_tensor`.
+reinterpret = _find("torch:_C._dynamo.guards._reinterpret_tensor")
 
 # GradScaler hands its scale to an optimizer that has this attribute, instead of reading it.
 AMP_SCALING_FLAG = "_step_supports_amp_scaling"
 
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
-_is_profiling = torch._C._autograd._profiler_enabled
-_count_modes = torch._C._len_torch_dispatch_stack
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+# These stand-ins say that a step may be observed, which only costs time.
+_global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks", True)
+_global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks", True)
+_frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)
+_is_profiling = _find("torch:_C._autograd._profiler_enabled", lambda: True)
+
+_disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
+_count_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
+_get_mode = _find("torch:_C._get_dispatch_mode", lambda key: None)
+_MODE_KEYS = _find("torch:_C._TorchDispatchModeKey.__members__", {})
+_TRACING_MODES = [key for name, key in _MODE_KEYS.items() if name in ("FAKE", "PROXY")]
+_FakeTensor = _find("torch._subclasses:FakeTensor", ())
+_is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: False)
+_count_users = _find("torch:_C._storage_Use_Count", lambda storage: 3)
 _inside_untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def untraced(function: Function) -> Function:
     """Keep a user's torch.compile out of `function`, without importing Dynamo now."""
-    wrapped = torch._disable_dynamo(function)
+    wrapped = _disable_dynamo(function)
     _inside_untraced[wrapped] = function
     return cast(Function, wrapped)
 
@@ -53,8 +83,8 @@ def hooked_step(step: Callable[..., Any]) -> Callable[..., Any]:
             or _is_profiling()
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
+            or _global_pre_hooks
+            or _global_post_hooks
         )
         return (full if is_observed else direct)(self, *args, **kwargs)
 
@@ -72,7 +102,7 @@ def dynamo_compile_count() -> int:
 def undisturbed() -> Iterator[None]:
     """Run our own scratch work outside the user's modes: autocast, FLOP counters and the like."""
     with (
-        _disable_current_modes(),
+        without_modes(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
         torch.inference_mode(False),
@@ -85,7 +115,7 @@ def tracing_mode() -> object | None:
     """The mode, if any, under which operations are faked or recorded instead of just being run."""
     if not _count_modes():
         return None
-    return next(filter(None, map(torch._C._get_dispatch_mode, _TRACING_MODES)), None)
+    return next(filter(None, map(_get_mode, _TRACING_MODES)), None)
 
 
 def end_openmp_threads() -> None:
@@ -98,9 +128,13 @@ def raw_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def reinterpret(tensor: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
-    """What the wrappers that Inductor writes call `reinterpret_tensor`."""
-    return torch._C._dynamo.guards._reinterpret_tensor(tensor, size, stride, offset)  # type: ignore
+def clone_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return cast(Sequence[Tensor], _scale_each(tensors, 1))
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes in place."""
+    return tensor._version
 
 
 def shared_store() -> Any:
@@ -129,14 +163,14 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage has been resized to nothing, as some offloading does."""
-    if tensor.layout != torch.strided or intercepts_operations(tensor) or tensor._is_zerotensor():
+    if tensor.layout != torch.strided or intercepts_operations(tensor) or _is_zero_tensor(tensor):
         return False
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def is_fake(tensor: Tensor) -> bool:
     """Whether it has a shape but no values."""
-    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
+    return tensor.is_meta or isinstance(tensor, _FakeTensor)
 
 
 def native_handle(tensor: Tensor) -> int:
@@ -147,7 +181,7 @@ def native_handle(tensor: Tensor) -> int:
 def is_sole_user(tensor: Tensor) -> bool:
     """Whether no other tensor uses this one's storage."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and `storage`
+    return bool(_count_users(storage._cdata) <= 2)  # the tensor, and `storage`
 
 
 def intercepts_operations(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,16 @@ class KernelSpec(NamedTuple):
         dtypes = [argument.dtype for argument in source.arguments]
         described = (source.text, dtypes, source.kind, source.sizes, source.blocks)
         return target.key_of(target.target_of(self.device), *described)
+
+
+class _Rehearsable(Kernel):
+    def bind(self, *args: Any, **kwargs: Any) -> list[cuda.Launch]:
+        launches = super().bind(*args, **kwargs)
+        return (
+            [*map(cuda.recorded, launches)]
+            if cuda.is_rehearsing() or cuda.is_beside_capture()
+            else launches
+        )
 
 
 _loaded: dict[KernelSpec, Kernel] = {}
@@ -63,7 +73,7 @@ def _load(need: KernelSpec) -> Kernel:
     if (key, device) not in _by_key:
         entry, is_checked = orders.take(key)
         with private.undisturbed(), cuda.outside_capture(device):
-            kernel = Kernel(entry, device)
+            kernel = _Rehearsable(entry, device)
             if not is_checked:
                 try:
                     check(kernel, source, device)

@@ -411,7 +411,7 @@ def refuse_tracing() -> None:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return cuda.is_any_capturing()
 
 
 def _refuse_capture(reason: str) -> None:
