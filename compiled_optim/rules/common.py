@@ -45,5 +45,15 @@ def cautious(x: Step, update: Tensor, g: Tensor) -> Tensor:
     return update * agrees * (1 / x.mean(agrees).clamp(min=1e-3))
 
 
+def where_decay_acts(x: Step, value: Tensor, update: Tensor) -> Tensor:
+    """`value`, or with `cautious_decay`, 0 where `update` takes the weight away from 0.
+
+    `update` is what the rule subtracts, at any positive scale (Chen et al., arXiv:2510.12402).
+    """
+    if not x.option("cautious_decay", False):
+        return value
+    return torch.where(update * x.weight >= 0, value, 0.0)
+
+
 def ratio_or_one(top: Tensor, bottom: Tensor) -> Tensor:
     return torch.where((top == 0) | (bottom == 0), 1.0, top / bottom)
