@@ -73,14 +73,14 @@ def _load(need: KernelSpec) -> Kernel:
     if (key, device) not in _by_key:
         entry, is_checked = orders.take(key)
         with private.undisturbed(), cuda.outside_capture(device):
-            kernel = _Rehearsable(entry, device)
-            if not is_checked:
-                try:
+            try:
+                kernel = _Rehearsable(entry, device)  # a driver may reject its code
+                if not is_checked:
                     check(kernel, source, device)
-                except (NameError, RuntimeError):
-                    Store.open().conclude(key, passed=False)
-                    orders.forget(key)
-                    raise
-                Store.open().conclude(key, passed=True)
+                    Store.open().conclude(key, passed=True)
+            except (NameError, RuntimeError):
+                Store.open().conclude(key, passed=False)
+                orders.forget(key)
+                raise
         _by_key[key, device] = kernel
     return _by_key[key, device]

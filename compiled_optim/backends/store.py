@@ -17,7 +17,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import platformdirs
 
 _META = "meta.json"
@@ -90,19 +89,29 @@ class Store(NamedTuple):
             file.replace(self.folder / f"{key}.{'zip' if checked else 'new'}")
 
     def conclude(self, key: str, *, passed: bool) -> None:
-        """Approve a new entry, or drop it."""
+        """Approve a new entry, or drop one that has failed, even if it once passed."""
         if self.folder is not None:
+            new, approved = (self.folder / f"{key}.{end}" for end in ("new", "zip"))
             with contextlib.suppress(OSError):
-                file = self.folder / f"{key}.new"
-                file.replace(file.with_suffix(".zip")) if passed else file.unlink()
+                if passed:
+                    new.replace(approved)
+                else:
+                    new.unlink(missing_ok=True)
+                    approved.unlink()
 
     @contextlib.contextmanager
     def building(self, key: str) -> Iterator[None]:
-        """Keep other processes from building the same. A killed one gives its lock up."""
+        """Keep other processes from building the same. A killed one gives its lock up.
+
+        Where the file system has no such locks, both build, which does no harm.
+        """
+        import fcntl  # only builders come here, and Windows has none
+
         with contextlib.ExitStack() as stack:
             if self.folder is not None:
-                with contextlib.suppress(OSError, NotImplementedError):
-                    stack.enter_context(filelock.FileLock(self.folder / f"{key}.lock"))
+                with contextlib.suppress(OSError):
+                    file = stack.enter_context(open(self.folder / f"{key}.lock", "ab"))
+                    fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
     def files(self) -> list[Path]:

@@ -6,11 +6,15 @@ import importlib.util
 import os
 import platform
 import shutil
+import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from ..devices import kind_of
 
 # The files that hold the compile options, and all else of ours that shapes a built kernel.
 _BUILDERS = ("_torch/inductor.py", "_torch/cpp.py", "_torch/triton.py", "backends/build.py")
@@ -39,8 +43,8 @@ def cpp_compiler() -> str:
 
 def build_problem(target: Target) -> str | None:
     """Why nothing can be built for `target` here, with what to install."""
-    if os.name != "posix" or (target.kind == "cuda" and torch.version.hip):
-        return "Windows and ROCm are not supported"
+    if os.name != "posix":
+        return "there are no kernels for Windows"
     if target.kind == "cuda":
         return None if _triton_file() else "Triton is missing: run `pip install triton`"
     if shutil.which(cpp_compiler()):
@@ -52,7 +56,7 @@ def build_problem(target: Target) -> str | None:
 
 
 def compiler_problem(device: torch.device) -> str | None:
-    return build_problem(target_of(device))
+    return kind_of(device).why_eager or build_problem(target_of(device))
 
 
 def key_of(target: Target, *description: object) -> str:
@@ -63,12 +67,20 @@ def key_of(target: Target, *description: object) -> str:
 def _environment(target: Target) -> str:
     package = Path(__file__).parents[1]
     files = [package / name for name in (*_BUILDERS, *_FORMAT)]
+    versions = [torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")]
     if target.kind == "cuda" and (triton := _triton_file()):
         files.append(triton)  # it states Triton's version, and importing it takes long
+        versions.append(_ptxas_version(triton.parent))
     contents = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    versions = (torch.__version__, torch.version.git_version, sys.implementation.cache_tag)
     ours = sys.modules[package.name].__version__
     return repr((target, contents, ours, versions, platform.machine(), platform.libc_ver()))
+
+
+def _ptxas_version(triton: Path) -> bytes:
+    """That of the first assembler in Inductor's order. An old driver refuses a new one's code."""
+    own = (Path(torch.__file__).parent / "bin/ptxas", triton / "backends/nvidia/bin/ptxas")
+    ptxas = next(filter(None, map(shutil.which, (os.getenv("TRITON_PTXAS_PATH", ""), *own))), None)
+    return subprocess.run([ptxas, "--version"], capture_output=True).stdout if ptxas else b""
 
 
 def _triton_file() -> Path | None:

@@ -1,9 +1,13 @@
+import errno
+import fcntl
 import stat
+from unittest import mock
 
 import pytest
 import torch
 
-from compiled_optim.backends import target
+from compiled_optim.backends import kernels, target
+from compiled_optim.backends.orders import CompileError, orders
 from compiled_optim.backends.store import Entry, Store
 from compiled_optim.backends.target import Target, key_of
 
@@ -49,4 +53,38 @@ def test_the_key_covers_the_machine_and_the_versions(monkeypatch):
     keys.append(key_of(avx2, "stage"))
     monkeypatch.setattr("compiled_optim.__version__", "9.9")
     keys.append(key_of(avx2, "stage"))
+    # A free-threaded Python differs from the usual one only in this.
+    monkeypatch.setattr(target.sysconfig, "get_config_var", lambda name: "cpython-314t")
+    keys.append(key_of(avx2, "stage"))
     assert len(set(keys)) == len(keys)
+
+
+def test_the_key_covers_the_version_of_ptxas(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(target, "_environment", target._environment.__wrapped__)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas := tmp_path / "ptxas"))
+    keys = []
+    for release in ("12.8", "13.0", "12.8"):
+        ptxas.write_text(f"#!/bin/sh\necho release {release}\n")
+        ptxas.chmod(0o755)
+        keys.append(key_of(Target("cuda", "90"), "stage"))
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_an_entry_that_the_driver_rejects_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("COMPILED_OPTIM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels.KernelSpec, "key", lambda spec: KEY)
+    rejection = RuntimeError("CUDA error in cuModuleLoadData: device kernel image is invalid")
+    monkeypatch.setattr(kernels.Kernel, "__init__", mock.Mock(side_effect=rejection))
+    Store(tmp_path).write(KEY, ENTRY, checked=True)
+    with pytest.raises(CompileError, match="image is invalid"):
+        kernels.load([kernels.KernelSpec("stage", torch.device("cpu"))], "SGD")
+    assert not Store(tmp_path).files() and not orders.is_known(KEY)
+
+
+def test_without_locks_a_builder_waits_for_nobody(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    store = Store(tmp_path)
+    with store.building(KEY), store.building(KEY):
+        store.write(KEY, ENTRY, checked=True)
+    assert store.find(KEY) == (ENTRY, True)
