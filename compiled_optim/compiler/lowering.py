@@ -17,6 +17,7 @@ from .schedule import pass_of, schedule
 from .scopes import scope
 
 SCOPES = ("tensor", "column", "element", "matrix")
+_MARKERS = (reduction, shared_sum, map_matrices)
 
 
 @dataclass(frozen=True)
@@ -143,8 +144,16 @@ class _Builder:
         self.put(self._context.total(node), node.all_input_nodes[0])
 
     def _value(self, node: fx.Node) -> Any:
-        if node not in self._values:
-            self._values[node] = self._compute(node)
+        # Without recursion, which a long rule would exhaust.
+        waiting = [] if node in self._values else [node]
+        while waiting:
+            last = waiting[-1]
+            is_inline = scope(last) == self._kind and last.target not in _MARKERS
+            sources = (n for n in last.all_input_nodes if is_inline and n not in self._values)
+            if source := next(sources, None):
+                waiting.append(source)
+            else:
+                self._values[last] = self._compute(waiting.pop())
         return self._values[node]
 
     def _compute(self, node: fx.Node) -> fx.Node:
@@ -154,7 +163,7 @@ class _Builder:
             return self._read(context.exported(node))
         if node.op == "placeholder":
             return self._read(context.stored(node.meta["ref"]))
-        if node.target in (reduction, shared_sum, map_matrices):
+        if node.target in _MARKERS:
             return self._read(context.total(node))
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)  # type: ignore[misc]
         return self._graph.create_node(node.op, node.target, args, kwargs)

@@ -17,6 +17,9 @@ from .scopes import lies_within
 from .setting import Answers, Setting
 from .tracing import Tracer, unit_of
 
+# Each can cost a pass over the weights, and a kernel to build.
+MOST_SUMS = 100
+
 
 class Recorder(FullStep):
     def __init__(self, setting: Setting, dtype: torch.dtype, arithmetic: Arithmetic) -> None:
@@ -34,7 +37,7 @@ class Recorder(FullStep):
         self.author: Any = None
         self.exchanges: list[Any] = []
         self.keeper = Keeper(self)
-        self._setting = setting
+        self._setting, self._marks = setting, 0
         self._tracer = Tracer(self.graph)
         self._leaves: dict[Ref, Tensor] = {}
         self._replaced: dict[str, Tensor] = {}
@@ -42,6 +45,7 @@ class Recorder(FullStep):
         self.grad = self.unclipped = self.leaf(GRAD)
 
     def leaf(self, ref: Ref, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Only the kind of `dtype` counts: each stage reads floats in its own precision."""
         if ref not in self._leaves:
             node = self.graph.placeholder(f"leaf{len(self._leaves)}")
             node.meta.update(ref=ref, dtype=torch.float64 if dtype.is_floating_point else dtype)
@@ -82,12 +86,16 @@ class Recorder(FullStep):
     def hyper(self, name: str) -> Any:
         if name in self._replaced:
             return self._replaced[name]
-        if not self.ask("lists", name):
-            raise ValueError(at(f"the rule needs {name}, which the parameter group does not set"))
+        if not self.has(name):
+            lack = "sets to None" if name in self._setting.group else "does not set"
+            raise ValueError(at(f"the rule needs {name}, which the parameter group {lack}"))
         items = self.ask("items", name)
         if items is None:
             return self.leaf(hyper_ref(name))
         return tuple(self.leaf(hyper_ref(name, i)) if it else None for i, it in enumerate(items))
+
+    def awaited(self, name: str) -> Tensor:
+        return self._replaced[name] if name in self._replaced else self.leaf(hyper_ref(name))
 
     def option(self, name: str, default: Any = None) -> Any:
         return self.ask("option", name, default)
@@ -194,4 +202,8 @@ class Recorder(FullStep):
         return self._mark(markers.reduction, value, unit, kind)
 
     def _mark(self, marker: Callable[..., Any], *args: Any) -> Tensor:
+        self._marks += 1
+        if self._marks > MOST_SUMS:
+            what = "sums, maxima and matrix functions"
+            raise ValueError(at(f"a rule may have at most {MOST_SUMS} {what}"))
         return cast(Tensor, self._tracer.create_proxy("call_function", marker, args, {}))

@@ -17,8 +17,6 @@ class Setting(NamedTuple):
 
     def answer(self, question: Question) -> Any:
         match question:
-            case ("lists", name):
-                return name in self.group
             case ("has", name):
                 return self.group.get(name) is not None
             case ("option", name, default):

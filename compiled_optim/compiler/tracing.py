@@ -8,6 +8,8 @@ from torch import Tensor, fx
 from .mistakes import at
 from .scopes import annotate
 
+# In a whole step: the rule, its wrappers and the rounding.
+MOST_OPERATIONS = 2000
 _QUESTIONS = {
     "dtype": "x.dtype, or torch.where and torch.zeros_like",
     "device": "x.device_type, or torch.zeros_like",
@@ -37,6 +39,8 @@ class Symbol(fx.Proxy):
 
 class Tracer(fx.proxy.GraphAppendingTracer):
     def proxy(self, node: fx.Node) -> Symbol:
+        if len(self.graph.nodes) > MOST_OPERATIONS:
+            raise ValueError(at(f"a rule may have at most {MOST_OPERATIONS:,} operations"))
         annotate(node)
         return Symbol(node, self)
 

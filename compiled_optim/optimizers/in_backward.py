@@ -86,8 +86,7 @@ class InBackwardOptimizer(BuiltIn):
         """
         if lr is not None:
             self._set_lr(lr)
-        if any(group["lr"] is None for group in self.param_groups):
-            raise ValueError("there is no lr: give one to the constructor, or call step(loss, lr)")
+        self._check_ready()
         if callable(loss):
             loss, closure = None, loss
         backward_runs = loss is not None or closure is not None
@@ -108,6 +107,11 @@ class InBackwardOptimizer(BuiltIn):
             for param in params:
                 param.grad = None
         return loss
+
+    def _check_ready(self) -> None:
+        super()._check_ready()
+        if any(group["lr"] is None for group in self.param_groups):
+            raise ValueError("there is no lr: give one to the constructor, or call step(loss, lr)")
 
     def _set_lr(self, lr: Number) -> None:
         check_number("lr", lr)

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from .common import average, decayed
-from .step import Step
+from .step import FullStep
 
 
-def overlap_sgd(x: Step) -> Tensor:
+def overlap_sgd(x: FullStep) -> Tensor:
     return _descend(x, x.grad.sign() if x.option("sign") else x.grad)
 
 
-def adalite(x: Step) -> Tensor:
+def adalite(x: FullStep) -> Tensor:
     p, g = x.weight, x.grad
     if x.option("centralize"):
         size = x.size("slice")
@@ -39,5 +39,5 @@ def adalite(x: Step) -> Tensor:
     return _descend(x, u)
 
 
-def _descend(x: Step, u: Tensor) -> Tensor:
-    return x.weight - x.hyper("lr") * decayed(u, x.weight, x.hyper("decay"))
+def _descend(x: FullStep, u: Tensor) -> Tensor:
+    return x.weight - x.awaited("lr") * decayed(u, x.weight, x.hyper("decay"))

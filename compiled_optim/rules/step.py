@@ -43,7 +43,10 @@ class Step(ABC):
 
     @abstractmethod
     def hyper(self, name: str) -> Any:
-        """The group's number `name` as a tensor, or its tuple of numbers as a tuple of tensors."""
+        """The group's number `name` as a tensor, or its tuple of numbers as a tuple of tensors.
+
+        A None in a tuple stays None. Where the number itself may be None, ask `option` first.
+        """
 
     @abstractmethod
     def option(self, name: str, default: Any = None) -> Any:
