@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.operands import Role
+from ..compiler.precision import ROUNDING_STEP
 from ..compiler.program import Program
 from ..compiler.states import StateSpec
 from ..devices import widest_dtype
@@ -21,6 +22,7 @@ from ..storage.hypers import Group
 from ..storage.sharding import is_distributed
 from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
+from . import rounding
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
@@ -59,7 +61,9 @@ def load(
         for group, saved in zip(inputs.groups, options, strict=True):
             group.update({k: _keep_form(group.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
-            number.fill_(options[0].get(name, 0) if options else 0)
+            if name != ROUNDING_STEP:
+                number.fill_(options[0].get(name, 0) if options else 0)
+        rounding.restore(engine, checkpoint["state"])
         # In this order, an interrupt loses no entry that the checkpoint has.
         inputs.state.update(entries)
         for key in inputs.state.keys() - entries.keys():

@@ -13,6 +13,8 @@ from torch import Tensor
 from .precision import MAGNITUDE, bits_of, finite_mask
 
 _TOP = 126.0
+# The distance between neighbouring values at the top of a block, as a share of them.
+RESOLUTION = 4 / _TOP
 _BITS_OF = {1: 0x3F800000, _TOP + 1: 0x42FE0000}
 _SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 # In float32, the fourth power of this times 126 is finite, and times 127 is not.

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from . import codes
 from .mistakes import Line, at, current_line
-from .operands import PARAM_INDEX, POSITION, Ref, Role, hyper_ref
-from .precision import compute_dtype, noises, round_at_random
+from .operands import GRAD, PARAM_INDEX, POSITION, WEIGHT, Ref, Role, hyper_ref
+from .precision import ROUNDING_STEP, compute_dtype, noises, round_at_random
 from .scopes import lies_within
 from .states import WIDE, StateSpec
-from .tracing import is_symbol, node_of, unit_of
+from .tracing import is_symbol, node_of, sources_of, unit_of
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -46,6 +46,7 @@ class Keeper:
         self.coded: dict[str, str] = {}
         self._declared: dict[str, _Declared] = {}
         self._stored: dict[str, Tensor] = {}
+        self._is_narrowed = False
 
     def declare(
         self, name: str, per: str, initial: Any, dtype: torch.dtype | None, is_count: bool = False
@@ -66,9 +67,8 @@ class Keeper:
         per = "tensor" if unit == "tensor" and per not in WIDE else per
         spec = StateSpec(per, unit, dtype or self._usual_dtype(per, is_count), 0.0, is_count)
         spec = spec if is_traced else replace(spec, initial=initial)
-        is_like_weight = is_traced and unit_of(initial) == "element"
         if per == "element" and dtype is None:
-            old = self._declare_elements(name, spec, is_like_weight)
+            old = self._declare_elements(name, spec, initial)
         else:
             old = self.add(name, spec)
         known = self._declared[name] = _Declared(signature, current_line(), unit, old)
@@ -100,6 +100,12 @@ class Keeper:
         now = torch.ones_like(written)
         self._stored[flag] = now if writes is None else torch.where(writes, now, written)
         return written == 0
+
+    def resolution(self, name: str) -> float:
+        if name in self.coded:
+            return codes.RESOLUTION
+        dtype = self.specs[name].dtype
+        return 0.0 if dtype == compute_dtype(dtype) else torch.finfo(dtype).eps
 
     def add(self, key: str, spec: StateSpec) -> Tensor:
         """Keep `key` as `spec` says, and return its old value as it is stored."""
@@ -136,11 +142,27 @@ class Keeper:
 
     @cached_property
     def _noises(self) -> Iterator[Tensor]:
-        x = self._x
-        spec = StateSpec("tensor", "tensor", self._x.widest, optional=True)
-        count = self._stored["rounding_step"] = self.add("rounding_step", spec) + 1
+        x, count = self._x, self._rounding_count()
         seed = x.hyper("seed") if x.has("seed") else torch.zeros_like(count)
         return noises(seed, x.leaf(PARAM_INDEX), count, x.leaf(POSITION, torch.int32))
+
+    def _rounding_count(self) -> Tensor:
+        """Only a keyword adds a key to the state: torch.distributed.checkpoint demands them all.
+
+        No hash of values can stand in for a count. Under a steady gradient, a weight that had
+        stayed once would stay for ever.
+        """
+        x = self._x
+        if self._is_narrowed or x.option("precision") == "stochastic":
+            spec = StateSpec("tensor", "tensor", x.widest, optional=True)
+            self._stored[ROUNDING_STEP] = _advanced(self.add(ROUNDING_STEP, spec))
+            return self._stored[ROUNDING_STEP]
+        for name, spec in self.specs.items():
+            if spec.is_count:
+                return self.old(name) + 1
+        count = _advanced(x.given(ROUNDING_STEP))
+        x.carry(ROUNDING_STEP, count)
+        return count
 
     def _usual_dtype(self, per: str, is_count: bool) -> torch.dtype:
         if per == "tensor" or per in WIDE:
@@ -148,16 +170,20 @@ class Keeper:
         is_native = per == "element" and self.precision != "master"
         return self._x.dtype if is_native else compute_dtype(self._x.dtype)
 
-    def _declare_elements(self, name: str, spec: StateSpec, is_like_weight: bool) -> Tensor:
-        x = self._x
+    def _declare_elements(self, name: str, spec: StateSpec, initial: Any) -> Tensor:
+        x, is_like_weight = self._x, is_symbol(initial) and unit_of(initial) == "element"
         bits = x.option("state_bits")
         if bits == 32:
             dtype = compute_dtype(x.dtype) if is_like_weight else torch.float32
             return self.add(name, replace(spec, dtype=dtype))
         if bits is None or is_like_weight or not x.ask("shape", "at least", 0, None, NARROW_FROM):
-            return self.add(
-                name, replace(spec, is_rounded_at_random=self.precision == "stochastic")
-            )
+            if self.precision == "stochastic":
+                # A squared gradient needs float32's range, and a copy of the weight its digits.
+                is_copy = is_like_weight and sources_of(initial) & {WEIGHT, GRAD} == {WEIGHT}
+                dtype = x.dtype if is_copy else torch.bfloat16
+                spec = replace(spec, dtype=dtype, is_rounded_at_random=True)
+            return self.add(name, spec)
+        self._is_narrowed = True
         if bits == 16 or (block := self._block()) is None:
             return self.add(name, replace(spec, dtype=torch.bfloat16, is_rounded_at_random=True))
 
@@ -191,3 +217,8 @@ class Keeper:
         return (
             f"{at(f'the rule has two states named {name!r}; `chain` keeps names apart')}\n{first}"
         )
+
+
+def _advanced(count: Tensor) -> Tensor:
+    """It starts over where a float32 would stop counting."""
+    return torch.where(count < 2**24, count, 0.0) + 1

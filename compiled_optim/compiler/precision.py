@@ -8,6 +8,8 @@ from torch import Tensor
 
 PRECISIONS = ("native", "stochastic", "master")
 STATE_BITS = (32, 16, 8)
+# The name of the count that moves the noise on, where that is not a count of the rule's.
+ROUNDING_STEP = "rounding_step"
 # The bits of a float32 but its sign, and those of its exponent.
 MAGNITUDE, _EXPONENT = 0x7FFFFFFF, 0x7F800000
 
@@ -41,11 +43,18 @@ def round_at_random(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     if dtype == torch.bfloat16:
         bits = bits_of(value)
         return ((bits + (noise & finite_mask(bits & MAGNITUDE))) & -0x10000).view(torch.float32)
-    info = torch.finfo(dtype)
-    gap = _binade(value).clamp(min=info.smallest_normal) * info.eps
+    gap = _gap(value, dtype)
     below = (value / gap).floor() * gap
     rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
     return torch.where(value.abs() < torch.inf, rounded, value)
+
+
+def round_to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a store makes of `value`. Inductor would drop a cast there and back."""
+    if dtype == compute_dtype(dtype):
+        return value
+    gap = _gap(value, dtype)
+    return torch.where(value.abs() < torch.inf, (value / gap).round() * gap, value)
 
 
 def noises(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -> Iterator[Tensor]:
@@ -63,9 +72,10 @@ def noises(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -
         yield (bits >> 16) & 0xFFFF
 
 
-def _binade(value: Tensor) -> Tensor:
-    """The largest power of two that is at most |value|."""
-    return (bits_of(value) & _EXPONENT).view(torch.float32)
+def _gap(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """The distance between the numbers of `dtype` around `value`. It is never subnormal."""
+    info, binade = torch.finfo(dtype), (bits_of(value) & _EXPONENT).view(torch.float32)
+    return binade.clamp(min=max(info.smallest_normal, 2.0**-100)) * info.eps
 
 
 def _mix(bits: Tensor) -> Tensor:

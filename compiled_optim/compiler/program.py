@@ -11,7 +11,7 @@ from ..devices import Arithmetic
 from .form import Form
 from .lowering import Stage, lower
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
-from .precision import compute_dtype, read_master
+from .precision import compute_dtype, read_master, round_to_nearest
 from .recorder import Recorder
 from .setting import Answers, Setting
 from .states import WIDE, StateSpec
@@ -99,7 +99,7 @@ class Programs:
     def _run(self, x: Recorder, variant: Variant) -> Tensor:
         keeper, compute = x.keeper, compute_dtype(x.dtype)
         if compute != x.dtype and variant.target == WEIGHT:
-            keeper.precision = x.option("precision", "native")
+            keeper.precision = x.option("precision") or "stochastic"
         if keeper.precision == "master":
             spec = StateSpec("element", "element", compute, optional=True)
             x.weight = read_master(keeper.add("master_weight", spec), x.weight, x.dtype)
@@ -115,6 +115,10 @@ class Programs:
         result = x.author(x)
         if not is_symbol(result):
             raise TypeError(f"a rule must return the new weight, not {result!r}")
+        if keeper.precision == "stochastic":
+            x.stored_after = written = keeper.rounded(result, x.dtype)
+        else:
+            x.stored_after, written = round_to_nearest(result, x.dtype), result
         if self._observe:
             own_keys = set(keeper.specs)
             self._observe(x, result)
@@ -122,7 +126,7 @@ class Programs:
                 keeper.specs[key] = replace(keeper.specs[key], optional=True)
         if keeper.precision == "master":
             keeper.put("master_weight", result)
-        return keeper.rounded(result, x.dtype) if keeper.precision == "stochastic" else result
+        return written
 
 
 def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:

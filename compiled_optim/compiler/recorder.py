@@ -41,7 +41,7 @@ class Recorder(FullStep):
         self._tracer = Tracer(self.graph)
         self._leaves: dict[Ref, Tensor] = {}
         self._replaced: dict[str, Tensor] = {}
-        self.weight = self.leaf(WEIGHT)
+        self.weight = self.stored_before = self.leaf(WEIGHT)
         self.grad = self.unclipped = self.leaf(GRAD)
 
     def leaf(self, ref: Ref, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -141,6 +141,9 @@ class Recorder(FullStep):
 
     def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
         return self.keeper.is_fresh(self.prefix + name, writes)
+
+    def resolution(self, name: str) -> float:
+        return self.keeper.resolution(self.prefix + name)
 
     def sum(self, value: Tensor, per: Unit = "tensor") -> Tensor:
         return self._reduce(value, per, "sum")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from .mistakes import at
+from .operands import Ref
 from .scopes import annotate
 
 # In a whole step: the rule, its wrappers and the rounding.
@@ -67,3 +68,12 @@ def node_of(value: Tensor) -> fx.Node:
 
 def unit_of(value: Tensor) -> str:
     return cast(str, node_of(value).meta["unit"])
+
+
+def sources_of(value: Tensor) -> set[Ref]:
+    """The operands whose values it depends on. `zeros_like` and its kin take only a shape."""
+    needed = {node_of(value)}
+    for node in reversed(node_of(value).graph.nodes):
+        if node in needed and not getattr(node.target, "__name__", "").endswith("_like"):
+            needed.update(node.all_input_nodes)
+    return {node.meta["ref"] for node in needed if node.op == "placeholder"}

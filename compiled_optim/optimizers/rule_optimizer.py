@@ -10,6 +10,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import checkpoints
 from .._torch import private
+from ..checkpoints import rounding
 from ..rules.guard import guard
 from ..rules.observers import observe
 from ..runtime import (
@@ -267,17 +268,24 @@ class RuleOptimizer(BaseOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._stamp_groups()
-        return {**super().__getstate__(), **{name: vars(self)[name] for name in self._SETTINGS}}
+        settings = {name: vars(self)[name] for name in self._SETTINGS}
+        return {
+            **super().__getstate__(),
+            **settings,
+            "_count": rounding.with_count(self._engine, {}),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
         # Frameworks also call this on a live optimizer, with only its state and groups.
         if "_rule" in state:
             self._start_engine()
+            rounding.restore(self._engine, vars(self).pop("_count", None))
 
 
 def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:
     engine = optimizer._engine
+    saved["state"] = rounding.with_count(engine, saved["state"])
     saved["param_groups"] = [checkpoints.saved_group(engine, g) for g in saved["param_groups"]]
 
 

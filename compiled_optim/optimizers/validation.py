@@ -117,7 +117,7 @@ def check_options(
         elif allowed is not None or isinstance(default, float):
             (allowed or ANY).check(name, value, read)
 
-    check_choice("precision", group.get("precision", "native"), PRECISIONS)
+    check_choice("precision", group.get("precision"), (None, *PRECISIONS))
     check_choice("state_bits", group.get("state_bits"), (None, *STATE_BITS))
     if group.get("ema_decay") is not None:
         ZERO_TO_ONE.check("ema_decay", group["ema_decay"], read)

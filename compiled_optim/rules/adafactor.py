@@ -9,7 +9,10 @@ from .step import Per, Step
 
 def adafactor(x: Step) -> Tensor:
     lr, (eps1, eps2), t = x.hyper("lr"), x.hyper("eps"), x.count()
-    eps1 = torch.full_like(t, torch.finfo(x.dtype).eps) if eps1 is None else eps1
+    if eps1 is None:
+        # torch takes that of the weight's dtype, which in 16 bits is above most gradients.
+        is_as_torch = x.dtype.itemsize > 2 or x.option("precision") == "native"
+        eps1 = torch.full_like(t, torch.finfo(x.dtype if is_as_torch else torch.float32).eps)
     p, g, share = x.weight, descent_gradient(x), t ** x.hyper("beta2_decay")
 
     def average(name: str, per: Per, value: Tensor) -> Tensor:

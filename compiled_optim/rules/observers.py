@@ -12,7 +12,7 @@ def observe(x: FullStep, new: Tensor) -> None:
     if x.has("ema_decay"):
         _average(x, new)
     if x.option("track_norms"):
-        values = (x.unclipped, new - x.weight, new)
+        values = (x.unclipped, x.stored_after - x.stored_before, x.stored_after)
         for key, value in zip(NORM_KEYS.values(), values, strict=True):
             x.state(key, per="tensor")
             x.store(**{key: x.norm(value)})

@@ -118,6 +118,13 @@ class FullStep(Step):
     unclipped: Tensor
     # Goes before the name of any state that is declared or stored.
     prefix: str
+    # The parameter as its own dtype holds it, and for an observer, as it will after this update.
+    stored_before: Tensor
+    stored_after: Tensor
+
+    @abstractmethod
+    def awaited(self, name: str) -> Tensor:
+        """As `hyper`, for a number that is None until the optimizer is told, ahead of any step."""
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -138,6 +145,10 @@ class FullStep(Step):
     @abstractmethod
     def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
         """Whether the state `name` has never been written. `writes` says if it is now."""
+
+    @abstractmethod
+    def resolution(self, name: str) -> float:
+        """The relative step between stored values of the state `name`; 0 from 32 bits up."""
 
     @abstractmethod
     def skip_if(self, condition: Tensor) -> None:

@@ -74,14 +74,11 @@ class Plan:
         self.independent = {
             n for n, c in self.cohort_of.items() if len(c.slots) == 1 and is_large(self.params[n])
         }
-        self.carries = {
-            ref.name: cohort.vectors[ref][0]
-            for cohort in self.cohorts[:1]
-            for ref in cohort.program.refs(Role.CARRIED)
-            if ref.name not in cohort.program.numbers
-        }
-        if self.carries:
-            self.cohorts[0].always_runs = True
+        self.carries: dict[str, Tensor] = {}
+        for cohort in self.cohorts:
+            for ref in cohort.program.refs(Role.CARRIED):
+                if ref.name not in cohort.program.numbers and ref.name not in self.carries:
+                    self.carries[ref.name], cohort.always_runs = cohort.vectors[ref][0], True
 
         self._members = [slot.param for slot in self.slots.values()]
         self.is_distributed = any(map(is_distributed, self._members))

@@ -33,15 +33,15 @@ def clipping(case: Case) -> Iterator[Row]:
 def precision(case: Case) -> Iterator[Row]:
     workload = Workload([spec.bfloat16() for spec in case.specs], case.device)
     ours = {
-        name: case.rule.contender(workload.parameters(), workload, precision=name)
-        for name in ("native", "stochastic", "master")
+        name or "the default": case.rule.contender(workload.parameters(), workload, precision=name)
+        for name in ("native", None, "master")
     }
     params = workload.parameters()
     fused = stepping(peers.torch_fused(case.rule)(params).step, params, workload)
     timings = case.longer(3).measure(ours | {"torch fused": fused})
     for name in ours:
         against = f"torch's fused bf16 step, as {name}"
-        targets = case.on_cpu(1.0) if name == "stochastic" else ()
+        targets = case.on_cpu(1.15 if case.set == "gpt2" else 1) if name == "the default" else ()
         yield speedup(against, timings, ["torch fused"], name, targets=targets)
 
 

@@ -1,15 +1,28 @@
+import copy
+
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import compiled_optim as co
 from compiled_optim.devices import KINDS
+from tests.capture.replay import Recording
+from tests.checkpoints.files import through_file
 from tests.support import (
     SHAPES,
     assert_identical,
+    assert_matches,
     assert_near,
     both_modes,
+    clone_params,
     make_grads,
     make_params,
+    params_of,
+    run_steps,
     snapshot,
 )
 from tests.table import MAIN, over
@@ -40,7 +53,7 @@ def test_small_updates_are_lost_natively_and_kept_by_the_other_precisions(compil
     assert (ones_after_200_steps(torch.optim.AdamW, torch.bfloat16, device) == 1).all()
     assert (ours("native") == 1).all()
     assert_identical(ours("master"), exact.bfloat16().float())
-    assert abs(ours("stochastic").mean() - exact[0]) < 0.003
+    assert abs(ours(None).mean() - exact[0]) < 0.003
 
 
 @over(MAIN)
@@ -74,7 +87,7 @@ def test_one_step_is_the_float32_step_rounded(config, dtype, precision, device):
         torch.testing.assert_close(p.float(), q, rtol=error, atol=1e-6)
         state = [value for value in ours.state.get(p, {}).values() if value.shape == p.shape]
         # Where a dimension is 1, state for each row has the weight's shape too.
-        assert p.ndim == 0 or 1 in p.shape or all(value.dtype == dtype for value in state)
+        assert p.ndim == 0 or 1 in p.shape or all(value.itemsize == 2 for value in state)
 
 
 def rounded(dtype, device, value, share, compile=False, seed=0, steps=1):
@@ -83,7 +96,7 @@ def rounded(dtype, device, value, share, compile=False, seed=0, steps=1):
     gap = float(torch.nextafter(start, start * 2).double() - start.double())
     params = [torch.nn.Parameter(start.to(device).repeat(size)) for size in (50_000, 50_000)]
     sign = 1 if gap > 0 else -1
-    opt = co.SGD(params, abs(gap) * share, precision="stochastic", seed=seed, compile=compile)
+    opt = co.SGD(params, abs(gap) * share, seed=seed, compile=compile)
     for p in params:
         p.grad = torch.full_like(p, -sign)
     for _ in range(steps):
@@ -136,3 +149,156 @@ def test_precision_changes_nothing_for_float32(precision):
         opt.step()
         results.append(snapshot(opt))
     assert_identical(*results)
+
+
+def drift(config, dtype, noise):
+    """The mean move of weights near 1, under steps far below their spacing and tiny gradients."""
+    generator = torch.Generator().manual_seed(0)
+    start = 1 + torch.rand(48, 64, generator=generator).bfloat16() / 2
+    steady = (0.5 + torch.rand(48, 64, generator=generator)) * 2e-4
+    # Adalite sees only what differs within a row.
+    steady[:, ::2] *= -1
+    (p,) = params = [torch.nn.Parameter(start.to(dtype, copy=True))]
+    opt = config.build(params, **SLOW.get(config.name, {"lr": 3e-4}))
+    for group in opt.param_groups:
+        group.update({key: 0.0 for key in ("weight_decay", "decay") if key in group})
+    for _ in range(60):
+        grad = steady * (1 + noise * torch.randn(48, 64, generator=generator))
+        config.step(opt, params, [grad.half().bfloat16()])
+    direction = torch.ones_like(steady) if config.optimizer == "RescaleAdam" else steady.sign()
+    weights = [p, *(opt.state[p][key] for key in ("ax", "z") if key in opt.state.get(p, ()))]
+    return torch.stack([((w.detach().float() - start) * direction).mean() for w in weights])
+
+
+# The options at which a step is about 3e-4, where that is not the lr.
+SLOW = {
+    **{name: {"lr": 0.2} for name in ("sgd", "agc-sgd", "sgdlars")},
+    **{name: {"lr": 2.0} for name in ("overlap-sgd", "adadelta")},
+    **{name: {"lr": 1e-3} for name in ("lamb", "sparse-lamb")},
+    "adagrad": {"lr": 2e-3},
+    "adalite": {"lr": 1e-6},
+    "asgd": {"lr": 2.0, "lambd": 0.0},
+    "delta-adagrad": {"lr": 0.02, "initial_accumulator_value": 0.0},
+    "adafactor": {"lr": 3e-4, "eps": (None, 1e-3)},
+    "lars-adamw": {"lr": 3e-4},
+    "muon": {"lr": 0.03},
+    "prodigy": {"d0": 5e-5, "growth_rate": 1.0},
+    "radam": {"lr": 0.005},
+    "rmsprop": {"lr": 3e-5},
+    "rprop": {"lr": 3e-4, "step_sizes": (1e-6, 4e-4)},
+}
+
+
+@over(MAIN)
+def test_by_default_16_bits_follow_float32_on_average(config):
+    for noise in (0, 0.5) if config.optimizer != "RMSprop" else (0.5,):
+        expected = drift(config, torch.float32, noise)
+        assert (expected.abs() > 4e-3).all() and (expected.abs() < 0.06).all()
+        for dtype in (torch.bfloat16, torch.float16):
+            torch.testing.assert_close(drift(config, dtype, noise), expected, rtol=0.1, atol=0)
+
+
+@over([config for config in MAIN if config.in_torch] + ["sgd-plain"])
+@narrow
+def test_the_default_keeps_torchs_keys_and_bytes(config, dtype):
+    def layout(build):
+        opt = build(params := make_params([(6, 5), (7,)], dtype))
+        config.step(opt, params, make_grads(params, 0))
+        state = opt.state_dict()["state"]
+        return {
+            (index, key): value.nbytes if torch.is_tensor(value) and value.numel() > 6 else None
+            for index in state
+            for key, value in state[index].items()
+        }
+
+    assert layout(config.build) == layout(config.build_torch)
+
+
+@over(["sgd", "sgd-plain", "lion", "muon", "overlap-sgd", "adamw", "schedule-free"])
+def test_the_default_resumes_exactly(config):
+    params = make_params([(9, 8), (20, 17)], torch.float32) + make_params(dtype=torch.float16)
+    opt = config.build(params)
+    run_steps(config, opt, params, range(3))
+    resumed = config.build(copies := clone_params(params))
+    resumed.load_state_dict(through_file(opt.state_dict()))
+    others = [resumed] if config.in_backward else [resumed, copy.deepcopy(opt)]
+    run_steps(config, opt, params, range(3, 6))
+    for other in others:
+        run_steps(config, other, copies if other is resumed else params_of(other), range(3, 6))
+        assert_identical(snapshot(other), snapshot(opt))
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+@pytest.mark.parametrize("order", [-1, 1])
+def test_a_lone_weight_beside_float32_ones_moves_under_a_steady_gradient(is_replayed, order):
+    params = [torch.ones(1, dtype=d, requires_grad=True) for d in (torch.float32, torch.bfloat16)]
+    opt = co.SGD(params[::order], lr=1e-3, compile=False)
+    for p in params:
+        p.grad = torch.ones_like(p)
+    opt.step()
+    with Recording() as recording:
+        opt.step()
+    for _ in range(400):
+        recording.replay() if is_replayed else opt.step()
+    assert params[1].item() == pytest.approx(params[0].item(), abs=0.1)
+
+
+@pytest.mark.parametrize("way", ["in-backward", "sparse-rows", "reloaded"])
+def test_the_noise_moves_on_however_a_step_is_taken(way, large_from_1024):
+    p = torch.ones(64, 32, dtype=torch.bfloat16, requires_grad=True)
+    opt, grad = co.SGD([p], lr=1e-3, compile=False), torch.ones_like(p)
+    if way == "in-backward":
+        co.step_in_backward(opt)
+    elif way == "sparse-rows":
+        grad = (grad * (torch.arange(64) < 4)[:, None]).to_sparse(1)
+    for _ in range(100):
+        p.backward(grad)
+        if way != "in-backward":
+            opt.step()
+            opt.zero_grad()
+        if way == "reloaded":
+            opt.load_state_dict({**opt.state_dict(), "state": {}})
+    # Under noise that stood still, some would never move and the others at every step.
+    assert (p[:4].float() - 0.9).abs().max() < 0.07
+
+
+@over(["sgd", "sgd-plain", "adamw"])
+@narrow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchs_distributed_checkpoint_loads_with_no_argument(config, dtype, tmp_path):
+    model = torch.nn.ParameterList(make_params([(6, 5), (7,)], dtype))
+    eps = {"eps": 1e-3} if config.name == "adamw" else {}
+    theirs, ours = config.build_torch(list(model), **eps), config.build(list(model))
+    config.step(ours, list(model), make_grads(model, 0))
+    run_steps(config, theirs, list(model), [1, 3])
+    dcp.save(get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path)
+    dcp.load(loaded := get_optimizer_state_dict(model, ours), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, ours, loaded)
+    assert ours.param_groups[0]["lr"] == theirs.param_groups[0]["lr"]
+    assert_matches(ours, theirs, 2**-8)
+
+
+def test_only_a_copy_of_an_fp16_weight_stays_in_fp16():
+    def rule(x):
+        starts = dict(copy=x.weight / 2, square=x.grad**2, ones=torch.ones_like(x.weight), zero=0)
+        x.store(**{name: x.state(name, initial=start) + 0 for name, start in starts.items()})
+        return x.weight
+
+    (p,) = make_params([(8,)], torch.float16)
+    p.grad = torch.full_like(p, 2**-20)
+    (opt := co.RuleOptimizer([p], rule, {}, compile=False)).step()
+    assert [key for key, value in opt.state[p].items() if value.dtype == p.dtype] == ["copy"]
+    assert (opt.state[p]["square"] == 2**-40).all()
+
+
+@narrow
+@pytest.mark.parametrize("precision", [None, "native", "master"])
+def test_tracked_norms_are_those_of_the_stored_weight(dtype, precision):
+    (p,) = make_params([(40, 30)], dtype)
+    opt = co.AdamW([p], lr=3e-4, precision=precision, track_norms=True, compile=False)
+    for step in range(3):
+        before, (p.grad,) = p.detach().double(), make_grads([p], step)
+        opt.step()
+        after = p.detach().double()
+        assert_near(opt.norms[0]["update"], (after - before).norm(), 1e-6, "update")
+        assert_near(opt.norms[0]["weight"], after.norm(), 1e-6, "weight")
