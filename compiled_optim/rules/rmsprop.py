@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .common import average, weight_and_gradient
-from .step import Step
+from .step import FullStep
 
 
-def rmsprop(x: Step) -> Tensor:
+def rmsprop(x: FullStep) -> Tensor:
     alpha, (p, g) = x.hyper("alpha"), weight_and_gradient(x)
     x.count()
 
@@ -16,8 +16,9 @@ def rmsprop(x: Step) -> Tensor:
     if x.option("centered"):
         m = average(x.state("grad_avg"), g, alpha)
         x.store(grad_avg=m)
-        # Rounding can take the variance of a steady gradient below 0.
-        v = (v - m * m).clamp(min=0)
+        # A steady gradient's variance is lost in the rounding of v and m, and can even be negative.
+        lost = 2 * x.resolution("square_avg")
+        v = torch.maximum(v - m * m, lost * v) if lost else (v - m * m).clamp(min=0)
     u = g / (v.sqrt() + x.hyper("eps"))
 
     if x.ever_nonzero("momentum"):
