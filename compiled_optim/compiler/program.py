@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ..devices import Arithmetic
+from .calls import MatrixCall
 from .form import Form
 from .lowering import Stage, lower
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
@@ -58,7 +59,7 @@ class Program:
     coded: Mapping[str, str] = field(hash=False)
     # The type of everything that it keeps, reads or writes.
     dtypes: Mapping[Ref, torch.dtype] = field(hash=False)
-    matrix_functions: list[Callable[[Tensor], Tensor]] = field(hash=False)
+    matrix_functions: list[MatrixCall] = field(hash=False)
     # For each sum over tensors, a key. The terms of all programs with an equal key add up.
     exchanges: list[Any] = field(hash=False)
     may_skip: bool

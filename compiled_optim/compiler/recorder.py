@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from ..devices import Arithmetic
 from ..rules.step import FullStep, Per, Unit
 from . import markers
+from .calls import MatrixCall
 from .keeper import Keeper
 from .mistakes import at, current_line
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role, given, hyper_ref
@@ -32,7 +33,7 @@ class Recorder(FullStep):
         self.units: set[str] = set()
         self.skip: Tensor | None = None
         self.reads_listing = False
-        self.matrix_functions: list[Callable[[Tensor], Tensor]] = []
+        self.matrix_functions: list[MatrixCall] = []
         # The function being recorded, and for each sum over tensors, who took it and where.
         self.author: Any = None
         self.exchanges: list[Any] = []
@@ -174,7 +175,12 @@ class Recorder(FullStep):
         return self._mark(markers.shared_sum, term, per, len(self.exchanges) - 1)
 
     def map_matrices(
-        self, function: Callable[[Tensor], Tensor], value: Tensor, dtype: torch.dtype | None = None
+        self,
+        function: Callable[[Tensor], Tensor],
+        value: Tensor,
+        dtype: torch.dtype | None = None,
+        *,
+        stack: bool = True,
     ) -> Tensor:
         if self.ndim < 2:
             raise ValueError(at(f"x.map_matrices needs matrices, not a tensor of rank {self.ndim}"))
@@ -182,7 +188,7 @@ class Recorder(FullStep):
             raise TypeError(at("x.map_matrices takes a function and a value for every element"))
         if self.skip is not None:  # a decomposition would raise at a NaN
             value = torch.where(self.skip, 1.0, value)
-        self.matrix_functions.append(function)
+        self.matrix_functions.append(MatrixCall(function, stack and self.ndim == 3))
         number = len(self.matrix_functions) - 1
         return self._mark(markers.map_matrices, value, number, dtype or compute_dtype(self.dtype))
 

@@ -96,6 +96,10 @@ class BaseOptimizer(Optimizer):
         engine, inputs = self._engine_and_inputs()
         engine.push_between_steps(inputs)
 
+    def rule_name(self, group: dict[str, Any]) -> str:
+        """The name of what steps this one of `param_groups`, as `explain` shows it."""
+        return type(self).__name__
+
     def explain(self) -> str:
         """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""
         return explain(*self._engine_and_inputs())

@@ -1,59 +1,97 @@
-"""Builds an optimizer by name, with the groups that a model usually gets."""
+"""Builds an optimizer for a model, with the groups that it usually gets."""
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import optimizers
+from ..runtime import AnyRule, Group
+from . import layers
 from .base import BaseOptimizer
-from .rule_optimizer import Extras
+from .muon import Muon
+from .rule_optimizer import Extras, RuleOptimizer
+
+# A parameter, a module, a name of either in which * stands for anything, or several of these.
+Selection = Any
+# A parameter's group: its place among the usual three, and its options.
+_Choice = tuple[int, dict[str, Any]]
+_MAIN, _SPECIAL, _VECTORS = range(3)
 
 # These need another optimizer or a rule.
 _INCOMPLETE = ("AGC", "LARS", "RuleOptimizer")
-# Learned positions and class tokens are embeddings that have no module to tell them by.
-_EMBEDDING_NAME = re.compile(r"(^|_)(pos|position(s|al)?|emb(ed(ding)?s?)?|tokens?)(_|$)")
+_ADAMW_LR = 3e-4
 
 
-def create(name: str, model: nn.Module, **options: Any) -> BaseOptimizer:
-    """Build the optimizer `name`, in any case, over the trainable parameters of `model`.
+def create(
+    name: str | type[BaseOptimizer] | AnyRule,
+    model: nn.Module,
+    *,
+    overrides: Mapping[Selection, str | Mapping[str, Any]] | None = None,
+    **options: Any,
+) -> BaseOptimizer:
+    """Build an optimizer over the trainable parameters of `model`.
 
-    `options` go to its constructor. Vectors and scalars form a group without weight decay.
-    SparseLamb gets the embeddings in a `sparse=True` group. Muon leaves embeddings, the head and
-    vectors to AdamW, whose groups take what the option `adamw` holds: `adamw={"lr": 3e-4}`.
+    Vectors and scalars form a group without weight decay. SparseLamb gets the embeddings in a
+    `sparse=True` group. Muon and NorMuon get the matrices of hidden layers, read as their modules
+    store them, and leave to AdamW the embeddings, heads, routers, gains and whatever is in doubt.
+
+    Args:
+        name: An optimizer's name in any case, its class, or a rule.
+        model: The module whose parameters it steps.
+        overrides: Group options for some tensors, as `{"*.qkv.weight": {"num_heads": 3}}`. A key
+            is a parameter, a module, or the name of either with `*` for anything. Later entries
+            win, and None removes an option. For Muon a value may also be "muon" or "adamw".
+        **options: The constructor's arguments, or the numbers and options that a rule reads.
+            Muon and NorMuon also take these two:
+        head: The output layers, given as keys of `overrides` are, in place of the guess.
+        adamw: The `lr`, `betas`, `eps` and `weight_decay` of the AdamW groups. Their lr is 3e-4
+            unless Muon's is lower, or is made to suit AdamW by "match_rms_adamw".
     """
     cls = _find(name)
     if not isinstance(model, nn.Module):
         raise TypeError(f"create takes a torch.nn.Module, not {type(model).__name__}")
-    kind = cls.__name__
-    adamw = _adamw_options(options.pop("adamw", {})) if kind == "Muon" else {}
-    accepted = _keywords(cls)
-    for key in sorted(options.keys() - accepted):
-        raise TypeError(f"{kind} has no option {key!r}; it takes {', '.join(sorted(accepted))}")
-
-    special: set[Tensor] = set()
-    on_main = {"use_muon": True} if kind == "Muon" else {}
-    on_special: dict[str, Any] = {}
-    on_vectors: dict[str, Any] = dict.fromkeys({"weight_decay", "decay"} & accepted, 0.0)
-    if kind == "Muon":
-        special, on_special = _embeddings(model) | _head(model), {**adamw, "use_muon": False}
-        on_vectors = on_special | on_vectors
-    elif kind == "SparseLamb" and "sparse" not in options:
-        special, on_special = _tables(model), {"sparse": True}
-
-    groups: list[dict[str, Any]] = [{**o, "params": []} for o in (on_main, on_special, on_vectors)]
-    for key, param in model.named_parameters():
-        if param.requires_grad:
-            place = 2 if param.dim() < 2 and on_vectors else 1 if param in special else 0
-            groups[place]["params"].append((key, param))
-    if not any(group["params"] for group in groups):
+    params = {param: key for key, param in model.named_parameters() if param.requires_grad}
+    if not params:
         raise ValueError(f"{type(model).__name__} has no parameter that requires a gradient")
-    return cls([group for group in groups if group["params"]], **options)
+    own: dict[Tensor, dict[str, Any]] = {param: {} for param in params}
+    for selection, given in (overrides or {}).items():
+        given = _override(given, issubclass(cls, Muon))
+        for param in _select(model, selection) & own.keys():
+            own[param] |= given
+
+    optimizer: BaseOptimizer
+    if cls is RuleOptimizer:
+        extras = {key: options.pop(key) for key in options.keys() & Extras.__annotations__}
+        groups = _groups(params, _usual_choices(cls, model, options, {*options}), own)
+        optimizer = cls(groups, name, options, **extras)  # type: ignore[arg-type]
+    elif issubclass(cls, Muon):
+        head, adamw = options.pop("head", None), options.pop("adamw", {})
+        _check_keywords(cls, options)
+        choose = _muon_choices(model, head, _adamw_options(adamw, options), own)
+        optimizer = cls(_share_views(_groups(params, choose, own)), **options)
+        optimizer._follows_saved_groups = True
+    else:
+        _check_keywords(cls, options)
+        groups = _groups(params, _usual_choices(cls, model, options, _keywords(cls)), own)
+        optimizer = cls(groups, **options)  # type: ignore[call-arg]
+    return optimizer
 
 
-def _find(name: str) -> Callable[..., BaseOptimizer]:
+def _find(name: Any) -> type[BaseOptimizer]:
+    if isinstance(name, type):
+        if not issubclass(name, BaseOptimizer) or name.__name__ in _INCOMPLETE:
+            raise TypeError(
+                f"create cannot build {name.__module__}.{name.__name__}: give it a class of "
+                "compiled_optim that needs only parameters, its name, or a rule"
+            )
+        return name
+    if callable(name):
+        return RuleOptimizer
     classes = {
         key.lower(): cls
         for key in optimizers.__all__
@@ -68,35 +106,132 @@ def _find(name: str) -> Callable[..., BaseOptimizer]:
     return cls
 
 
-def _keywords(cls: Callable[..., BaseOptimizer]) -> set[str]:
-    _, *arguments = inspect.signature(cls).parameters.values()
-    named = {a.name for a in arguments if a.kind is not a.VAR_KEYWORD} | {*Extras.__annotations__}
-    return named | _keywords(optimizers.SGD) if cls is optimizers.SGDLARS else named
+def _keywords(cls: type) -> set[str]:
+    """A constructor's own, and where a user's subclass passes keywords on, those of its bases."""
+    named, passes_on = {*Extras.__annotations__}, True
+    for base in cls.__mro__:
+        if passes_on and "__init__" in vars(base):
+            arguments = [*inspect.signature(vars(base)["__init__"]).parameters.values()]
+            named |= {a.name for a in arguments[2:] if a.kind is not a.VAR_KEYWORD}
+            passes_on = any(a.kind is a.VAR_KEYWORD for a in arguments)
+            passes_on &= not base.__module__.startswith(optimizers.__name__)
+    return named | _keywords(optimizers.SGD) if issubclass(cls, optimizers.SGDLARS) else named
 
 
-def _adamw_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def _check_keywords(cls: type, options: Mapping[str, Any]) -> None:
+    accepted = _keywords(cls)
+    for key in sorted(options.keys() - accepted):
+        raise TypeError(
+            f"{cls.__name__} has no option {key!r}; it takes {', '.join(sorted(accepted))}"
+        )
+
+
+def _select(model: nn.Module, selection: Selection) -> set[Tensor]:
+    if isinstance(selection, list | tuple | set):
+        return {param for each in selection for param in _select(model, each)}
+    if isinstance(selection, str):
+        named = model.named_parameters(remove_duplicate=False)
+        patterns = (selection, f"{selection}.*")
+        found = {p for key, p in named if any(fnmatchcase(key, each) for each in patterns)}
+    elif isinstance(selection, nn.Module | Tensor):
+        found = {selection} if isinstance(selection, Tensor) else {*selection.parameters()}
+        found, selection = found & {*model.parameters()}, type(selection)
+    else:
+        raise TypeError(f"tensors are chosen by parameter, module or name, not by {selection!r}")
+    if not found:
+        raise ValueError(f"{type(model).__name__} has no parameter that matches {selection!r}")
+    return found
+
+
+def _override(given: Any, is_muon: bool) -> dict[str, Any]:
+    if is_muon and given in ("muon", "adamw"):
+        return {"use_muon": given == "muon"}
+    if not isinstance(given, Mapping):
+        names = ', "muon" or "adamw"' * is_muon
+        raise ValueError(f"an override is a dict of group options{names}, not {given!r}")
+    return dict(given)
+
+
+def _usual_choices(
+    cls: type, model: nn.Module, options: Mapping[str, Any], known: set[str]
+) -> Callable[[Tensor], _Choice]:
+    no_decay = dict.fromkeys({"weight_decay", "decay"} & known, 0.0)
+    is_sparse = issubclass(cls, optimizers.SparseLamb)
+    tables = layers.tables(model) if is_sparse and "sparse" not in options else set()
+
+    def choose(param: Tensor) -> _Choice:
+        if param.dim() < 2 and no_decay:
+            return _VECTORS, no_decay
+        return (_SPECIAL, {"sparse": True}) if param in tables else (_MAIN, {})
+
+    return choose
+
+
+def _adamw_options(given: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     names = ("lr", "betas", "eps", "weight_decay")
-    for key in sorted(options.keys() - {*names}):
+    for key in sorted(given.keys() - {*names}):
         raise TypeError(f"adamw has no option {key!r}; it takes {', '.join(names)}")
-    return dict(options)
+    if options.get("adjust_lr_fn") == "match_rms_adamw":
+        return dict(given)
+    lr = options.get("lr", _ADAMW_LR)
+    own = lr.detach().clamp(max=_ADAMW_LR) if isinstance(lr, Tensor) else min(lr, _ADAMW_LR)
+    return {"lr": own, **given}
 
 
-def _tables(model: nn.Module) -> set[Tensor]:
-    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    return {param for table in tables for param in table.parameters()}
+def _muon_choices(
+    model: nn.Module, head: Selection, adamw: Group, own: Mapping[Tensor, Group]
+) -> Callable[[Tensor], _Choice]:
+    hidden = layers.hidden_matrices(model, None if head is None else _select(model, head))
+    offsets, views = layers.offsets(model), layers.stored_views(model)
+    on_muon = {param for param in own if own[param].get("use_muon", param in hidden)}
+    if not on_muon:
+        warnings.warn(
+            f"no trainable tensor of {type(model).__name__} is surely a hidden layer's matrix, so "
+            'AdamW steps them all: name some with overrides={name: "muon"}, or give head=',
+            stacklevel=3,
+        )
+
+    def choose(param: Tensor) -> _Choice:
+        if param in on_muon:
+            return _MAIN, {"use_muon": True, "matrix_view": views.get(param)}
+        if param in offsets:
+            return _VECTORS, adamw | {"use_muon": False, "weight_decay": 0.0}
+        return _SPECIAL, adamw | {"use_muon": False}
+
+    return choose
 
 
-def _embeddings(model: nn.Module) -> set[Tensor]:
-    named = model.named_parameters()
-    return _tables(model) | {p for key, p in named if _EMBEDDING_NAME.search(key.split(".")[-1])}
+def _groups(
+    names: Mapping[Tensor, str], choose: Callable[[Tensor], _Choice], own: Mapping[Tensor, Group]
+) -> list[Group]:
+    """The usual groups in their order, and after them those that overrides make."""
+    groups: dict[Any, Group] = {}
+    for param, name in names.items():
+        place, usual = choose(param)
+        options = {key: value for key, value in (usual | own[param]).items() if value is not None}
+        is_changed = bool(own[param].keys() - {"use_muon"})
+        key = (is_changed, place, repr(sorted((k, _identity(v)) for k, v in options.items())))
+        groups.setdefault(key, {**options, "params": []})["params"].append((name, param))
+    return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
 
 
-def _head(model: nn.Module) -> set[Tensor]:
-    """The layer that a Hugging Face model names as its output, or else the last linear one."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    return {
-        param
-        for layer in (linears[-1:] if head is None else [head])
-        for param in layer.parameters()
-    }
+def _identity(value: Any) -> str:
+    return str(id(value)) if isinstance(value, Tensor) else repr(value)
+
+
+def _share_views(groups: list[Group]) -> list[Group]:
+    """Plain matrices join a group whose view concerns only 3-D weights.
+
+    Most models then have three groups, as the schedulers in saved runs expect.
+    """
+    plain = [g for g in groups if g.keys() == {"params", "use_muon"} and g["use_muon"]]
+    hosts = [
+        group
+        for group in groups
+        if group.keys() == {"params", "use_muon", "matrix_view"}
+        and group["matrix_view"] != "transposed"
+    ]
+    if not (plain and hosts) or any(param.dim() == 3 for _, param in plain[0]["params"]):
+        return groups
+    hosts[0]["params"] += plain[0]["params"]
+    return [group for group in groups if group is not plain[0]]

@@ -1,18 +1,23 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..rules.muon import NS_COEFFICIENTS, NS_EPS, NS_STEPS, muon
+from ..rules.matrix_view import VIEWS, MatrixView
+from ..rules.muon import SCALINGS, muon
+from ..rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
 from ..runtime import Group, parameter_name
 from .built_in import BuiltIn
+from .regrouping import grouped_as_saved
 from .rule_optimizer import Extras, Number
-from .validation import ANY, Ranges, check_choice, check_options, plain
+from .validation import ANY, POSITIVE, check_choice, check_options, plain
 
 _ADAMW = {"betas": (0.9, 0.95), "decoupled_weight_decay": True}
+
+Coefficients = Sequence[float] | Sequence[Sequence[float]] | str
 
 
 class Muon(BuiltIn, torch.optim.Muon):
@@ -21,13 +26,38 @@ class Muon(BuiltIn, torch.optim.Muon):
         m ← momentum·m + (1−momentum)·g        u = m, or with `nesterov` one such step further
         p ← p·(1 − lr·weight_decay) − lr·√max(1, rows/columns)·orthogonalize(u)
 
-    A group with `use_muon=False` is stepped by AdamW, with its own `lr`, `betas` (0.9 and 0.95
-    unless given), `eps` and `weight_decay`. A 3-D weight is a stack of matrices, and one of a
-    higher rank is `(out, everything else)`. `ns_dtype` is the iteration's: by default bfloat16, but
-    float32 on a CPU without AVX512-BF16.
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay.
+        momentum: The rate of the average m.
+        nesterov: Whether to look one step ahead.
+        ns_coefficients: The iteration's (a, b, c), a list with such a row for each iteration, whose
+            last repeats, or "polar_express" (Amsel et al., arXiv:2505.16932).
+        eps: The least norm that a matrix is divided by.
+        ns_steps: How many iterations to take.
+        adjust_lr_fn: The shape factor: "original" as above, "match_rms_adamw" for
+            0.2·√max(rows, columns), or "spectral_unclamped" for √(rows/columns).
+        ns_dtype: The iteration's. By default bfloat16, but float32 where a device lacks that.
+        ns_norm_factor: The iteration starts from u / (factor·‖u‖). By default 1, and 1.02 for
+            "polar_express".
+        maximize: Climb the objective.
+        caution: Step only where the update agrees with the gradient (arXiv:2411.16085).
+        cautious_decay: Decay only where the update also shrinks the weight (arXiv:2510.12402).
+
+    A 3-D weight is a stack of matrices, and one of a higher rank is `(out, everything else)`.
+    A group may also have these keys:
+
+        use_muon: With False it is stepped by AdamW, with its own `lr`, `betas` (0.9 and 0.95
+            unless given), `eps` and `weight_decay`.
+        split_sizes: The sizes of blocks of rows, such as Q, K and V, that are separate matrices.
+        num_heads: The number of such blocks, if they are equal.
+        matrix_view: "filters" reads 3-D weights as a Conv1d's. "transposed" says that matrices are
+            stored (in, out), as GPT-2's are, and "transposed_stacks" says it of 3-D weights alone.
     """
 
-    _ranges: ClassVar[Ranges] = {"ns_coefficients": [ANY] * 3}
+    # Whether `create` chose the groups, so that a checkpoint's may take their place.
+    _follows_saved_groups = False
 
     def __init__(
         self,
@@ -36,12 +66,16 @@ class Muon(BuiltIn, torch.optim.Muon):
         weight_decay: Number = 0.1,
         momentum: Number = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS,
+        ns_coefficients: Coefficients = NS_COEFFICIENTS,
         eps: float = NS_EPS,
         ns_steps: int = NS_STEPS,
         adjust_lr_fn: str | None = None,
         *,
         ns_dtype: torch.dtype | None = None,
+        ns_norm_factor: float | None = None,
+        maximize: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         defaults: dict[str, Any] = dict(
@@ -54,9 +88,16 @@ class Muon(BuiltIn, torch.optim.Muon):
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
         )
-        if ns_dtype is not None:
-            defaults["ns_dtype"] = ns_dtype
+        # torch.distributed.checkpoint demands every key of a group, so these exist only if set.
+        numbers = dict(ns_dtype=ns_dtype, ns_norm_factor=ns_norm_factor)
+        flags = dict(maximize=maximize, caution=caution, cautious_decay=cautious_decay)
+        defaults |= {name: value for name, value in numbers.items() if value is not None}
+        defaults |= {name: True for name, value in flags.items() if value}
         super().__init__(params, muon, defaults, **extras)
+
+    def rule_name(self, group: Group) -> str:
+        """What steps this group: "AdamW" if it has `use_muon=False`."""
+        return super().rule_name(group) if group.get("use_muon", True) else "AdamW"
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and not param_group.get("use_muon", True):
@@ -68,10 +109,14 @@ class Muon(BuiltIn, torch.optim.Muon):
         super()._check_group(group, defaults, read)
         if not group.get("use_muon", True):
             check_options(group, _ADAMW, read)
-        elif any(isinstance(n, Tensor) for n in (group["eps"], *group["ns_coefficients"])):
-            raise TypeError("eps and ns_coefficients must be floats in a Muon group, not tensors")
-        scalings = (None, "original", "match_rms_adamw", "spectral_unclamped")
-        check_choice("adjust_lr_fn", group["adjust_lr_fn"], scalings)
+        elif any(isinstance(group.get(name), Tensor) for name in ("eps", "ns_norm_factor")):
+            raise TypeError("eps and ns_norm_factor must be floats in a Muon group, not tensors")
+        _check_coefficients(group["ns_coefficients"])
+        _check_blocks(group)
+        if group.get("ns_norm_factor") is not None:
+            POSITIVE.check("ns_norm_factor", group["ns_norm_factor"])
+        check_choice("adjust_lr_fn", group["adjust_lr_fn"], SCALINGS)
+        check_choice("matrix_view", group.get("matrix_view"), VIEWS)
         dtypes = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
         check_choice("ns_dtype", group.get("ns_dtype"), dtypes)
         if not isinstance(steps := plain(group["ns_steps"]), Integral) or not 0 <= int(steps) < 100:
@@ -80,9 +125,53 @@ class Muon(BuiltIn, torch.optim.Muon):
     def _check_contents(self, index: int, group: Group) -> None:
         super()._check_contents(index, group)
         for place, param in enumerate(group["params"] if group.get("use_muon", True) else ()):
+            name = parameter_name(group, index, place)
             if param.ndim < 2:
                 raise ValueError(
-                    f"Muon needs matrices, but {parameter_name(group, index, place)} has shape "
+                    f"Muon needs matrices, but {name} has shape "
                     f"{tuple(param.shape)}: move it to a group with use_muon=False, or let "
                     'compiled_optim.create("muon", model) make the groups'
                 )
+            view = MatrixView.of(group.get, param.ndim)
+            (rows, _), blocks = view.sides(param.shape), view.blocks
+            if isinstance(blocks, tuple) and sum(blocks) != rows:
+                raise ValueError(f"split_sizes add up to {sum(blocks)}, but {name} has {rows} rows")
+            if isinstance(blocks, int) and rows % blocks:
+                raise ValueError(f"num_heads={blocks} does not divide the {rows} rows of {name}")
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        if not self._follows_saved_groups:
+            return super()._load(state_dict)
+        with grouped_as_saved(self.param_groups, state_dict, self.defaults):
+            super()._load(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_follows_saved_groups": self._follows_saved_groups}
+
+
+def _check_coefficients(value: Any) -> None:
+    if isinstance(value, str):
+        return check_choice("ns_coefficients, as a name,", value, TABLES)
+    value = plain(value)
+    is_table = isinstance(value, Sequence) and any(isinstance(row, Sequence) for row in value)
+    for row in value if is_table else [value]:
+        if not isinstance(row, Sequence) or len(row) != 3:
+            raise ValueError(f"ns_coefficients must be 3 numbers, or rows of 3, not {value!r}")
+        for index, number in enumerate(row):
+            if isinstance(number, Tensor):
+                raise TypeError("ns_coefficients must be floats, not tensors")
+            ANY.check(f"ns_coefficients[{index}]", number)
+
+
+def _check_blocks(group: Group) -> None:
+    sizes, heads = plain(group.get("split_sizes")), plain(group.get("num_heads"))
+    if sizes is not None and heads is not None:
+        raise ValueError("a group takes split_sizes or num_heads, not both")
+    if heads is not None and not _is_count(heads):
+        raise ValueError(f"num_heads must be a positive integer, not {heads!r}")
+    if sizes is not None and not (isinstance(sizes, Sequence) and all(map(_is_count, sizes))):
+        raise ValueError(f"split_sizes must be a list of positive integers, not {sizes!r}")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) > 0

@@ -98,12 +98,18 @@ class Step(ABC):
 
     @abstractmethod
     def map_matrices(
-        self, function: Callable[[Tensor], Tensor], value: Tensor, dtype: torch.dtype | None = None
+        self,
+        function: Callable[[Tensor], Tensor],
+        value: Tensor,
+        dtype: torch.dtype | None = None,
+        *,
+        stack: bool = True,
     ) -> Tensor:
         """Apply a plain torch `function` to `value` as whole matrices, `[batch, rows, columns]`.
 
         It gets real tensors of `dtype`, may overwrite them, and returns the same shape. A 3-D
-        weight is a stack of matrices, and one of a higher rank is `(first, all the others)`.
+        weight is a stack of matrices, unless `stack` is False. Then, and at any higher rank, it is
+        `(first, all the others)`.
         """
 
     def norm(self, value: Tensor, per: Unit = "tensor") -> Tensor:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from .common import average, decayed, moments, ratio_or_one
+from .common import average, decayed, moments, ratio_or_one, where_decay_acts
 from .muon import orthogonalized
 from .step import Step
 
 __all__ = [
+    "add_cautious_decay",
     "add_decayed_weights",
     "clip_by_global_norm",
     "clip_by_rms",
@@ -27,8 +28,14 @@ def scale_by_learning_rate(x: Step, update: Tensor) -> Tensor:
 
 
 def add_decayed_weights(x: Step, update: Tensor) -> Tensor:
-    """u + weight_decay·p"""
-    return decayed(update, x.weight, x.hyper("weight_decay"))
+    """u + weight_decay·p. With the group's `cautious_decay` it is `add_cautious_decay`."""
+    return decayed(update, x.weight, where_decay_acts(x, x.hyper("weight_decay"), update))
+
+
+def add_cautious_decay(x: Step, update: Tensor) -> Tensor:
+    """u + weight_decay·p where u·p ≥ 0, and u elsewhere (Chen et al., arXiv:2510.12402)."""
+    decay = torch.where(update * x.weight >= 0, x.hyper("weight_decay"), 0.0)
+    return decayed(update, x.weight, decay)
 
 
 def trace(x: Step, update: Tensor) -> Tensor:
@@ -63,7 +70,10 @@ def sign(x: Step, update: Tensor) -> Tensor:
 
 
 def orthogonalize(x: Step, update: Tensor) -> Tensor:
-    """Muon's iteration on a matrix, or a stack or bank of them. A vector passes unchanged."""
+    """Muon's iteration on a matrix, or a stack or bank of them. A vector passes unchanged.
+
+    It reads Muon's `ns_*` options, `split_sizes`, `num_heads` and `matrix_view` from the group.
+    """
     return orthogonalized(x, update) if x.ndim > 1 else update
 
 

@@ -1,6 +1,6 @@
 """Runs a rule's matrix functions on batches of equal matrices, in scratch that they all share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch import private
+from ..compiler.calls import MatrixCall
 from ..compiler.operands import Ref, Role
 from ..devices import kind_of
 from ..storage import memory
@@ -39,17 +40,17 @@ def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
 def rewrite(slots: Sequence[Slot], ref: Ref, statuses: bytes, sharding: Sharding | None) -> None:
     """Apply the function to the scratch of the slots that are not idle."""
     first: Any = slots[0]
-    function = first.program.matrix_functions[ref.name]
+    call = first.program.matrix_functions[ref.name]
     dim = first.param.placements[sharding.split[0]].dim if sharding and sharding.split else None
     with torch.autocast(first.device.type, enabled=False), torch.no_grad():
         # A shard of a stack holds whole matrices.
-        if sharding is None or dim is None or (dim == 0 and first.param.ndim == 3):
+        if sharding is None or dim is None or (dim == 0 and call.is_stack):
             for batch in _batches(slots, ref, statuses):
-                _apply(function, batch)
+                _apply(call, batch)
         elif present := [slot for slot, status in zip(slots, statuses, strict=True) if status]:
             present.sort(key=lambda slot: slot.param_index)
             shards = [slot.buffers[ref].movedim(dim, 0) for slot in present]
-            _apply_across_ranks(function, shards, dim, first.param.shape[dim], sharding)
+            _apply_across_ranks(call, shards, dim, first.param.shape[dim], sharding)
 
 
 def _batches(slots: Sequence[Slot], ref: Ref, statuses: bytes) -> Iterator[Tensor]:
@@ -61,11 +62,11 @@ def _batches(slots: Sequence[Slot], ref: Ref, statuses: bytes) -> Iterator[Tenso
         start += count
 
 
-def _apply(function: Callable[[Tensor], Tensor], tensors: Tensor) -> None:
+def _apply(call: MatrixCall, tensors: Tensor) -> None:
     """Half a batch at a time, which halves whatever memory the function needs of its own."""
     if not tensors.numel():
         return
-    is_stack = tensors.ndim == 4
+    function, is_stack = call
     whole = tensors.flatten(0, 1) if is_stack else tensors.flatten(2)
     for matrices in whole.chunk(2 if whole.itemsize > 2 else 1):
         result = function(matrices)
@@ -84,7 +85,7 @@ def _apply(function: Callable[[Tensor], Tensor], tensors: Tensor) -> None:
 
 
 def _apply_across_ranks(
-    function: Callable[[Tensor], Tensor],
+    call: MatrixCall,
     shards: list[Tensor],
     dim: int,
     length: int,
@@ -102,6 +103,6 @@ def _apply_across_ranks(
     parts = shards[0].new_zeros(ranks, each, longest, *shards[0].shape[1:])
     private.copy_each(places(parts), shards)
     parts = sharding.swap_parts(parts).transpose(0, 1).contiguous()
-    _apply(function, parts.flatten(1, 2)[:own, :length].movedim(1, dim + 1))
+    _apply(call, parts.flatten(1, 2)[:own, :length].movedim(1, dim + 1))
     parts = parts.transpose(0, 1).contiguous()
     private.copy_each(shards, places(sharding.swap_parts(parts)))

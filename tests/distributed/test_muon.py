@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
-from compiled_optim.rules import muon
+from compiled_optim.rules import newton_schulz
 from tests.distributed.common import assert_all_near, gather, make_model, shard_model, train
 from tests.distributed.ranks import one_worker
 from tests.distributed.test_dtensor import COLUMNS, COPIES, ROWS, give_grads, place
@@ -40,7 +40,7 @@ def counted_step(mesh_shape, tensors, missing=()):
     whole, grads = MUON.build(originals), make_grads(originals, 0, missing)
     MUON.step(whole, originals, grads)
     with (
-        mock.patch.object(muon, "newton_schulz", wraps=muon.newton_schulz) as iteration,
+        mock.patch.object(newton_schulz, "on_matrix", wraps=newton_schulz.on_matrix) as iteration,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
     ):
         opt = MUON.build(params)
