@@ -1,46 +1,52 @@
 """PyTorch optimizers that compile once for every model and run over flat buffers."""
 
-from .capture import capture_step
-from .optimizers import (
-    AGC,
-    ASGD,
-    LARS,
-    SGD,
-    SGDLARS,
-    Adadelta,
-    Adafactor,
-    Adagrad,
-    Adalite,
-    Adam,
-    Adamax,
-    AdamW,
-    AdamWScheduleFree,
-    Bias,
-    DeltaAdaGrad,
-    Lamb,
-    Lion,
-    Muon,
-    NAdam,
-    OverlapSGD,
-    Prodigy,
-    RAdam,
-    RescaleAdam,
-    RMSprop,
-    Rprop,
-    RuleOptimizer,
-    Scale,
-    SparseAdam,
-    SparseLamb,
-    convert,
-    create,
-    get_ordered_params,
-    step_in_backward,
-    unitwise_norm,
-)
-from .profiler import profile
-from .rules import transforms
-from .rules.chain import chain
-from .rules.step import Step
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .capture import capture_step
+    from .optimizers import (
+        AGC,
+        ASGD,
+        LARS,
+        SGD,
+        SGDLARS,
+        Adadelta,
+        Adafactor,
+        Adagrad,
+        Adalite,
+        Adam,
+        Adamax,
+        AdamW,
+        AdamWScheduleFree,
+        Bias,
+        DeltaAdaGrad,
+        Lamb,
+        Lion,
+        Muon,
+        NAdam,
+        OverlapSGD,
+        Prodigy,
+        RAdam,
+        RescaleAdam,
+        RMSprop,
+        Rprop,
+        RuleOptimizer,
+        Scale,
+        SparseAdam,
+        SparseLamb,
+        convert,
+        create,
+        get_ordered_params,
+        step_in_backward,
+        unitwise_norm,
+    )
+    from .profiler import profile
+    from .rules import transforms
+    from .rules.chain import chain
+    from .rules.step import Step
+    from .switch import enable
+    from .switch.trainer import use_in_trainer
 
 __version__ = "0.1.0"
 
@@ -79,9 +85,35 @@ __all__ = [
     "chain",
     "convert",
     "create",
+    "enable",
     "get_ordered_params",
     "profile",
     "step_in_backward",
     "transforms",
     "unitwise_norm",
+    "use_in_trainer",
 ]
+
+# Each name is imported at its first use, so that `compiled-optim run` starts without torch.
+# These are the ones that are not in `optimizers`.
+_HOMES = {
+    "Step": "rules.step:Step",
+    "capture_step": "capture:capture_step",
+    "chain": "rules.chain:chain",
+    "enable": "switch:enable",
+    "profile": "profiler:profile",
+    "transforms": "rules.transforms",
+    "use_in_trainer": "switch.trainer:use_in_trainer",
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module, _, member = _HOMES.get(name, f"optimizers:{name}").partition(":")
+        found = import_module(f"{__name__}.{module}")
+        return globals().setdefault(name, getattr(found, member) if member else found)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,14 +1,15 @@
 """The `compiled-optim` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from compiled_optim.bench.errors import BenchError
-from compiled_optim.cli.console import make_console
 from compiled_optim.cli.errors import UsageError
 
 COMMANDS = {
+    "run": "run a training script with its torch.optim optimizers switched to ours",
     "train": "train a small transformer on text and compare optimizers on it",
     "profile": "measure the optimizers of a training script and what switching would gain",
     "bench": "compare optimizers on named shape sets or on your model",
@@ -17,25 +18,28 @@ COMMANDS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(command: str | None) -> argparse.ArgumentParser:
+    """Only `command` gets its arguments: the others would import torch for nothing."""
     parser = argparse.ArgumentParser(
-        prog="compiled-optim", description="Measure, compare and check PyTorch optimizers."
+        prog="compiled-optim", description="Switch, measure, compare and check PyTorch optimizers."
     )
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
-        module = import_module(f"{__name__}.{name}")
         subparser = subparsers.add_parser(name, help=summary, description=summary)
-        module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run)
+        if name == command:
+            module = import_module(f"{__name__}.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser(argv[0] if argv else None).parse_args(argv)
     try:
         return args.run(args)
     except (UsageError, BenchError) as error:
-        make_console(stderr=True).print(f"compiled-optim: error: {error}", soft_wrap=True)
+        print(f"compiled-optim: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

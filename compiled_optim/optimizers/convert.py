@@ -41,6 +41,8 @@ def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
     The object itself changes class and is returned, so its groups, state, hooks and schedulers
     stay attached. `extras` are the keywords of `RuleOptimizer`, such as `compile`.
     """
+    if hasattr(optimizer, "_hand_back"):  # `enable` has been here, and this call prevails
+        optimizer._hand_back()
     cls = _equivalent(optimizer)
     accepted = inspect.signature(cls).parameters
     arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}

@@ -10,7 +10,7 @@ import pytest
 import compiled_optim as co
 
 PACKAGE = Path(co.__file__).parent
-PUBLIC = ("_torch", "devices", "rules", "runtime", "optimizers", "capture")
+PUBLIC = ("_torch", "devices", "rules", "runtime", "optimizers", "capture", "switch")
 TOOLS = (*PUBLIC, "backends", "bench", "demo", "profiler", "cli", "")
 MAY_IMPORT = {
     "rules": (),
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "checkpoints": ("compiler", "storage", "runtime", "devices", "_torch"),
     "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints"),
     "capture": ("_torch", "devices", "runtime", "optimizers"),
+    "switch": ("_torch", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }
 ENGINE = ("compiler", "backends", "storage", "runtime", "checkpoints")

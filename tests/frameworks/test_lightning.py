@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+import compiled_optim as co
 from tests.frameworks.common import each, one_worker, weights
 from tests.support import assert_identical, assert_ran_compiled, snapshot
 from tests.table import BY_NAME, MAIN
@@ -58,6 +59,14 @@ def test_matches_torch(fit, config):
         fit(build, gradient_clip_val=0.1) for build in (config.build, config.build_torch)
     )
     torch.testing.assert_close(weights(ours), weights(theirs))
+
+
+def test_enable_switches_it_and_torch_resumes(fit, tmp_path):
+    run = partial(fit, BY_NAME["adamw"].build_torch, gradient_clip_val=0.1)
+    with co.enable(compile=False):
+        paused = run(epochs=2, save=tmp_path / "pause.ckpt")
+    assert isinstance(paused.opt, co.AdamW)
+    torch.testing.assert_close(weights(run(resume=tmp_path / "pause.ckpt")), weights(run()))
 
 
 @each(["sgdlars", "agc-sgd"])

@@ -1,0 +1,98 @@
+"""Gives Hugging Face's Trainer any of our optimizers, with Trainer's own hyper-parameters."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ..optimizers.create import create
+from .enabling import paused
+
+_DECAYS = ("weight_decay", "decay")
+
+
+def use_in_trainer(trainer: Any, name: str = "adamw", **options: Any) -> None:
+    """Have a `transformers.Trainer` train with `create(name, model, **options)`.
+
+        trainer = Trainer(model, arguments, train_dataset=data)
+        compiled_optim.use_in_trainer(trainer, "muon", state_bits=8)
+        trainer.train()
+
+    Each parameter gets the learning rate and weight decay that Trainer would have given it, and
+    under a rule with betas also Trainer's betas and epsilon. Muon's updates are scaled to AdamW's
+    size (arXiv:2502.16982), so that the one rate suits both. The optimizer is built whenever
+    Trainer would build its own, so `model_init`, FSDP and resuming work as usual.
+
+    Args:
+        trainer: A Trainer, or one of its subclasses, that has no optimizer yet.
+        name: Any that `create` takes.
+        options: For `create`. Those that are given prevail over Trainer's.
+    """
+    if not hasattr(type(trainer), "create_optimizer"):
+        raise TypeError(f"use_in_trainer takes a Trainer, not {type(trainer).__name__}")
+    if trainer.optimizer is not None or getattr(trainer, "optimizer_cls_and_kwargs", None):
+        raise ValueError(
+            "this Trainer has an optimizer already: call use_in_trainer before train(), and give "
+            "Trainer neither `optimizers` nor `optimizer_cls_and_kwargs`"
+        )
+    trainer.create_optimizer = partial(_create_optimizer, trainer, name, options)
+
+
+def _create_optimizer(
+    trainer: Any, name: str, options: dict[str, Any], *args: Any, **kwargs: Any
+) -> Optimizer:
+    if trainer.optimizer is None:
+        # Its own optimizer shows what Trainer, or a subclass, wants for each parameter.
+        with paused():
+            type(trainer).create_optimizer(trainer, *args, **kwargs)
+        theirs, trainer.optimizer = trainer.optimizer, None
+        model = next((m for m in (*args, kwargs.get("model")) if m is not None), trainer.model)
+        if name.lower() == "muon" and "lr" not in options:
+            options = {"adjust_lr_fn": "match_rms_adamw", **options}
+        ours = create(name, model, **options)
+        _regroup(ours, theirs, trainer.args, options)
+        trainer.optimizer = ours
+    return trainer.optimizer
+
+
+def _regroup(ours: Optimizer, theirs: Optimizer, arguments: Any, options: dict[str, Any]) -> None:
+    """Split our groups along Trainer's, and give each part Trainer's numbers."""
+    homes = {p: index for index, group in enumerate(theirs.param_groups) for p in group["params"]}
+    parts = []
+    for group in ours.param_groups:
+        members = defaultdict(list)
+        for name, param in zip(group["param_names"], group["params"], strict=True):
+            if param in homes:
+                members[homes[param]].append((name, param))
+        own = {key: value for key, value in group.items() if key != "param_names"}
+        for index, params in sorted(members.items()):
+            numbers = _numbers(group, theirs.param_groups[index], arguments, options)
+            parts.append({**own, **numbers, "params": params})
+    ours.param_groups.clear()
+    for part in parts:
+        ours.add_param_group(part)
+
+
+def _numbers(
+    group: dict[str, Any], theirs: dict[str, Any], arguments: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    """What Trainer's group says, of the numbers that ours reads and the user has left open."""
+    numbers = {"lr": theirs["lr"]}
+    if len(group.get("betas", ())) >= 2 and not group.get("use_muon"):
+        usual = {
+            "betas": (arguments.adam_beta1, arguments.adam_beta2),
+            "eps": arguments.adam_epsilon,
+        }
+        adam = usual | theirs if "betas" in theirs else usual
+        numbers["betas"] = (*adam["betas"][:2], *group["betas"][2:])
+        numbers |= {"eps": adam["eps"]} if "eps" in group else {}
+    decay = theirs.get("weight_decay", 0.0)
+    if key := next((key for key in _DECAYS if key in group), None):
+        numbers[key] = decay
+    elif decay:
+        raise ValueError(f"Trainer's weight_decay is {decay}, and this optimizer has no decay")
+    # Muon's own options are for its matrices, but for the decay, which all its groups share.
+    is_beside_muon = group.get("use_muon") is False
+    given = {*options.get("adamw", ()), *options.keys() & _DECAYS} if is_beside_muon else options
+    return {name: value for name, value in numbers.items() if name not in given}
