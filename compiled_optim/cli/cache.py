@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("rules", nargs="+", metavar="RULE", help=f"any of {', '.join(RULES)}")
     add_device_option(build)
     add("--dtype", choices=DTYPES, default="float32", help="of the weights (default: float32)")
-    add("--precision", choices=get_args(Precision), default="native", help="(default: native)")
+    add("--precision", choices=get_args(Precision), help="for 16-bit weights (default: stochastic)")
     add("--clip", action="store_true", help="for optimizers with max_grad_norm")
     add(
         "--option",

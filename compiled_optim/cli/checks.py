@@ -14,7 +14,7 @@ from compiled_optim.optimizers import AdamW, Lamb
 
 Factory = Callable[[list[nn.Parameter]], Optimizer]
 
-# Small tensors move into a flat buffer and large ones do not, so both kinds are here.
+# State is in a flat buffer for small tensors and apart for large ones, so both kinds are here.
 SHAPES = [(), (7,), (33, 31), (4, 3, 5, 5), (1500, 1500)]
 STEPS = 6
 TOLERANCE = 1e-4

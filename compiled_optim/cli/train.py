@@ -9,13 +9,22 @@ from compiled_optim.bench.timing import Timing, measure, time_once
 from compiled_optim.cli.arguments import add_device_option, at_least
 from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
-from compiled_optim.demo.text import TextError, python_documentation, read_text, tokenize
+from compiled_optim.demo.text import (
+    MOST_BYTES,
+    TextError,
+    python_documentation,
+    read_tokens,
+    tokenize,
+)
 from compiled_optim.demo.training import PRECISION_RECIPES, RECENT_STEPS, SPEED_RECIPES, Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", nargs="?", type=Path, help="a text file (default: Python's documentation)"
+        "file",
+        nargs="?",
+        type=Path,
+        help=f"a text file of up to {MOST_BYTES >> 30} GiB (default: Python's documentation)",
     )
     parser.add_argument("--encoding", default="utf-8", help="the file's encoding (default: utf-8)")
     parser.add_argument("--steps", type=at_least(2), default=120, help="default: %(default)s")
@@ -23,17 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         action="store_true",
-        help="compare AdamW in float32 and in bfloat16 with native, stochastic and master weights",
+        help="compare AdamW in float32 and in bfloat16 with native, default and master weights",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     device = find_device(args.device)
     try:
-        text = read_text(args.file, args.encoding) if args.file else python_documentation()
+        tokens = (
+            read_tokens(args.file, args.encoding) if args.file else tokenize(python_documentation())
+        )
     except TextError as error:
         raise UsageError(error) from error
-    tokens = tokenize(text)
     recipes = PRECISION_RECIPES if args.precision else SPEED_RECIPES
     runs = {name: Run(recipe, tokens, args.steps, device) for name, recipe in recipes.items()}
 
@@ -51,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         reference = runs.pop("float32").recent_loss
         for name, other in runs.items():
             console.print(f"{name} ends {other.recent_loss - reference:+.4f} from float32's loss.")
+        console.print('The default rounds at random, and "native" as torch does.', style="dim")
     return 0
 
 

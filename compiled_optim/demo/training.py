@@ -70,10 +70,9 @@ SPEED_RECIPES = {
 # At a fine-tuning learning rate, many updates are smaller than bfloat16 can hold.
 PRECISION_RECIPES = {
     "float32": Recipe(single(AdamW), 3e-4),
-    **{
-        f"bfloat16, {precision}": Recipe(single(AdamW, precision=precision), 3e-4, torch.bfloat16)
-        for precision in ("native", "stochastic", "master")
-    },
+    "bfloat16, native": Recipe(single(AdamW, precision="native"), 3e-4, torch.bfloat16),
+    "bfloat16, default": Recipe(single(AdamW), 3e-4, torch.bfloat16),
+    "bfloat16, master": Recipe(single(AdamW, precision="master"), 3e-4, torch.bfloat16),
 }
 
 

@@ -1,11 +1,13 @@
 import re
+import tracemalloc
 
 import pytest
 import torch
 
 from compiled_optim.bench.shapes import shape_set
+from compiled_optim.demo import text
 from compiled_optim.demo.model import Transformer
-from compiled_optim.demo.text import WINDOW, read_text
+from compiled_optim.demo.text import MOST_BYTES, WINDOW, read_tokens
 from compiled_optim.demo.training import torch_muon_and_adamw
 
 TEXT = "Le café coûte 3 €, dit-il.\nThe quick brown fox jumps over the lazy dog.\n" * 3
@@ -44,7 +46,7 @@ def test_precision_comparison_on_a_users_file(cli, eager, tmp_path, device):
     assert code == 0
     assert f"{path} ({len(TEXT.encode())} bytes)" in " ".join(out.split())  # it may wrap
     rows = results(out)
-    assert list(rows) == ["float32", "bfloat16, native", "bfloat16, stochastic", "bfloat16, master"]
+    assert list(rows) == ["float32", "bfloat16, native", "bfloat16, default", "bfloat16, master"]
     assert all(final < first for _, first, final in rows.values())
     assert out.count("from float32's loss") == 3
 
@@ -81,10 +83,33 @@ def test_the_shortest_text_and_the_fewest_steps(cli, eager, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, mark):
+def test_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, newline, mark):
+    monkeypatch.setattr(text, "_PART", 1)
     path = tmp_path / "text.txt"
     path.write_text(mark + TEXT, encoding, newline=newline)
-    assert read_text(path, encoding) == TEXT
+    assert bytes(read_tokens(path, encoding).tolist()) == TEXT.encode()
+
+
+def test_a_byte_of_text_takes_little_more_than_a_byte(tmp_path):
+    path = tmp_path / "text.txt"
+    # One emoji makes Python keep a whole string in four bytes a character.
+    path.write_text("🙂" + "a line of text\r\n" * 300_000, "utf-8", newline="")
+    tracemalloc.start()
+    try:
+        tokens = read_tokens(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(tokens) == 4 + 15 * 300_000
+    assert peak < 1.5 * len(tokens)
+
+
+def test_a_file_past_the_limit_is_refused_unread(cli, tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(MOST_BYTES + 1)  # all NUL, which reading would object to
+    code, out, err = cli("train", tmp_path / "huge.txt")
+    assert (code, out) == (2, "")
+    assert "train takes up to 1,073,741,824 bytes" in err
 
 
 @pytest.mark.parametrize(
