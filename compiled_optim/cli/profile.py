@@ -1,6 +1,7 @@
 import argparse
 import gc
 import json
+import shlex
 from pathlib import Path
 
 from compiled_optim.cli.arguments import at_least, require_writable
@@ -8,7 +9,7 @@ from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
 from compiled_optim.cli.script import file_program, module_program, run_script
 from compiled_optim.cli.streams import kept_streams
-from compiled_optim.profiler.compare import add_comparison
+from compiled_optim.profiler.compare import add_comparisons
 from compiled_optim.profiler.record import Record
 from compiled_optim.profiler.report import Report
 from compiled_optim.profiler.session import recording
@@ -47,20 +48,23 @@ def run(args: argparse.Namespace) -> int:
         with recording(report, args.steps, args.trace) as records:
             exit_code = run_script(program, argv)
         reclaim_streams()
-        _conclude(args, report, records, exit_code)
+        command = shlex.join(["compiled-optim", "run", *["-m"] * args.is_module, *argv])
+        _conclude(args, report, records, exit_code, command)
     return exit_code
 
 
 def _conclude(
-    args: argparse.Namespace, report: Report, records: list[Record], exit_code: int
+    args: argparse.Namespace, report: Report, records: list[Record], exit_code: int, command: str
 ) -> None:
     if records and exit_code in (0, INTERRUPTED) and not args.no_compare:
         gc.collect()  # frees the script's model before scratch tensors are made
-        with progress(len(records)) as show:
-            for entry, record in zip(report.optimizers, records, strict=True):
-                show(f"measuring the equivalent of {entry.name}")
-                add_comparison(entry, record)
-                show("", 1, log=False)
+        with progress() as show:
+            add_comparisons(
+                report.optimizers,
+                records,
+                command,
+                lambda name: show(f"measuring the equivalent of {name}"),
+            )
 
     if args.json:
         args.json.write_text(json.dumps(report.to_dict() | {"exit_code": exit_code}, indent=2))
@@ -81,8 +85,7 @@ def print_report(report: Report) -> None:
         table.add_row(entry.name, *entry.figures().values())
     console.print()
     console.print(table)
-    for entry in report.optimizers:
-        if advice := entry.advice():
-            console.print(f"\n{entry.name}", style="bold")
-            console.print(*(f"  {line}" for line in advice), sep="\n", soft_wrap=True)
+    for heading, advice in report.advice():
+        console.print(f"\n{heading}", style="bold")
+        console.print(*(f"  {line}" for line in advice), sep="\n", soft_wrap=True)
     console.print("", *report.notes(), sep="\n", soft_wrap=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 from compiled_optim.cli.errors import UsageError
-from compiled_optim.profiler.sites import is_users
+from compiled_optim.profiler.places import is_users
 
 Program = Callable[[], object]
 _POLL_SECONDS = 0.05

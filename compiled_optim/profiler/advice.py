@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from compiled_optim.bench.memory import format_bytes
 
 if TYPE_CHECKING:
-    from compiled_optim.profiler.report import Change, Comparison, OptimizerReport
+    from compiled_optim.profiler.report import Comparison, OptimizerReport
 
 Recommendation = Literal["ours", "torch", "keep"]
 
@@ -34,9 +34,10 @@ def recommend(entry: "OptimizerReport") -> Recommendation | None:
     return "torch" if form and is_worthwhile(form.speedup, form.saved_seconds) else "keep"
 
 
-def advise(entry: "OptimizerReport") -> list[str]:
+def advise(entry: "OptimizerReport", other_steps: int = 0) -> list[str]:
+    """`other_steps` are those of equal optimizers, which share the start-up."""
     if entry.comparison:
-        lines = _speed(entry, entry.comparison)
+        lines = _speed(entry, entry.comparison, entry.steps + other_steps)
     else:
         lines = [entry.no_comparison] if entry.no_comparison else []
     if entry.narrower_state_bytes:
@@ -51,7 +52,7 @@ def advise(entry: "OptimizerReport") -> list[str]:
     return lines
 
 
-def _speed(entry: "OptimizerReport", ours: "Comparison") -> list[str]:
+def _speed(entry: "OptimizerReport", ours: "Comparison", steps: int) -> list[str]:
     form, mode = ours.fastest_torch, "compiled" if ours.compiled else "eager"
     our_gain = _gain(entry, ours.speedup, ours.saved_seconds)
     measured = [f"  {ours.equivalent} ({mode}): {our_gain}"]
@@ -63,14 +64,14 @@ def _speed(entry: "OptimizerReport", ours: "Comparison") -> list[str]:
         return ["No gain worth a change: keep it. On the same shapes:", *measured]
     if choice == "torch" and form:
         head = f"Use torch's own {form.keywords}: ours would add little or nothing."
-        return [f"{head} On the same shapes:", *measured, *_change(form.change)]
+        return [f"{head} On the same shapes:", *measured, form.change.instruction]
     payback = _payback(entry, ours)
-    when = f" for runs of over {payback:,} steps (this one took {entry.steps:,})"
-    head = f"Switch to {ours.equivalent}{when if payback > entry.steps else ''}."
+    when = f" for runs of over {payback:,} steps (this one took {steps:,})"
+    head = f"Switch to {ours.equivalent}{when if payback > steps else ''}."
     lines = [f"{head} On the same shapes:", *measured, *_startup(ours, payback)]
-    lines += _change(ours.change) if ours.change else [ours.replacement]
+    lines.append(ours.change.instruction)
     if not ours.same_numbers:
-        lines.append("Implementations differ in defaults and details: compare the loss curves.")
+        lines.append('Ours rounds 16-bit weights at random, unless precision is "native".')
     if ours.missing_options:
         lines.append(f"These options are not carried over: {', '.join(ours.missing_options)}.")
     return lines
@@ -102,11 +103,3 @@ def _startup(ours: "Comparison", payback: int) -> list[str]:
         f"Start-up: {ours.startup_seconds:.2f} s in each run, {earned}.",
         f"The first run on a machine also builds the kernels{took}.",
     ]
-
-
-def _change(change: "Change") -> list[str]:
-    lines = [change.instruction]
-    for edit in change.edits:
-        lines.append(f"  {'at' if edit.old else 'before'} line {edit.line}")
-        lines += [f"  - {line}" for line in edit.old] + [f"  + {line}" for line in edit.new]
-    return lines

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from compiled_optim import optimizers
 from compiled_optim.optimizers.convert import EQUIVALENTS, _equivalent
 from compiled_optim.optimizers.rule_optimizer import Extras
+from compiled_optim.switch.switched import Switched
 
 # Options that choose one of torch's implementations rather than a result.
 IMPLEMENTATION_OPTIONS = {"foreach", "fused", "capturable"}
@@ -74,10 +75,11 @@ class Equivalent:
 
 def find_equivalent(optimizer: Optimizer) -> Equivalent | str:
     """Our class for it, or the reason why there is none."""
-    cls = type(optimizer)
+    cls: type = type(optimizer)
     if is_ours(cls):
+        cls = optimizer._ours if isinstance(optimizer, Switched) else cls
         if isinstance(optimizer, optimizers.RuleOptimizer) and cls in BY_NAME.values():
-            return Equivalent(type(optimizer), None, is_same=True)
+            return Equivalent(cls, None, is_same=True)
         return OURS_ALREADY
     if base := next((base for base in cls.__mro__ if base in EQUIVALENTS), None):
         try:
@@ -87,6 +89,12 @@ def find_equivalent(optimizer: Optimizer) -> Equivalent | str:
     if ours := BY_NAME.get(re.sub("^(fused|foreach)", "", cls.__name__.lower())):
         return Equivalent(ours, None)
     return "There is no equivalent in compiled_optim, so no gain to offer."
+
+
+def is_namesake(optimizer: Optimizer) -> bool:
+    """Whether only its name says that it is one of our algorithms."""
+    found = find_equivalent(optimizer)
+    return isinstance(found, Equivalent) and not (found.torch_class or found.is_same)
 
 
 def is_ours(cls: type) -> bool:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from compiled_optim.profiler.equivalents import Equivalent
+from compiled_optim.profiler.namesakes import Origin
+from compiled_optim.profiler.places import Place
 from compiled_optim.profiler.report import OptimizerReport
-from compiled_optim.profiler.sites import Site
 from compiled_optim.profiler.snapshot import Snapshot
+from compiled_optim.switch.notices import public_name
 
 
 class Sample(NamedTuple):
@@ -19,22 +21,21 @@ class Sample(NamedTuple):
     traced: bool
 
 
-def public_name(cls: type) -> str:
-    if cls.__module__.startswith("torch.optim."):
-        return f"torch.optim.{cls.__name__}"
-    package = cls.__module__.partition(".")[0]
-    return cls.__name__ if package == "__main__" else f"{package}.{cls.__name__}"
-
-
 @dataclass
 class Record:
     cls: type[Optimizer]
-    site: Site | None
+    place: Place | None
     snapshot: Snapshot
     equivalent: Equivalent | str
+    # Of another package's optimizer that has the name of one of ours.
+    origin: Origin | None
     samples: list[Sample] = field(default_factory=list)
     wraps: set[str] = field(default_factory=set)
     last_step_ended: float = 0.0
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(sample.compilations for sample in self.samples)
 
     def steady(self) -> list[Sample]:
         """The first step allocates and compiles, and tracing slows every operation."""
@@ -61,6 +62,6 @@ class Record:
             recompiles=sum(sample.compilations for sample in later),
             total_seconds=sum(sample.seconds for sample in self.samples),
             wraps=sorted(self.wraps),
-            location=self.site.location if self.site else None,
-            line=self.site.line if self.site else None,
+            location=self.place.location if self.place else None,
+            line=self.place.line if self.place else None,
         )

@@ -22,11 +22,13 @@ from torch.optim.optimizer import (
 
 from compiled_optim._torch.private import dynamo_compile_count, untraced
 from compiled_optim.bench.timing import synchronize
-from compiled_optim.profiler.equivalents import find_equivalent
-from compiled_optim.profiler.record import Record, Sample, public_name
-from compiled_optim.profiler.sites import Site
+from compiled_optim.profiler.equivalents import find_equivalent, is_namesake
+from compiled_optim.profiler.namesakes import Origin
+from compiled_optim.profiler.places import Place
+from compiled_optim.profiler.record import Record, Sample
 from compiled_optim.profiler.snapshot import take_snapshot
 from compiled_optim.profiler.trace import Trace
+from compiled_optim.switch.notices import public_name
 
 HOOK_CALLER = Optimizer.profile_hook_step(print).__code__.co_qualname
 
@@ -57,12 +59,13 @@ class Strand(threading.local):
 
 class Recorder:
     def __init__(
-        self, sites: Mapping[Optimizer, Site], limit: int | None, trace: Trace | None
+        self, places: Mapping[Optimizer, Place], limit: int | None, trace: Trace | None
     ) -> None:
         self.records: list[Record] = []
         self.stopping = False
-        self._sites, self._limit, self._trace = sites, limit, trace
+        self._places, self._limit, self._trace = places, limit, trace
         self._by_optimizer: WeakKeyDictionary[Optimizer, Record] = WeakKeyDictionary()
+        self._origins: WeakKeyDictionary[Optimizer, Origin | None] = WeakKeyDictionary()
         self._strand = Strand()
         self._lock = threading.RLock()
         self._process = os.getpid()
@@ -110,6 +113,8 @@ class Recorder:
         self._devices.update([p.device for g in optimizer.param_groups for p in g["params"][:1]])
         with self._paused() as (calls, frame):
             self._stop_if_due()
+            if optimizer not in self._origins:
+                self._origins[optimizer] = Origin.of(optimizer) if is_namesake(optimizer) else None
             if callable(kwargs.get("closure")):
                 kwargs = {**kwargs, "closure": self._excluded(kwargs["closure"])}
             elif len(args) > 1 and callable(args[1]):
@@ -152,8 +157,9 @@ class Recorder:
     def _record(self, optimizer: Optimizer, call: Call) -> None:
         record = self._by_optimizer.get(optimizer)
         if record is None or record.cls is not type(optimizer):  # `convert` changes the class
-            site, snapshot = self._sites.get(optimizer), take_snapshot(optimizer)
-            record = Record(type(optimizer), site, snapshot, find_equivalent(optimizer))
+            place, snapshot = self._places.get(optimizer), take_snapshot(optimizer)
+            origin = self._origins.get(optimizer)
+            record = Record(type(optimizer), place, snapshot, find_equivalent(optimizer), origin)
             self._by_optimizer[optimizer] = record
         traced = self._trace is not None and self._trace.active
         now, calls = self._strand.clock, self._strand.calls

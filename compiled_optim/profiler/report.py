@@ -8,21 +8,10 @@ from compiled_optim.profiler.advice import Recommendation, advise, recommend
 
 
 @dataclass(frozen=True)
-class Edit:
-    """From `line` of the file as it is now, the lines `old` become the lines `new`."""
-
-    line: int
-    old: list[str]
-    new: list[str]
-
-
-@dataclass(frozen=True)
 class Change:
-    """How to switch. With no `edits` to the file at `path`, the instruction says it all."""
+    """How to switch."""
 
     instruction: str
-    path: str | None = None
-    edits: list[Edit] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -46,10 +35,11 @@ class Comparison:
     first_step_seconds: float
     speedup: float
     saved_seconds: float
-    # The new text of the lines that build the optimizer or, with no edit, the instruction.
+    # The command or the line of code that `change` asks for.
     replacement: str
+    # False for 16-bit weights, which ours rounds at random.
     same_numbers: bool
-    change: Change | None = None
+    change: Change
     missing_options: list[str] = field(default_factory=list)
     # The fastest of torch's forms other than the profiled one.
     fastest_torch: TorchForm | None = None
@@ -82,6 +72,8 @@ class OptimizerReport:
     narrower_state_bytes: dict[int, int] = field(default_factory=dict)
     # All steps together, the first too.
     total_seconds: float = 0.0
+    # The place in the report of an earlier, equal optimizer, whose measurement this one shares.
+    same_as: int | None = None
 
     @property
     def recommendation(self) -> Recommendation | None:
@@ -117,6 +109,18 @@ class Report:
         entries = [asdict(e) | {"recommendation": e.recommendation} for e in self.optimizers]
         return asdict(self) | {"optimizers": entries}
 
+    def advice(self) -> list[tuple[str, list[str]]]:
+        """A heading and lines for each optimizer, but once for equal ones that get the same."""
+        alike: dict[tuple[int, Recommendation | None], list[OptimizerReport]] = {}
+        for index, entry in enumerate(self.optimizers):
+            first = index if entry.same_as is None else entry.same_as
+            alike.setdefault((first, entry.recommendation), []).append(entry)
+        return [
+            (entry.name + (f", and {len(others):,} like it" if others else ""), lines)
+            for entry, *others in alike.values()
+            if (lines := advise(entry, sum(other.steps for other in others)))
+        ]
+
     def notes(self) -> list[str]:
         """What holds for the run as a whole."""
         if not self.optimizers:
@@ -136,5 +140,7 @@ class Report:
         lines = []
         for entry in self.optimizers:
             figures = ", ".join(f"{name} {value}" for name, value in entry.figures().items())
-            lines += [f"{entry.name}: {figures}", *(f"  {line}" for line in entry.advice())]
+            lines.append(f"{entry.name}: {figures}")
+        for heading, advice in self.advice():
+            lines += [heading, *(f"  {line}" for line in advice)]
         return "\n".join(lines + self.notes()) or "No optimizer took a step."

@@ -3,11 +3,11 @@ from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
-from compiled_optim.profiler.compare import add_comparison
+from compiled_optim.profiler.compare import add_comparisons
+from compiled_optim.profiler.places import building_places
 from compiled_optim.profiler.record import Record
 from compiled_optim.profiler.recorder import Recorder, StopProfiling
 from compiled_optim.profiler.report import Report
-from compiled_optim.profiler.sites import construction_sites
 from compiled_optim.profiler.trace import Trace
 
 
@@ -33,8 +33,7 @@ def profile(
     with recording(report, steps, trace) as records:
         yield report
     if compare:
-        for entry, record in zip(report.optimizers, records, strict=True):
-            add_comparison(entry, record)
+        add_comparisons(report.optimizers, records)
 
 
 @contextmanager
@@ -45,8 +44,8 @@ def recording(
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ValueError(f"steps must be a positive integer or None, not {steps!r}")
     trace = None if trace_path is None else Trace(Path(trace_path))
-    with construction_sites() as sites:
-        recorder = Recorder(sites, steps, trace)
+    with building_places() as places:
+        recorder = Recorder(places, steps, trace)
         records: list[Record] = []
         try:
             with recorder.attached(), suppress(StopProfiling):

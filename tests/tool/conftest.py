@@ -5,7 +5,7 @@ import pytest
 import compiled_optim as co
 from compiled_optim.bench.timing import Timing, time_once
 from compiled_optim.cli import main
-from compiled_optim.profiler import advice, compare
+from compiled_optim.profiler import advice, measurement
 from compiled_optim.profiler.scratch import Scratch
 from compiled_optim.runtime import Engine
 
@@ -56,7 +56,7 @@ def step_costs(monkeypatch):
         return {name: Timing((costs[kinds[each]],)) for name, each in contenders.items()}
 
     monkeypatch.setattr(Scratch, "contender", contender)
-    monkeypatch.setattr(compare, "measure", measure)
+    monkeypatch.setattr(measurement, "measure", measure)
     # The step's real share of an iteration is up to the machine's load.
     monkeypatch.setattr(advice, "SMALLEST_GAIN", 0)
     return costs

@@ -35,19 +35,38 @@ def profile_script(cli, tmp_path, monkeypatch):
     return run
 
 
-def test_the_report_names_the_optimizer_and_the_line_to_change(profile_script, step_costs):
-    (code, out, err), report = profile_script("train(4)")
+def test_the_report_names_the_optimizer_and_the_command_that_switches_it(
+    profile_script, step_costs
+):
+    (code, out, err), report = profile_script("train(4)", arguments=["a b"])
     (entry,) = report["optimizers"]
     assert code == report["exit_code"] == 0
     assert (entry["name"], entry["tensors"], entry["steps"]) == ("torch.optim.AdamW", 2, 4)
     assert (entry["parameter_bytes"], entry["state_bytes"]) == (40, 88)
     assert 0 < entry["share"] < 1
     assert entry["location"].endswith("job/[b]run.py:3")
-    replacement = "optimizer = compiled_optim.AdamW(model.parameters(), lr=0.01)"
+    assert entry["line"] == "optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)"
+    replacement = "compiled-optim run 'job/[b]run.py' 'a b'"
     assert entry["comparison"]["replacement"] == replacement
     assert entry["recommendation"] == "ours"
-    assert f"+ {replacement}" in out
+    assert f"Run `{replacement}`, or begin the script with compiled_optim.enable()." in out
     assert "\x1b" not in out + err
+
+
+def test_a_sweep_measures_equal_optimizers_once(profile_script, step_costs):
+    ending = """
+for trial in range(1, 301):
+    model = torch.nn.Linear(4, 2 + (trial == 300))
+    decay = 0.1 / trial * (trial != 299)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1 / trial, weight_decay=decay)
+    train(1)
+"""
+    (code, out, err), report = profile_script(ending)
+    assert (code, err.count("measuring")) == (0, 3)
+    assert [entry["same_as"] for entry in report["optimizers"]] == [None, *[0] * 297, None, None]
+    assert all(entry["comparison"]["speedup"] == 4 for entry in report["optimizers"])
+    assert out.count("Switch to") == 3
+    assert "torch.optim.AdamW, and 297 like it" in out
 
 
 def test_the_script_runs_as_under_python(profile_script, tmp_path):

@@ -16,6 +16,7 @@ import compiled_optim as co
 from compiled_optim.optimizers.convert import EQUIVALENTS
 from compiled_optim.profiler import recorder, scratch
 from compiled_optim.profiler.snapshot import state_bytes
+from tests.frameworks.common import one_worker
 
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -243,14 +244,69 @@ def test_renaming_the_class_in_a_call_keeps_its_meaning(cls):
     assert names >= their_names
 
 
-def test_a_namesake_is_compared_with_a_caveat(step_costs):
+class FusedLion(torch.optim.Optimizer):
+    """Another package's, which is ours unless it is told to be otherwise."""
+
+    def __init__(self, params, lr=0.5, weight_decay=0.25, their_own=True, coupled=False, factor=1):
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, their_own=their_own))
+        self._is_coupled, self._factor = coupled, factor
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            lr, decay = group["lr"] * self._factor, group["weight_decay"]
+            for p in group["params"]:
+                mean = self.state[p].setdefault("exp_avg", torch.zeros_like(p))
+                grad = p.grad + decay * p * self._is_coupled
+                p.mul_(1 - lr * decay * (not self._is_coupled))
+                p.sub_(lr * mean.lerp(grad, 0.1).sign())
+                mean.lerp_(grad, 0.01)
+
+
+def warming_up(optimizer):
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    return optimizer
+
+
+def test_a_namesake_that_takes_our_steps_is_advised_with_its_own_numbers(step_costs):
     step_costs.update(ours=1e-9)
-    entry = profiled(Lamb)
-    assert not entry.comparison.same_numbers
-    advice = "\n".join(entry.advice())
-    assert "Build compiled_optim.Lamb in its place, with lr=0.5, eps=1e-06" in advice
-    assert "compare the loss curves" in advice
-    assert "not carried over: their_own_option" in advice
+    advice = "\n".join(profiled(lambda params: warming_up(FusedLion(params, lr=0.125))).advice())
+    assert "Build compiled_optim.Lion(params, lr=0.125, weight_decay=0.25) in its place" in advice
+    assert "not carried over: their_own" in advice
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (Lamb, "compiled_optim.Lamb takes other steps"),
+        (partial(FusedLion, lr=1e-3, factor=49, weight_decay=0), "49 times as large"),
+        (partial(FusedLion, lr=1e-5, weight_decay=0.01, coupled=True), "takes other steps"),
+        (lambda params: warming_up(FusedLion(params, factor=2)), "takes other steps"),
+        (partial(FusedLion, lr=0.0), "did not move"),
+    ],
+)
+def test_no_swap_is_advised_that_gives_other_steps(make, reason):
+    entry = profiled(make)
+    assert (entry.comparison, entry.recommendation) == (None, None)
+    (line,) = entry.advice()
+    assert reason in line
+
+
+@one_worker
+def test_the_adafactor_of_transformers_is_not_ours():
+    from transformers.optimization import Adafactor
+
+    entry = profiled(partial(Adafactor, lr=2e-4, scale_parameter=False, relative_step=False))
+    assert "compiled_optim.Adafactor takes other steps" in entry.no_comparison
+
+
+def test_the_advice_is_a_way_that_switches_the_optimizer(step_costs):
+    assert profiled(torch.optim.AdamW).comparison.replacement == "compiled_optim.enable()"
+    subclass = type("Mine", (torch.optim.AdamW,), {})
+    with co.enable():
+        assert "already one of ours" in profiled(torch.optim.AdamW).no_comparison
+        comparison = profiled(subclass).comparison
+    assert (comparison.replacement, comparison.speedup) == ("compiled_optim.convert(optimizer)", 4)
 
 
 class Tweaked(torch.optim.AdamW):
@@ -296,12 +352,8 @@ def test_sparse_gradients_are_timed_with_the_rows_that_the_run_had(monkeypatch):
 def test_a_comparison_too_large_for_memory_is_refused_before_allocating():
     huge = nn.Parameter(torch.ones(1).expand(1 << 40))
 
-    class AdamW(Lamb):
-        def step(self):
-            return None
-
     with co.profile() as report:
-        AdamW([huge]).step()
+        torch.optim.AdamW([huge]).step()
     assert "memory" in report.optimizers[0].no_comparison
 
 
