@@ -1,6 +1,5 @@
 """A rule's state while it is recorded: what the rule declares, and how that is really stored."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -12,7 +11,7 @@ from torch import Tensor
 from . import codes
 from .mistakes import Line, at, current_line
 from .operands import GRAD, PARAM_INDEX, POSITION, WEIGHT, Ref, Role, hyper_ref
-from .precision import ROUNDING_STEP, compute_dtype, noises, round_at_random
+from .precision import ROUNDING_STEP, compute_dtype, noise_at, round_at_random
 from .scopes import lies_within
 from .states import WIDE, StateSpec
 from .tracing import is_symbol, node_of, sources_of, unit_of
@@ -122,7 +121,7 @@ class Keeper:
         self._stored[key] = self.rounded(value, spec.dtype) if spec.is_rounded_at_random else value
 
     def rounded(self, value: Tensor, dtype: torch.dtype) -> Tensor:
-        return round_at_random(value, dtype, next(self._noises))
+        return round_at_random(value, dtype, self._noise)
 
     def finish(self) -> dict[str, Tensor]:
         """The new value of each key, as it is stored."""
@@ -136,15 +135,15 @@ class Keeper:
                 continue
             new = new if unit_of(new) == "element" else new * torch.ones_like(known.old)
             scale = self._x.max(codes.magnitude(new), self.coded[name]).float()  # type: ignore[arg-type]
-            values = codes.encode(new, scale, next(self._noises) * 2**-16), scale
+            values = codes.encode(new, scale, self._noise * 2**-16), scale
             self._stored.update(zip(codes.keys(name), values, strict=True))
         return self._stored
 
     @cached_property
-    def _noises(self) -> Iterator[Tensor]:
+    def _noise(self) -> Tensor:
         x, count = self._x, self._rounding_count()
         seed = x.hyper("seed") if x.has("seed") else torch.zeros_like(count)
-        return noises(seed, x.leaf(PARAM_INDEX), count, x.leaf(POSITION, torch.int32))
+        return noise_at(seed, x.leaf(PARAM_INDEX), count, x.leaf(POSITION, torch.int32))
 
     def _rounding_count(self) -> Tensor:
         """Only a keyword adds a key to the state: torch.distributed.checkpoint demands them all.

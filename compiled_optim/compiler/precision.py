@@ -1,8 +1,5 @@
 """How float32 arithmetic is read from and written back to bf16 and fp16 tensors."""
 
-import itertools
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -41,8 +38,9 @@ def read_master(master: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 def round_at_random(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Round up with the probability of the remainder, so that the mean is exact."""
     if dtype == torch.bfloat16:
-        bits = bits_of(value)
-        return ((bits + (noise & finite_mask(bits & MAGNITUDE))) & -0x10000).view(torch.float32)
+        # The carry would take some NaNs round to zero. A CPU runs `isnan` one lane at a time.
+        raised = torch.where(value == value, (bits_of(value) + noise).view(torch.float32), value)
+        return (bits_of(raised) & -0x10000).view(torch.float32)
     gap = _gap(value, dtype)
     below = (value / gap).floor() * gap
     rounded = torch.where(noise * (gap * 2**-16) < value - below, below + gap, below)
@@ -57,8 +55,8 @@ def round_to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(value.abs() < torch.inf, (value / gap).round() * gap, value)
 
 
-def noises(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -> Iterator[Tensor]:
-    """Independent 16-bit noise for one buffer after another; each hash serves two.
+def noise_at(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -> Tensor:
+    """16 random bits for an element. Its buffers share them, and each is still exact on average.
 
     It hashes the seed, the tensor's place in the optimizer, its update count and the element's
     position. It therefore advances under graph replay, agrees across ranks and resumes.
@@ -66,10 +64,9 @@ def noises(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -
     key = seed.long()
     for part in (param_index, count):
         key = (key * 1_000_000_007 + part.long()) & 0x7FFFFFFF
-    for stream in itertools.count():
-        bits = _mix(position + _mix(((key + stream * 0x3779B1F5) & 0x7FFFFFFF).int()))
-        yield bits & 0xFFFF
-        yield (bits >> 16) & 0xFFFF
+    # Every element pays for this, and a product's upper half needs no further mixing.
+    bits = (position + _mix(key.int())) * (0x9E3779B1 - 2**32)
+    return (((bits ^ (bits >> 15)) * (0x846CA68B - 2**32)) >> 16) & 0xFFFF
 
 
 def _gap(value: Tensor, dtype: torch.dtype) -> Tensor:
