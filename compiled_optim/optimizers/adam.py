@@ -1,9 +1,11 @@
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from ..rules.adam import adam
+from ..runtime import Group
 from .built_in import BuiltIn, caution_option
 from .rule_optimizer import Extras, Number
 from .validation import check_pair
@@ -15,11 +17,29 @@ class Adam(BuiltIn, torch.optim.Adam):
         m ← β₁·m + (1−β₁)·g        v ← β₂·v + (1−β₂)·g²
         p ← p − lr·m/(1−β₁ᵗ) / (√(v/(1−β₂ᵗ)) + eps)
 
-    `caution` moves only the elements whose m agrees with their gradient (arXiv:2411.16085).
-    `foreach`, `fused` and `capturable` change nothing.
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay·p to the gradient.
+        amsgrad: Divide by the largest v so far.
+        maximize: Ascend the gradient.
+        decoupled_weight_decay: Decay the weight itself, as `AdamW` does.
+        caution: Move only the elements whose m agrees with their gradient (arXiv:2411.16085).
+        cautious_decay: Decay only where the update also moves the weight towards 0
+            (arXiv:2510.12402). The decay must be decoupled.
+        foreach, fused, capturable: Change nothing.
+        differentiable: Must be False.
     """
 
     _allow_complex = True
+
+    @classmethod
+    def _check_group(cls, group: Group, defaults: Mapping[str, Any], read: bool = False) -> None:
+        super()._check_group(group, defaults, read)
+        if group.get("cautious_decay") and not group.get("decoupled_weight_decay"):
+            raise ValueError("cautious_decay needs AdamW, or decoupled_weight_decay=True")
 
     def __init__(
         self,
@@ -37,6 +57,7 @@ class Adam(BuiltIn, torch.optim.Adam):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         caution: bool = False,
+        cautious_decay: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         defaults = dict(
@@ -51,13 +72,29 @@ class Adam(BuiltIn, torch.optim.Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
-            **caution_option(caution),
+            **caution_option(caution, cautious_decay),
         )
         super().__init__(params, adam, defaults, **extras)
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """torch.optim.AdamW (arXiv:1711.05101): `Adam`, after p ← p·(1 − lr·weight_decay)."""
+    """torch.optim.AdamW (arXiv:1711.05101): `Adam`, after p ← p·(1 − lr·weight_decay).
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: The rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: The share of the weight that a step takes away, over lr.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Ascend the gradient.
+        caution: Move only the elements whose momentum agrees with their gradient
+            (arXiv:2411.16085).
+        cautious_decay: Decay only where the update also moves the weight towards 0
+            (arXiv:2510.12402).
+        foreach, fused, capturable: Change nothing.
+        differentiable: Must be False.
+    """
 
     def __init__(
         self,
@@ -74,6 +111,7 @@ class AdamW(Adam, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         caution: bool = False,
+        cautious_decay: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(
@@ -85,6 +123,7 @@ class AdamW(Adam, torch.optim.AdamW):
             fused=fused,
             decoupled_weight_decay=True,
             caution=caution,
+            cautious_decay=cautious_decay,
             **extras,
         )
 

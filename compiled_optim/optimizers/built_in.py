@@ -31,6 +31,7 @@ def plain_options(group: Group, defaults: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def caution_option(caution: bool) -> dict[str, bool]:
-    """torch.distributed.checkpoint demands every key of a group, so this one exists only if set."""
-    return {"caution": True} if caution else {}
+def caution_option(caution: bool, cautious_decay: bool = False) -> dict[str, bool]:
+    """torch.distributed.checkpoint demands every key of a group, so these exist only if set."""
+    given = {"caution": caution, "cautious_decay": cautious_decay}
+    return {name: True for name, is_set in given.items() if is_set}

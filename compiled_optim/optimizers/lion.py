@@ -13,8 +13,16 @@ class Lion(BuiltIn):
 
         p ← p·(1 − lr·weight_decay) − lr·sign(β₁·m + (1−β₁)·g)        m ← β₂·m + (1−β₂)·g
 
-    `decoupled_weight_decay` divides the decay by the constructor's lr. `caution` moves only the
-    elements whose update agrees with their gradient. `use_triton` changes nothing.
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate, which is each element's step.
+        betas: β₁ and β₂.
+        weight_decay: The share of the weight that a step takes away, over lr.
+        use_triton: Changes nothing.
+        decoupled_weight_decay: Divide the decay by the constructor's lr.
+        caution: Move only the elements whose update agrees with their gradient (arXiv:2411.16085).
+        cautious_decay: Decay only where the update also moves the weight towards 0
+            (arXiv:2510.12402).
     """
 
     _optional_keys = ("init_lr",)
@@ -30,6 +38,7 @@ class Lion(BuiltIn):
         decoupled_weight_decay: bool = False,
         *,
         caution: bool = False,
+        cautious_decay: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         (POSITIVE if decoupled_weight_decay else NON_NEGATIVE).check("lr", lr, read=True)
@@ -39,6 +48,6 @@ class Lion(BuiltIn):
             weight_decay=weight_decay,
             decoupled_weight_decay=decoupled_weight_decay,
             init_lr=float(lr),
-            **caution_option(caution),
+            **caution_option(caution, cautious_decay),
         )
         super().__init__(params, lion, defaults, **extras)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common import cautious, moments, weight_and_gradient
+from .common import cautious, moments, weight_and_gradient, where_decay_acts
 from .step import Step
 
 
@@ -13,6 +13,8 @@ def adam(x: Step) -> Tensor:
 
     m, v = moments(x, g)
     m = cautious(x, m, g)
+    if x.option("cautious_decay"):
+        p = x.weight * (1 - where_decay_acts(x, lr * x.hyper("weight_decay"), m))
     if x.option("amsgrad"):
         v = torch.maximum(x.state("max_exp_avg_sq"), v)
         x.store(max_exp_avg_sq=v)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .common import average, cautious
+from .common import average, cautious, where_decay_acts
 from .step import Step
 
 
@@ -13,4 +13,5 @@ def lion(x: Step) -> Tensor:
 
     g, m = x.grad, x.state("exp_avg")
     x.store(exp_avg=average(m, g, beta2))
-    return x.weight * (1 - lr * decay) - lr * cautious(x, average(m, g, beta1).sign(), g)
+    u = cautious(x, average(m, g, beta1).sign(), g)
+    return x.weight * (1 - where_decay_acts(x, lr * decay, u)) - lr * u
