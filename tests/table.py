@@ -258,6 +258,13 @@ TABLE = [
     # The fixed run's gradients turn against each other, so only this sign lets d grow.
     Config("prodigy-growing", "Prodigy", _PRODIGY | dict(d_coef=-20.0)),
     Config("lion", "Lion", _ADAMW, second_group=dict(betas=(0.7, 0.9)), main=True),
+    Config(
+        "ademamix",
+        "AdEMAMix",
+        _ADAMW | dict(betas=(0.8, 0.9, 0.99), beta3_warmup=4, alpha_warmup=6),
+        second_group=dict(betas=(0.0, 0.7, 0.9), alpha=5.0, beta3_warmup=2, alpha_warmup=0),
+        main=True,
+    ),
     Config("adamw-cautious", "AdamW", _ADAMW | dict(caution=True), second_group=_OTHER_MOMENTS),
     Config("lamb", "Lamb", _ADAMW, second_group=_OTHER_MOMENTS | dict(clamp_value=1), main=True),
     Config("lamb-as-adam-debias", "Lamb", _ADAMW | dict(adam=True, debias=True)),

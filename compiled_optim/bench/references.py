@@ -16,7 +16,12 @@ Factory = Callable[[Sequence[Tensor]], Any]
 FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
 ONE_FORM = ("Muon", "SparseAdam")
 # None of these is a dependency.
-PACKAGES = {"Lion": "lion_pytorch", "AdamWScheduleFree": "schedulefree", "Prodigy": "prodigyopt"}
+PACKAGES = {
+    "Lion": "lion_pytorch",
+    "AdamWScheduleFree": "schedulefree",
+    "Prodigy": "prodigyopt",
+    "AdEMAMix": "pytorch_optimizer",
+}
 
 
 def references(rule: Rule, device: torch.device) -> dict[str, Factory]:
@@ -27,10 +32,12 @@ def references(rule: Rule, device: torch.device) -> dict[str, Factory]:
     }
 
 
-def _forms(name: str, device: torch.device) -> dict[str, tuple[str, dict[str, bool]]]:
+def _forms(name: str, device: torch.device) -> dict[str, tuple[str, dict[str, Any]]]:
     if package := PACKAGES.get(name):
         if find_spec(package) is None:
             return {}
+        if name == "AdEMAMix":
+            return _loop_and_foreach(package, package, alpha=2.0, weight_decouple=True)
         if name == "Lion":
             return {package: (package, {}), f"{package} foreach": (f"{package}.foreach", {})}
         return (
@@ -45,8 +52,13 @@ def _forms(name: str, device: torch.device) -> dict[str, tuple[str, dict[str, bo
     return _loop_and_foreach("torch", "torch.optim")
 
 
-def _loop_and_foreach(label: str, module: str) -> dict[str, tuple[str, dict[str, bool]]]:
-    return {label: (module, {"foreach": False}), f"{label} foreach": (module, {"foreach": True})}
+def _loop_and_foreach(
+    label: str, module: str, **more: Any
+) -> dict[str, tuple[str, dict[str, Any]]]:
+    return {
+        label: (module, {"foreach": False, **more}),
+        f"{label} foreach": (module, {"foreach": True, **more}),
+    }
 
 
 def _construct(module: str, name: str, options: dict[str, Any], params: Sequence[Tensor]) -> Any:

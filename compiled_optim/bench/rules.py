@@ -124,6 +124,7 @@ _TABLE = (
     Rule("SparseAdam", {"lr": 1e-3}, 2, 7, "as Adam, in the rows that the gradient lists"),
     Rule("Muon", _DECAYED, 1, 5, "as SGD; its matrix products take far longer than that"),
     Rule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
+    Rule("AdEMAMix", _DECAYED, 3, 9, "read p g m z v, write p m z v"),
     Rule("AdamWScheduleFree", _DECAYED, 2, 7, "read p g z v, write p z v"),
     # The gradients never change, so without a limit its step size would overflow.
     Rule(

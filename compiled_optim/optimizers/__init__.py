@@ -5,6 +5,7 @@ from .adafactor import Adafactor
 from .adagrad import Adagrad, DeltaAdaGrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
+from .ademamix import AdEMAMix
 from .agc import AGC, unitwise_norm
 from .asgd import ASGD
 from .convert import convert
@@ -31,6 +32,7 @@ __all__ = [
     "LARS",
     "SGD",
     "SGDLARS",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",

@@ -110,7 +110,7 @@ def check_options(
                 raise ValueError(f"{name} must be {len(allowed)} numbers, not {value!r}")
             for index, item in enumerate(value):
                 allowed[index].check(f"{name}[{index}]", item, read)
-        elif value is None and default is None:
+        elif value is None and (default is None or name.endswith("_warmup")):
             continue
         elif name == "lr" and not read and isinstance(value, float) and value > -_ROUNDING:
             check_number(name, abs(value))

@@ -12,7 +12,7 @@ from perf.suites.steps import peer_contender
 FLOOR_TARGET, SMALL_TARGET = 75, 25
 RESNET_TARGETS = {"RMSprop": 2.5, "RAdam": 3, "NAdam": 3, "Adafactor": 5}
 DENSE = (*RESNET_TARGETS, "Adamax", "Adadelta", "ASGD", "Rprop")
-DENSE += ("Lion", "AdamWScheduleFree", "Prodigy")
+DENSE += ("Lion", "AdamWScheduleFree", "Prodigy", "AdEMAMix")
 # The mask's mean takes a pass over g and m. Lamb has such a pass, and reads g once more after it.
 CAUTIOUS_TRANSFERS = {"AdamW": 9, "Lamb": 11, "Lion": 7}
 
@@ -50,7 +50,7 @@ REFERENCES = Suite(
     run,
     rules=(*DENSE, "SparseAdam"),
     sets=(),
-    packages=("lion_pytorch", "schedulefree", "prodigyopt"),
+    packages=("lion_pytorch", "schedulefree", "prodigyopt", "pytorch_optimizer"),
     more_sets=dict.fromkeys(DENSE, ("small", "resnet50", "gpt2")) | {"SparseAdam": ("1000000x64",)},
 )
 CAUTION = Suite(

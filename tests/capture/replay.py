@@ -86,7 +86,7 @@ class StaticRun:
             scale_lr(self.opt, LR_FACTORS[number % len(LR_FACTORS)])
         for group in self.opt.param_groups:
             if "betas" in group:
-                group["betas"] = (0.9 - 0.03 * number, 0.99 - 0.01 * number)
+                group["betas"] = (0.9 - 0.03 * number, 0.99 - 0.01 * number, *group["betas"][2:])
             for name in ("momentum", "weight_decay", "decay", "eps"):
                 # Adafactor's eps is a pair, and that of Muon's iteration counts as a flag.
                 is_flag = name == "eps" and "ns_steps" in group and group.get("use_muon", True)

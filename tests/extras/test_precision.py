@@ -176,6 +176,7 @@ SLOW = {
     **{name: {"lr": 2.0} for name in ("overlap-sgd", "adadelta")},
     **{name: {"lr": 1e-3} for name in ("lamb", "sparse-lamb")},
     "adagrad": {"lr": 2e-3},
+    "ademamix": {"lr": 2e-4},
     "adalite": {"lr": 1e-6},
     "asgd": {"lr": 2.0, "lambd": 0.0},
     "delta-adagrad": {"lr": 0.02, "initial_accumulator_value": 0.0},
@@ -191,11 +192,13 @@ SLOW = {
 
 @over(MAIN)
 def test_by_default_16_bits_follow_float32_on_average(config):
+    # Prodigy's rate is a maximum of sums over the rounded weights, of which there are few here.
+    share = 0.2 if config.optimizer == "Prodigy" else 0.1
     for noise in (0, 0.5) if config.optimizer != "RMSprop" else (0.5,):
         expected = drift(config, torch.float32, noise)
         assert (expected.abs() > 4e-3).all() and (expected.abs() < 0.06).all()
         for dtype in (torch.bfloat16, torch.float16):
-            torch.testing.assert_close(drift(config, dtype, noise), expected, rtol=0.1, atol=0)
+            torch.testing.assert_close(drift(config, dtype, noise), expected, rtol=share, atol=0)
 
 
 @over([config for config in MAIN if config.in_torch] + ["sgd-plain"])

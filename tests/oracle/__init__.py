@@ -7,6 +7,7 @@ parameters in place of a module and are stepped like any other.
 from .adafactor import Adafactor
 from .adalite import Adalite, OverlapSGD
 from .adaptive import ASGD, Adadelta, Adamax, NAdam, RAdam, RMSprop, Rprop
+from .ademamix import AdEMAMix
 from .classic import SGD, Adagrad, Adam, AdamW
 from .delta_adagrad import DeltaAdaGrad
 from .lamb import Lamb, SparseLamb
@@ -24,6 +25,7 @@ __all__ = [
     "LARS",
     "SGD",
     "SGDLARS",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
