@@ -82,7 +82,9 @@ def train(rank):
         json.dump([ours.defaults["state_bits"], found, expected], file)
     dist.destroy_process_group()
 
-if __name__ == "__main__":
+if "RANK" in os.environ:
+    train(int(os.environ["RANK"]))
+elif __name__ == "__main__":
     other = multiprocessing.get_context("spawn").Process(target=train, args=[1], daemon=True)
     other.start()
     train(0)
@@ -91,8 +93,20 @@ if __name__ == "__main__":
 """
 
 
-def test_a_script_and_the_rank_that_it_spawns_are_switched(start, tmp_path):
-    code, out, err = start([*TOOL, "--state-bits", "32", "ranks.py"], {"ranks.py": RANKS})
+BITS = ["--state-bits", "32"]
+ON_FILES = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meeting"]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+ACCELERATE = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[sys.executable, *TORCHRUN, *ON_FILES, *TOOL[1:], *BITS], [*TOOL, *BITS, *ACCELERATE]],
+    ids=["inside torchrun", "around accelerate launch, with a spawned rank"],
+)
+def test_two_ranks_are_switched(start, tmp_path, monkeypatch, command):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    code, out, err = start([*command, "ranks.py"], {"ranks.py": RANKS})
     assert (code, out) == (0, ""), err
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     bits, found, expected = first
