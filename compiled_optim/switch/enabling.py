@@ -98,7 +98,7 @@ def _watch(base: type, members: list[Any]) -> None:
     def explain(optimizer: Any) -> None:
         cls = type(optimizer)
         is_ours = any(c.__module__.startswith("compiled_optim.") for c in cls.__mro__)
-        if not (is_ours or cls in stock):
+        if not (is_ours or cls in stock or cls is base):
             parent = next((c for c in cls.__mro__ if c in stock), None)
             kind = (
                 f"a subclass of {notices.public_name(parent)}" if parent else "not of torch.optim"

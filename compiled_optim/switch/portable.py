@@ -1,5 +1,7 @@
-"""Writes 8-bit state at full width, so that torch's own class can load it."""
+"""Gives a state dict the keys and widths of torch's own class, whatever the options."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,15 +10,47 @@ from torch.optim import Optimizer
 
 # About as many elements of each kind of state are at full width on the device at a time.
 _BATCH = 2**26
+_COUNT, _COUNTS = "rounding_step", "rounding_steps"
 
 
 def make_portable(
     saved: dict[str, Any], cls: Callable[..., Optimizer], groups: Sequence[dict[str, Any]]
 ) -> None:
     """Edit the state dict `saved` of an optimizer of class `cls` with `groups`."""
-    widths = [group.pop("state_bits", None) for group in saved["param_groups"]]
-    if 8 not in widths or not saved["state"]:
-        return
+    for group in saved["param_groups"]:
+        for name in ("state_bits", "precision", "seed"):
+            group.pop(name, None)
+        if group.get("format_version") == 1:  # which is also what its absence means
+            del group["format_version"]
+    if saved["state"] and any(group.get("state_bits") == 8 for group in groups):
+        _widen(saved, cls, groups)
+    _hide_counts(saved)
+
+
+def with_counts(saved: dict[str, Any]) -> dict[str, Any]:
+    """Undo `_hide_counts`. Where they were lost, the rule's own count keeps the noise moving."""
+    state, counts = copy.copy(saved["state"]), getattr(saved["state"], _COUNTS, {})
+    for number, entry in saved["state"].items():
+        if isinstance(entry, dict):
+            count = counts.get(number, entry.get("step"))
+            state[number] = entry if count is None else {_COUNT: int(count), **entry}
+    return {**saved, "state": state}
+
+
+def _hide_counts(saved: dict[str, Any]) -> None:
+    """As an attribute, since torch.distributed.checkpoint demands every key of what it loads."""
+    entries = {n: e for n, e in saved["state"].items() if isinstance(e, dict) and _COUNT in e}
+    if entries:
+        state = saved["state"]
+        saved["state"] = state = state if isinstance(state, OrderedDict) else OrderedDict(state)
+        setattr(state, _COUNTS, {number: int(entry[_COUNT]) for number, entry in entries.items()})
+        for number, entry in entries.items():
+            state[number] = {key: value for key, value in entry.items() if key != _COUNT}
+
+
+def _widen(
+    saved: dict[str, Any], cls: Callable[..., Optimizer], groups: Sequence[dict[str, Any]]
+) -> None:
     # A load gives state the width of the optimizer that loads it.
     wide = cls([{**group, "state_bits": 32} for group in groups], compile=False, flatten=False)
     params = {

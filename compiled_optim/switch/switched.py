@@ -13,7 +13,7 @@ from ..optimizers.built_in import plain_options
 from ..optimizers.convert import EQUIVALENTS, convert
 from ..optimizers.rule_optimizer import RuleOptimizer
 from . import notices
-from .portable import make_portable
+from .portable import make_portable, with_counts
 
 # How an optimizer refuses, which it does before anything is written.
 _REFUSALS = (TypeError, ValueError, NotImplementedError)
@@ -105,6 +105,12 @@ class Switched(RuleOptimizer):
         saved = super().state_dict()
         make_portable(saved, self._ours, self.param_groups)
         return saved
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        is_counted = self._switch_options.keys() & {"state_bits", "precision"}
+        super()._load(
+            with_counts(state_dict) if is_counted and "state" in state_dict else state_dict
+        )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # This class has no name by which pickle could find it.

@@ -4,15 +4,17 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..optimizers.create import create
+from ..optimizers.create import _find, _select, create
+from ..optimizers.muon import Muon
 from .enabling import paused
 
 _DECAYS = ("weight_decay", "decay")
 
 
-def use_in_trainer(trainer: Any, name: str = "adamw", **options: Any) -> None:
+def use_in_trainer(trainer: Any, name: Any = "adamw", **options: Any) -> None:
     """Have a `transformers.Trainer` train with `create(name, model, **options)`.
 
         trainer = Trainer(model, arguments, train_dataset=data)
@@ -36,11 +38,12 @@ def use_in_trainer(trainer: Any, name: str = "adamw", **options: Any) -> None:
             "this Trainer has an optimizer already: call use_in_trainer before train(), and give "
             "Trainer neither `optimizers` nor `optimizer_cls_and_kwargs`"
         )
+    _find(name)
     trainer.create_optimizer = partial(_create_optimizer, trainer, name, options)
 
 
 def _create_optimizer(
-    trainer: Any, name: str, options: dict[str, Any], *args: Any, **kwargs: Any
+    trainer: Any, name: Any, options: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Optimizer:
     if trainer.optimizer is None:
         # Its own optimizer shows what Trainer, or a subclass, wants for each parameter.
@@ -48,15 +51,32 @@ def _create_optimizer(
             type(trainer).create_optimizer(trainer, *args, **kwargs)
         theirs, trainer.optimizer = trainer.optimizer, None
         model = next((m for m in (*args, kwargs.get("model")) if m is not None), trainer.model)
-        if name.lower() == "muon" and "lr" not in options:
+        if issubclass(_find(name), Muon) and "lr" not in options:
             options = {"adjust_lr_fn": "match_rms_adamw", **options}
         ours = create(name, model, **options)
-        _regroup(ours, theirs, trainer.args, options)
+        _regroup(ours, theirs, trainer.args, _given(model, ours, options))
         trainer.optimizer = ours
     return trainer.optimizer
 
 
-def _regroup(ours: Optimizer, theirs: Optimizer, arguments: Any, options: dict[str, Any]) -> None:
+def _given(model: nn.Module, ours: Optimizer, options: dict[str, Any]) -> dict[Tensor, set[str]]:
+    """For each parameter, the names of the options that the user has set."""
+    # Muon's own options are for its matrices, but for the decay, which all its groups share.
+    beside_muon = {*options.get("adamw", ()), *options.keys() & _DECAYS}
+    given = {
+        param: set(beside_muon if group.get("use_muon") is False else options)
+        for group in ours.param_groups
+        for param in group["params"]
+    }
+    for selection, own in (options.get("overrides") or {}).items():
+        for param in _select(model, selection) & given.keys():
+            given[param].update(() if isinstance(own, str) else own)
+    return given
+
+
+def _regroup(
+    ours: Optimizer, theirs: Optimizer, arguments: Any, given: dict[Tensor, set[str]]
+) -> None:
     """Split our groups along Trainer's, and give each part Trainer's numbers."""
     homes = {p: index for index, group in enumerate(theirs.param_groups) for p in group["params"]}
     parts = []
@@ -64,35 +84,28 @@ def _regroup(ours: Optimizer, theirs: Optimizer, arguments: Any, options: dict[s
         members = defaultdict(list)
         for name, param in zip(group["param_names"], group["params"], strict=True):
             if param in homes:
-                members[homes[param]].append((name, param))
+                members[homes[param], frozenset(given[param])].append((name, param))
         own = {key: value for key, value in group.items() if key != "param_names"}
-        for index, params in sorted(members.items()):
-            numbers = _numbers(group, theirs.param_groups[index], arguments, options)
-            parts.append({**own, **numbers, "params": params})
+        for (index, kept), params in members.items():
+            numbers = _numbers(group, theirs.param_groups[index], arguments)
+            parts.append(own | {k: numbers[k] for k in numbers.keys() - kept} | {"params": params})
     ours.param_groups.clear()
     for part in parts:
         ours.add_param_group(part)
 
 
-def _numbers(
-    group: dict[str, Any], theirs: dict[str, Any], arguments: Any, options: dict[str, Any]
-) -> dict[str, Any]:
-    """What Trainer's group says, of the numbers that ours reads and the user has left open."""
+def _numbers(group: dict[str, Any], theirs: dict[str, Any], arguments: Any) -> dict[str, Any]:
+    """What Trainer's group says, of the numbers that ours reads."""
     numbers = {"lr": theirs["lr"]}
-    if len(group.get("betas", ())) >= 2 and not group.get("use_muon"):
-        usual = {
-            "betas": (arguments.adam_beta1, arguments.adam_beta2),
-            "eps": arguments.adam_epsilon,
-        }
-        adam = usual | theirs if "betas" in theirs else usual
-        numbers["betas"] = (*adam["betas"][:2], *group["betas"][2:])
-        numbers |= {"eps": adam["eps"]} if "eps" in group else {}
+    if "betas" in group and not group.get("use_muon"):
+        betas, eps = (arguments.adam_beta1, arguments.adam_beta2), arguments.adam_epsilon
+        if "betas" in theirs:
+            betas, eps = theirs["betas"][:2], theirs.get("eps", eps)
+        numbers["betas"] = (*betas, *group["betas"][2:])
+        numbers |= {"eps": eps} if "eps" in group else {}
     decay = theirs.get("weight_decay", 0.0)
     if key := next((key for key in _DECAYS if key in group), None):
         numbers[key] = decay
     elif decay:
         raise ValueError(f"Trainer's weight_decay is {decay}, and this optimizer has no decay")
-    # Muon's own options are for its matrices, but for the decay, which all its groups share.
-    is_beside_muon = group.get("use_muon") is False
-    given = {*options.get("adamw", ()), *options.keys() & _DECAYS} if is_beside_muon else options
-    return {name: value for name, value in numbers.items() if name not in given}
+    return numbers

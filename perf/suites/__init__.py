@@ -40,5 +40,6 @@ SUITES = {
     "gradients": memory.GRADIENTS,
     "sharded": sharded.SHARDED,
     "startup": startup.STARTUP,
+    "run": startup.RUN,
     "compiled-peers": startup.COMPILED_PEERS,
 }

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -86,6 +87,26 @@ def startup(case: Case) -> Iterator[Row]:
         yield row('nothing cached, compile="background"', seconds, 0.5)
 
 
+def run_command(case: Case) -> Iterator[Row]:
+    payload = json.dumps([[list(spec.shape) for spec in case.specs], case.device_name])
+    ways = {"python": [], "run": ["-m", "compiled_optim", "run"]}
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    with tempfile.TemporaryDirectory() as name:
+        store = warm_store(case)
+        for way in [*ways] * 2:
+            script = [str(ROOT / "perf/plain_script.py"), str(time.time()), payload]
+            seconds[way].append(float(_python([*ways[way], *script], Path(name), store)))
+    plain, switched = map(min, seconds.values())
+    yield Row(
+        "added by `compiled-optim run` to a warm start and three steps",
+        switched - plain,
+        "s",
+        case.on_cpu(0.3),
+        at_most=True,
+        detail=f"python {plain:.2f} s; run {switched:.2f} s; best of two, without torch's import",
+    )
+
+
 def compiled_peers(case: Case) -> Iterator[Row]:
     params = case.workload.parameters()
     step = peers.torch_compiled_step(case.rule, params)
@@ -105,6 +126,7 @@ def compiled_peers(case: Case) -> Iterator[Row]:
 STARTUP = Suite(
     "Start-up", startup, ("AdamW", "Lamb"), ("nanogpt", "resnet50"), ("gpt2",), rehearsed=False
 )
+RUN = Suite("The run command", run_command, ("AdamW",), ("nanogpt",), ("gpt2",), rehearsed=False)
 COMPILED_PEERS = Suite(
     "Peers that compile",
     compiled_peers,

@@ -163,14 +163,19 @@ def test_options_prevail_over_trainers_and_conflicts_are_refused(tmp_path):
     def numbers(name, **options):
         trainer = make_trainer(tmp_path)
         co.use_in_trainer(trainer, name, compile=False, **options)
-        trainer.create_optimizer()
+        optimizer = trainer.create_optimizer()
+        getattr(optimizer, "train", lambda: None)()
+        sum(p.square().sum() for p in trainer.model.parameters()).backward()
+        optimizer.step()
         groups = groups_by_name(trainer)
         own = [groups[f"transformer.{key}"] for key in ("h.0.mlp.c_fc.weight", "wte.weight")]
         return [(group["lr"], group["weight_decay"]) for group in own]
 
     assert numbers("muon", lr=0.02) == [(0.02, DECAY), (RATE, DECAY)]
     assert numbers("muon", adamw={"lr": 0.5}, weight_decay=0.1) == [(RATE, 0.1), (0.5, 0.1)]
-    assert numbers("lion") == numbers("sgd") == [(RATE, DECAY)] * 2
+    assert numbers(co.Muon, overrides={"*.wte": {"lr": 0.5}}) == [(RATE, DECAY), (0.5, DECAY)]
+    for name in ("lion", "sgd", "sgdlars", "lamb", "prodigy", "adamw_schedule_free", "adafactor"):
+        assert numbers(name) == [(RATE, DECAY)] * 2
     with pytest.raises(ValueError, match="has no decay"):
         numbers("rprop")
     with pytest.raises(ValueError, match="has an optimizer already"):
