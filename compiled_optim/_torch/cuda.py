@@ -86,6 +86,14 @@ def is_any_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def refuse_capture(reason: str) -> None:
+    if is_any_capturing():
+        raise RuntimeError(
+            f"{reason}, which cannot be dealt with during CUDA graph capture: "
+            "call optimizer.prepare(), or take one ordinary step, before capturing"
+        )
+
+
 @contextmanager
 def rehearsing(record: Callable[[Launch], object] | None) -> Iterator[None]:
     """Count as a capture on any device. `record` gets each launch, which no dispatch mode sees."""

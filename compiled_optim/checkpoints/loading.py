@@ -13,9 +13,9 @@ from ..compiler.precision import ROUNDING_STEP
 from ..compiler.program import Program
 from ..compiler.states import StateSpec
 from ..devices import widest_dtype
+from ..runtime.arrangement import program_for
 from ..runtime.engine import Engine, refuse_tracing
 from ..runtime.inputs import StepInputs
-from ..runtime.planner import program_for
 from ..storage import memory
 from ..storage.coded import conform, specs_as_found
 from ..storage.hypers import Group

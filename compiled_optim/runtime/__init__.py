@@ -8,6 +8,7 @@ from ..storage.hypers import Group, is_zero
 from ..storage.sharding import is_distributed
 from ..storage.slot import check_dtype, parameter_name
 from ..storage.watch import Contents, Forms
+from .arrangement import check_counts
 from .backward import BackwardHooks
 from .compile_mode import Compile
 from .engine import Engine
@@ -31,6 +32,7 @@ __all__ = [
     "SparseSupport",
     "StepInputs",
     "Transform",
+    "check_counts",
     "check_dtype",
     "explain",
     "given_to",

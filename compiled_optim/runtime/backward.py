@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import private
+from ..devices import kind_of
 from ..storage.sharding import is_distributed
-from ..storage.slot import can_be_trained, parameter_name
+from ..storage.slot import can_be_trained, is_large, parameter_name
 from .data_parallel import WrapperGuard
 from .engine import Engine
+from .gradients import Gradients, check_layouts
 from .inputs import StepInputs
-from .plan import Plan
 
 _REFUSAL = "cannot step in backward"
 
@@ -25,11 +26,26 @@ _REFUSAL = "cannot step in backward"
 class _Pass:
     """One backward pass, which is one step. Autograd owns it, and drops it if the pass fails."""
 
-    def __init__(self, inputs: StepInputs, plan: Plan, on_end: Callable[["_Pass"], None]) -> None:
-        self.inputs, self.plan, self._on_end = inputs, plan, on_end
-        self.waiting: list[Any] = [None] * len(plan.params)
+    def __init__(self, engine: Engine, inputs: StepInputs, on_end: Callable[["_Pass"], None]):
+        self.engine, self._on_end = engine, on_end
+        self.plan = engine.begin(inputs)
+        # A hook of the user's may edit the groups' lists, which the plan must not see in this step.
+        self.lists = [{"params": inputs.params()}]
+        self.inputs, self.params = inputs, self.lists[0]["params"]
+        self.indices = {id(self.params[index]): index for index in self.plan.slots}
+        self.waiting: dict[int, Tensor] = {}
         self.fired: set[int] = set()
-        self.is_new_plan = False
+        self._streams = {d: _stream(d) for d in self.plan.devices if kind_of(d).has_streams}
+
+    @private.untraced
+    def update(self, gradients: Gradients) -> None:
+        """Each hook runs on its own node's stream, but all share the numbers and the scratch."""
+        with self.engine.lock:
+            for device, last in self._streams.items():
+                if (stream := _stream(device)) != last:
+                    stream.wait_stream(last)
+                    self._streams[device] = stream
+            self.engine.update(self.plan, self.inputs, self.lists, gradients)
 
     def __call__(self) -> None:
         self._on_end(self)
@@ -49,13 +65,14 @@ class BackwardHooks:
         _refuse_global_rules(engine, inputs)
         _refuse_second_optimizer(inputs.params())
         self._guard = WrapperGuard(inputs.params())
-        engine.apart, engine.plan = True, None
+        engine.planner.set_stepping_apart(True)
 
         self.is_accumulating = self._has_accumulated = False
         self.passes = 0
         self._optimizer = weakref.ref(optimizer)
         self._current: Callable[[], _Pass | None] = _no_pass
         self._lock = threading.Lock()
+        # By a parameter's id. They hold neither it nor its hooks, and so end with it.
         self._handles: dict[int, Any] = {}
         self._remove = weakref.finalize(optimizer, _remove_all, self._handles, self._guard)
         self._attach(inputs.params())
@@ -70,7 +87,7 @@ class BackwardHooks:
         if self.attached:
             self._remove()
             engine, _ = self._engine_and_inputs(self._optimizer())
-            engine.apart, engine.plan = False, None
+            engine.planner.set_stepping_apart(False)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -86,20 +103,22 @@ class BackwardHooks:
         if self.attached:
             self._guard.check(self._engine_and_inputs(self._optimizer())[1].params())
 
+    def _is_attached_to(self, param: Tensor) -> bool:
+        handle = self._handles.get(id(param))
+        return handle is not None and handle.hooks_dict_ref() is not None
+
     def _attach(self, params: Sequence[Tensor]) -> list[Tensor]:
-        new = [p for p in params if id(p) not in self._handles and can_be_trained(p)]
+        """Hook the parameters that are new, and let go of those that have left their groups."""
+        for key in self._handles.keys() - set(map(id, params)):
+            self._handles.pop(key).remove()
+        new = [p for p in params if not self._is_attached_to(p) and can_be_trained(p)]
         for param in new:
             # A frozen parameter gets its hook too, for the day that it is unfrozen.
             was_trainable = param.requires_grad
-            hook = param.requires_grad_().register_post_accumulate_grad_hook(self._fire)
-            self._handles[id(param)] = (param, hook)
+            handle = param.requires_grad_().register_post_accumulate_grad_hook(self._fire)
+            self._handles[id(param)] = handle
             param.requires_grad_(was_trainable)
         return new
-
-    def _detach_others(self, params: Sequence[Tensor]) -> None:
-        """Let go of the parameters that the user has taken out of their groups."""
-        for key in self._handles.keys() - set(map(id, params)):
-            self._handles.pop(key)[1].remove()
 
     def _fire(self, param: Tensor) -> None:
         if self.is_accumulating:
@@ -109,32 +128,28 @@ class BackwardHooks:
             current = self._current() or self._open()
         except Exception:
             # The step is lost whole, or the next one would get a part of its gradients.
-            for held, _ in self._handles.values():
-                held.grad = None
+            for each in (param, *self._engine_and_inputs(self._optimizer())[1].params()):
+                each.grad = None
             raise
-        param_index, grad = current.plan.indices.get(id(param)), param.grad
-        if param_index is None:  # the user has taken it out of its group
+        index, grad = current.indices.get(id(param)), param.grad
+        if index is None:  # the user has taken it out of its group
             return
-        if param_index in current.fired:
-            param.grad, self._current = None, _no_pass
+        param.grad = None
+        if index in current.fired:
+            self._current = _no_pass
             raise RuntimeError(
-                f"{_REFUSAL}: the gradient of {current.plan.slots[param_index].name} arrived twice "
-                "in "
+                f"{_REFUSAL}: the gradient of {current.plan.slots[index].name} arrived twice in "
                 "one backward pass, as when reentrant activation checkpointing meets a reused "
                 "weight; use checkpoint(..., use_reentrant=False)"
             )
-        current.fired.add(param_index)
-        param.grad = None
-        if param_index in current.plan.independent and grad is not None and not grad.is_sparse:
-            self._update_now(current, param_index, grad)
+        current.fired.add(index)
+        if grad is None:
+            return
+        if is_large(param) and len(current.plan.cohort_of[index].slots) == 1 and not grad.is_sparse:
+            current.update(Gradients({index: grad}, is_partial=True))
         else:
             # Small tensors wait for the end of the pass, where one launch updates them all.
-            current.waiting[param_index] = grad
-
-    @private.untraced
-    def _update_now(self, current: _Pass, param_index: int, grad: Tensor) -> None:
-        with torch.no_grad():
-            self._engine.update_one(current.inputs, param_index, grad)
+            current.waiting[index] = grad
 
     @private.untraced
     def _open(self) -> _Pass:
@@ -143,47 +158,40 @@ class BackwardHooks:
             if (current := self._current()) is not None:
                 return current
             engine, inputs = self._engine_and_inputs(self._optimizer())
-            old = engine.plan and weakref.ref(engine.plan)
             self._check_ready(self._optimizer())
             self._guard.check(inputs.params())
             if inputs.transforms or not engine.fits(inputs):
                 _refuse_global_rules(engine, inputs)
-            current = _Pass(inputs, engine.prepare(inputs), self._close)
-            current.is_new_plan = not old or old() is not current.plan
-            engine.begin(inputs)
+            current = _Pass(engine, inputs._replace(rows_suffice=False), self._close)
             private.after_backward(current)
-            self._engine, self._current = engine, weakref.ref(current)
+            self._current = weakref.ref(current)
             return current
 
     @private.untraced
     def _close(self, current: _Pass) -> None:
         self._current = _no_pass
-        engine, inputs, grads = self._engine, current.inputs, current.waiting
-        missed: list[Tensor] = []
-        if current.is_new_plan or len(self._handles) != len(grads):
-            # A parameter that has just been added has had no hook until now.
-            missed = self._attach(current.plan.params)
-            self._detach_others(current.plan.params)
+        # A parameter that has just been added has had no hook until now.
+        missed = self._attach(current.params)
         if self._has_accumulated:
             # Only earlier microbatches may have reached a parameter.
-            missed, self._has_accumulated = current.plan.params, False
+            missed, self._has_accumulated = current.params, False
+        grads = current.waiting
         for param in missed:
             if param.grad is not None:
-                if (param_index := current.plan.indices.get(id(param))) is not None:
-                    grads[param_index] = param.grad
+                if (index := current.indices.get(id(param))) is not None:
+                    grads[index] = param.grad
                 param.grad = None
-        with torch.no_grad():
-            engine.update(inputs, grads, engine.check_layouts(inputs, grads))
+        current.update(check_layouts(current.engine.algorithm, current.inputs, grads))
         self.passes += 1
         private.note_step_for_schedulers(self._optimizer())
-        del self._engine, current.plan, current.waiting
-        if current.is_new_plan:
-            # Autograd held the weights while that plan was made, so none of them could move.
-            engine.plan = None
-            engine.prepare(inputs)
+        vars(current).clear()  # autograd may hold it for a while yet
 
 
 _all_hooks: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+
+
+def _stream(device: torch.device) -> torch.Stream:
+    return torch.accelerator.current_stream(device)
 
 
 def _no_pass() -> None:
@@ -192,16 +200,14 @@ def _no_pass() -> None:
 
 def _remove_all(handles: dict[int, Any], guard: WrapperGuard) -> None:
     guard.close()
-    for _, handle in handles.values():
+    for handle in handles.values():
         handle.remove()
     handles.clear()
 
 
 def _refuse_second_optimizer(params: Sequence[Tensor]) -> None:
     def clashes() -> bool:
-        return any(
-            h.attached and not h._handles.keys().isdisjoint(map(id, params)) for h in _all_hooks
-        )
+        return any(h.attached and any(map(h._is_attached_to, params)) for h in _all_hooks)
 
     if clashes():
         gc.collect()  # the other may only be waiting to be collected

@@ -14,7 +14,7 @@ from ..storage.slot import Slot
 from . import matrices
 from .compiled import CompiledPasses
 from .eager import EagerPasses, Pool
-from .passes import Grads, Passes
+from .passes import Passes
 
 
 class Cohort:
@@ -46,22 +46,13 @@ class Cohort:
         else:
             self.passes = CompiledPasses(self.slots, self.vectors, label)
 
-    def load(self, grads: Grads) -> None:
+    def load(self, grads: dict[int, Tensor]) -> None:
         """Take local gradients, by index. This writes no weight and no state."""
-        target, weights, readable = self.program.target, [], []
-        itemsize, self._copies = self.program.dtypes[WEIGHT].itemsize, []
+        weights, readable, self._copies = [], [], []
         for slot in self.slots:
-            weight, grad = None, grads[slot.param_index]
-            if grad is not None:
-                weight = private.local_shard(slot.param)
-                is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
-                if (written := weight if target == WEIGHT else grad).is_inference():
-                    slot.check_writable(written, target)
-                if slot.is_staged or is_odd:
-                    weight = self._stage(slot, weight, WEIGHT, target)
-                if not slot.can_read(grad, GRAD):
-                    grad = self._stage(slot, grad, GRAD, target)
-                weight, grad = memory.as_real(weight), memory.as_real(grad)
+            weight, grad = None, grads.get(slot.param_index)
+            if grad is not None and not slot.is_usual(weight := slot.param, grad):
+                weight, grad = self._make_readable(slot, private.local_shard(weight), grad)
             weights.append(weight)
             readable.append(grad)
         self._held = [weights, readable]
@@ -83,14 +74,24 @@ class Cohort:
             for ref in self._shared[number]:
                 yield ref.name, self.vectors[ref]
 
-    def finish(self) -> None:
+    def write_back(self) -> None:
         for tensor, staged in self._copies:
             tensor.copy_(torch.view_as_complex(staged) if tensor.is_complex() else staged)
-        self.close()
 
     def close(self) -> None:
         self._held, self._copies = [], []
         self.passes.close()
+
+    def _make_readable(self, slot: Slot, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        target, itemsize = self.program.target, self.program.dtypes[WEIGHT].itemsize
+        is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
+        if (written := weight if target == WEIGHT else grad).is_inference():
+            slot.check_writable(written, target)
+        if slot.is_staged or is_odd:
+            weight = self._stage(slot, weight, WEIGHT, target)
+        if not slot.can_read(grad, GRAD):
+            grad = self._stage(slot, grad, GRAD, target)
+        return memory.as_real(weight), memory.as_real(grad)
 
     def _stage(self, slot: Slot, tensor: Tensor, ref: Ref, target: Ref) -> Tensor:
         staged = slot.staged(tensor, ref)
@@ -102,8 +103,10 @@ class Cohort:
 
 def run_in_lockstep(cohorts: Sequence[Cohort]) -> None:
     """Drive cohorts through a step together, adding up the terms that they share."""
-    runs = {cohort: cohort.run() for cohort in cohorts}
-    paused = {cohort: at for cohort, run in runs.items() if (at := next(run, None))}
+    runs, paused = {}, {}
+    for cohort in cohorts:
+        if at := next(run := cohort.run(), None):
+            runs[cohort], paused[cohort] = run, at
     while paused:
         meeting = _next_meeting(paused)
         first, *others = (paused[cohort][1] for cohort in meeting)
@@ -120,8 +123,6 @@ def run_in_lockstep(cohorts: Sequence[Cohort]) -> None:
             for cohort, before in paused.items()
             if (at := next(runs[cohort], None) if cohort in meeting else before)
         }
-    for cohort in cohorts:
-        cohort.finish()
 
 
 def _next_meeting(paused: Mapping[Cohort, tuple[int, Tensor]]) -> list[Cohort]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from .passes import Passes
 
 # Scratch memory by device, dtype and number, for cohorts that never run at the same time.
 Pool = dict[tuple[torch.device, torch.dtype, int], Tensor]
+_NEW_IN_EVERY_STEP = (WEIGHT, GRAD, POSITION)
 
 
 @dataclass
@@ -41,8 +43,8 @@ class _Piece:
     views: dict[Ref, Tensor]
     # For each stage, its arguments, with None for those that are new in every step.
     arguments: list[list[Any]] = field(default_factory=list)
-    # The memory of the gradients' view, in the shape that they have one after another.
-    joined: Tensor | None = None
+    # Where weights and gradients that lie apart are gathered, shaped as they are one after another.
+    gathered: dict[Ref, Tensor] = field(default_factory=dict)
 
 
 class EagerPasses(Passes):
@@ -59,12 +61,12 @@ class EagerPasses(Passes):
                     shape, dtype=widest_dtype(self.device), device=self.device
                 )
                 self._own.update(zip(refs, self._totals[number], strict=True))
-        self._grads: list[Any] = []
+        self._taken: dict[Ref, Sequence[Any]] = {}
         self.follow_buffers()
 
     @property
     def statuses(self) -> bytes:
-        return bytes(grad is not None for grad in self._grads)
+        return bytes(grad is not None for grad in self._taken[GRAD])
 
     def follow_buffers(self) -> None:
         self._addresses: list[Any] = []
@@ -74,23 +76,27 @@ class EagerPasses(Passes):
     def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
         addresses = [weight if weight is None else weight.data_ptr() for weight in weights]
         if addresses != self._addresses:
-            self._addresses = []
-            with cuda.outside_capture(self.device), torch.inference_mode(False), torch.no_grad():
-                self._pieces = list(self._cut(weights))
-                present = [weight is not None for weight in weights]
-                self._active = memory.upload(present, torch.bool, self.device)
+            # What a capture allocates has no values until the replay, so none of it is kept.
+            is_capturing, self._addresses = cuda.is_capturing(self.device), []
+            pool = {} if is_capturing else self._pool
+            with torch.inference_mode(False), torch.no_grad():
+                self._pieces = list(self._cut(weights, pool))
+                self._active = torch.zeros(len(weights), dtype=torch.bool, device=self.device)
+                for is_present, run in groupby(enumerate(weights), lambda w: w[1] is not None):
+                    if is_present and (places := [place for place, _ in run]):
+                        self._active[places[0] : places[-1] + 1].fill_(True)
                 self._decisions = [
                     list(map(self._lasting, function.operands)) if stage.scope == "tensor" else []
                     for stage, function in zip(self.program.stages, self._functions, strict=True)
                 ]
-            self._addresses = addresses
-        self._grads = list(grads)
+            self._addresses = [] if is_capturing else addresses
+        self._taken = {WEIGHT: weights, GRAD: grads}
 
     def open(self, is_capturing: bool) -> object:
         return self._pieces, self._active
 
     def close(self) -> None:
-        self._grads = []
+        self._taken = {}
 
     def run(self, number: int) -> Tensor | None:
         stage, function = self.program.stages[number], self._functions[number]
@@ -101,26 +107,26 @@ class EagerPasses(Passes):
             return None
         if (totals := self._totals.get(number)) is not None:
             totals.fill_(-math.inf if stage.is_max else 0)
-        fresh = [(i, ref) for i, ref in enumerate(function.operands) if ref in (GRAD, POSITION)]
+        fresh = [item for item in enumerate(function.operands) if item[1] in _NEW_IN_EVERY_STEP]
+        target = self.program.target
+        writes_target = any(output.ref == target for output in stage.outputs)
         for piece in self._pieces:
             if scope == "column" and piece.start:
                 continue
             arguments, made = piece.arguments[number].copy(), dict[Ref, Tensor]()
             for place, ref in fresh:
                 if ref not in made:
-                    made[ref] = self._gradient(piece) if ref == GRAD else self._positions(piece)
+                    made[ref] = (
+                        self._positions(piece) if ref == POSITION else self._view(piece, ref)
+                    )
                 arguments[place] = made[ref]
             for ref, term in zip(function.sums, function.call(*arguments), strict=True):
                 total, view = reduce(term, SUMMED_DIMS[ref.unit], keepdim=True), piece.views[ref]  # type: ignore[operator]
                 is_partial = piece.start and ref.unit in ("tensor", "column")
                 join(view, total, out=view) if is_partial else view.copy_(total)
-            if (
-                function is self._functions[-1]
-                and self.program.target == GRAD
-                and piece.shape[0] > 1
-            ):
-                grads = self._grads[piece.members]
-                private.copy_each(grads, made[GRAD].view(-1, *grads[0].shape).unbind())
+            if writes_target and target in piece.gathered:
+                tensors = self._taken[target][piece.members]
+                private.copy_each(tensors, made[target].view(-1, *tensors[0].shape).unbind())
         return totals
 
     def _decide(self, function: Function, lasting: list[Tensor | None]) -> None:
@@ -156,11 +162,13 @@ class EagerPasses(Passes):
             return vector
         return vector.expand(len(self.slots)) if len(vector) == 1 else None
 
-    def _gradient(self, piece: _Piece) -> Tensor:
-        first, *others = grads = self._grads[piece.members]
-        if others:
-            (torch.cat if first.ndim else torch.stack)(grads, out=piece.joined)
-            return piece.views[GRAD]
+    def _view(self, piece: _Piece, ref: Ref) -> Tensor:
+        if ref in piece.gathered:
+            tensors = self._taken[ref][piece.members]
+            (torch.cat if tensors[0].ndim else torch.stack)(tensors, out=piece.gathered[ref])
+        if ref in piece.views:
+            return piece.views[ref]
+        first = self._taken[ref][piece.members.start]
         _, rows, middle, last = piece.shape
         strides = (rows * middle * last, middle * last, last, 1)
         return first.as_strided(piece.shape, strides, first.storage_offset() + piece.start)
@@ -170,19 +178,22 @@ class EagerPasses(Passes):
         places = torch.arange(piece.start, end, device=self.device)
         return places.int().view(piece.shape[1:]).expand(piece.shape)
 
-    def _scratch(self, dtype: torch.dtype, number: int, shape: Sequence[int]) -> Tensor:
+    def _scratch(self, pool: Pool, dtype: torch.dtype, number: int, shape: Sequence[int]) -> Tensor:
         key, count = (self.device, dtype, number), math.prod(shape)
-        if key not in self._pool or len(self._pool[key]) < count:
+        if key not in pool or len(pool[key]) < count:
             most = min(kind_of(self.device).piece, sum(slot.numel for slot in self.slots))
-            self._pool[key] = torch.empty(max(count, most), dtype=dtype, device=self.device)
-        return self._pool[key][:count].view(shape)
+            pool[key] = torch.empty(max(count, most), dtype=dtype, device=self.device)
+        return pool[key][:count].view(shape)
 
-    def _cut(self, weights: Sequence[Any]) -> Iterator[_Piece]:
+    def _cut(self, weights: Sequence[Any], pool: Pool) -> Iterator[_Piece]:
         limit = kind_of(self.device).piece
         for members in self._runs(weights, limit):
             slots = self.slots[members]
             rows, middle, last = slots[0].folded
-            whole = {WEIGHT: memory.stacked(weights[members], slots[0].folded)}
+            whole = {}
+            # A view of a single weight would keep its memory alive, so that is made in each step.
+            if len(slots) > 1:
+                whole[WEIGHT] = memory.stacked(weights[members], slots[0].folded)
             for ref in slots[0].buffers:
                 if ref.unit != "tensor":
                     shape = shape_in_tile(ref.unit, (1, rows, middle, last))[1:]
@@ -192,14 +203,17 @@ class EagerPasses(Passes):
             for done in range(0, length, stride):
                 part = (dim, done, min(stride, length - done))
                 views: Any = {
-                    ref: view if ref.unit == "column" else view.narrow(*part)  # type: ignore
+                    ref: view if ref.unit == "column" else view.narrow(*part)
                     for ref, view in whole.items()
+                    if view is not None
                 }
-                piece = _Piece(members, done * size, tuple(views[WEIGHT].shape), views)
-                self._add_arguments(piece)
+                extents = [len(slots), rows, middle, last]
+                extents[dim] = part[2]
+                piece = _Piece(members, done * size, tuple(extents), views)
+                self._add_arguments(piece, pool)
                 yield piece
 
-    def _add_arguments(self, piece: _Piece) -> None:
+    def _add_arguments(self, piece: _Piece, pool: Pool) -> None:
         for ref, dtype in self.program.dtypes.items():
             if ref.unit == "tensor" and ref.role in (Role.VALUE, Role.SUM):
                 vector = self._own[ref] if ref in self._own else self.vectors[ref]
@@ -207,17 +221,20 @@ class EagerPasses(Passes):
             elif ref.unit in WITHIN_TILE and ref.role is Role.SUM:
                 shape = shape_in_tile(ref.unit, piece.shape)
                 piece.views[ref] = torch.empty(shape, dtype=dtype, device=self.device)
-        if piece.shape[0] > 1:
-            piece.views[GRAD] = self._scratch(self.program.dtypes[GRAD], -1, piece.shape)
-            piece.joined = piece.views[GRAD].view(
-                -1, *self.slots[piece.members][0].layout.shape[1:]
-            )
+        for number, ref in enumerate((GRAD, WEIGHT), -2):
+            if piece.shape[0] > 1 and ref not in piece.views:
+                piece.views[ref] = self._scratch(
+                    pool, self.program.dtypes[ref], number, piece.shape
+                )
+                shape = self.slots[piece.members.start].layout.shape
+                piece.gathered[ref] = piece.views[ref].view(-1, *shape[1:])
         for function in self._functions:
-            scratch = (self._scratch(d, i, piece.shape) for i, d in enumerate(function.scratch))
+            dtypes = enumerate(function.scratch)
+            scratch = (self._scratch(pool, dtype, i, piece.shape) for i, dtype in dtypes)
             piece.arguments.append([*map(piece.views.get, function.operands), *scratch])
 
     def _runs(self, weights: Sequence[Any], limit: int) -> Iterator[slice]:
-        """Neighbours of one shape, all of whose memory is evenly spaced."""
+        """Neighbours of one shape, all of whose state is evenly spaced."""
         refs = [ref for ref in self.slots[0].buffers if ref.unit != "tensor"]
         first, spacing = 0, None
         for index, slot in enumerate(self.slots):
@@ -228,9 +245,8 @@ class EagerPasses(Passes):
             if index + 1 < len(self.slots) and (index + 2 - first) * slot.numel <= limit:
                 after, pair = self.slots[index + 1], weights[index : index + 2]
                 if pair[1] is not None and after.layout == slot.layout and pair[0].is_contiguous():
-                    pairs = [pair, *([slot.buffers[ref], after.buffers[ref]] for ref in refs)]
-                    gaps = [memory.distances(pair)[0] for pair in pairs]
-            if not gaps or not all(gaps) or (index > first and gaps != spacing):
+                    gaps = [memory.distance(slot.buffers[ref], after.buffers[ref]) for ref in refs]
+            if gaps is None or not all(gaps) or (index > first and gaps != spacing):
                 yield slice(first, index + 1)
                 first = index + 1
             spacing = gaps

@@ -1,40 +1,50 @@
 """Says in words how each parameter is updated."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
+from ..compiler.program import Program
+from ..storage.hypers import Group
 from ..storage.slot import parameter_name
 from .engine import Engine
 from .inputs import StepInputs
 
-_NAMES_SHOWN = 12
 
-
-def explain(engine: Engine, inputs: StepInputs) -> str:
-    plan = engine.plan
+def explain(engine: Engine, inputs: StepInputs, rule_name: Callable[[Group], str]) -> str:
+    plan = engine.planner.plan
     if plan is None or not engine.fits(inputs._replace(transforms=plan.transforms)):
         del plan
         plan = engine.prepare(inputs)
     ways: dict[str, list[tuple[str, int]]] = {}
     for param_index, (index, place) in enumerate(inputs.places()):
-        param, slot = plan.params[param_index], plan.slots.get(param_index)
+        group, slot = inputs.groups[index], plan.slots.get(param_index)
         if slot is None:
             way = "not updated: it has had no gradient, so it has no state"
-        elif (reason := plan.left_in_place[param_index]) is None:
-            way = "flat: it is small, so it has moved into a buffer with others"
-        else:
+        elif slot.is_staged:
+            way = "copied in and out: its strides or flags keep the rule from reading it"
+        elif reason := plan.left_in_place[param_index]:
             way = f"in place: {reason}"
-        name = parameter_name(inputs.groups[index], index, place).removeprefix("parameter ")
-        ways.setdefault(way, []).append((f"{name} {tuple(param.shape)}", param.numel()))
+        else:
+            way = "flat: it is small, so it has moved into a buffer with others"
+        if slot is not None:
+            way = f"{rule_name(group)} with {_width(slot.program)}, {way}"
+        name, param = parameter_name(group, index, place), group["params"][place]
+        line = f"  {name.removeprefix('parameter ')} {tuple(param.shape)}"
+        ways.setdefault(way, []).append((line, param.numel()))
 
-    mode = "compiled by Inductor" if engine.compiled else f"eagerly: {engine.mode.eager_reason}"
-    lines = [f"{engine.algorithm.name} runs {mode}"]
+    reason = engine.planner.mode.eager_reason
+    lines = [
+        f"{engine.algorithm.name} runs {f'eagerly: {reason}' if reason else 'compiled by Inductor'}"
+    ]
     for way, members in ways.items():
-        lines += _describe(way, members)
+        elements = sum(size for _, size in members)
+        lines += [f"{way} (tensors: {len(members):,}, elements: {elements:,})"]
+        lines += [line for line, _ in members]
     return "\n".join(lines)
 
 
-def _describe(way: str, members: list[tuple[str, int]]) -> Iterator[str]:
-    yield f"{way} (tensors: {len(members):,}, elements: {sum(size for _, size in members):,})"
-    yield from (f"  {name}" for name, _ in members[:_NAMES_SHOWN])
-    if len(members) > _NAMES_SHOWN:
-        yield f"  and {len(members) - _NAMES_SHOWN:,} more"
+def _width(program: Program) -> str:
+    """That of the state which takes the memory: scales and counts are left out."""
+    specs = [spec for spec in program.states.values() if spec.per != "tensor"]
+    largest = [spec for spec in specs if spec.per == "element"] or specs
+    bits = sorted({8 * spec.dtype.itemsize for spec in largest})
+    return f"{'- and '.join(map(str, bits))}-bit state" if bits else "no state for its elements"

@@ -24,8 +24,8 @@ class Algorithm(NamedTuple):
     allow_complex: bool
     # What the rule's result replaces: the weight, or the gradient.
     target: Ref = WEIGHT
-    # Whether small weights may move into a flat buffer.
-    flatten: bool = True
+    # Whether small weights move into a flat buffer. None means where eager steps gain by that.
+    flatten: bool | None = None
     # Ends the message that refuses a sparse gradient.
     sparse_advice: str = ""
 
@@ -43,9 +43,32 @@ class StepInputs(NamedTuple):
     needs_all_gradients: str | None = None
 
     def params(self) -> list[Tensor]:
-        """All parameters. A parameter's place in this list is its param_index."""
+        """All parameters. A parameter's place in this list is its `param_index`."""
         return [param for group in self.groups for param in group["params"]]
+
+    def numbers(self) -> list[Any]:
+        """The containers of all numbers and options that last."""
+        return [*self.groups, [*self.settings.values()]]
 
     def places(self) -> list[tuple[int, int]]:
         """For each param_index, the index of its group and its place there."""
         return [(i, j) for i, group in enumerate(self.groups) for j in range(len(group["params"]))]
+
+
+class BorrowedParams(list[Tensor]):
+    """The parameters, for the length of a `with` block.
+
+    A plan reaches them only through this list, so it keeps none alive that the user has dropped.
+    """
+
+    def borrow(self, groups: Sequence[Group]) -> "BorrowedParams":
+        self.clear()
+        for group in groups:
+            self += group["params"]
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import logging
+import sysconfig
 import warnings
 from typing import cast
 
@@ -15,7 +16,8 @@ from ..storage import tracker
 
 # It has no vector code, so one build serves every CPU.
 _TARGET = Target("cpu", "any CPU")
-_is_settled = False
+# Its loops count on the GIL to keep other threads from changing what they read.
+_is_settled = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 @functools.cache

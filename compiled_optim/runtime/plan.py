@@ -1,51 +1,65 @@
 """The buffers and launches for one arrangement of parameters. A plan can always be rebuilt."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._torch import cuda, private
-from ..compiler.operands import GRAD, WEIGHT, Ref, Role
-from ..storage import memory, tracker
+from ..compiler.operands import GRAD, WEIGHT, Ref
+from ..devices import kind_of
+from ..storage import memory, tracker, watch
 from ..storage.hypers import Hypers
 from ..storage.sharding import is_distributed
-from ..storage.slot import Slot, check_overlap, is_large
+from ..storage.slot import Slot, can_be_trained, check_overlap
 from ..storage.state import State, StateBuffers
-from ..storage.tracker import Tracker
-from ..storage.watch import Contents, Forms
+from ..storage.tracker import Tracked, Tracker
+from .arrangement import Arrangement, Nonzero, setting_of
 from .cohort import Cohort
 from .compiled import CompiledPasses
 from .eager import Pool
-from .group_numbers import find_numbers
+from .gradients import Gradients
 from .inputs import Algorithm, StepInputs
 from .matrices import lend_scratch
 from .passes import allocate_vectors
-from .planner import Draft, Nonzero, setting_of
 
 
 class Plan:
+    """It holds no parameter: `params` has them only while the engine is being called."""
+
     tracker: Tracker | None
-    # The slots that had a gradient last, as the tracker and as Python saw them.
+    # The cohorts that take part in this step, and the slots that have a gradient.
+    running: list[Cohort]
     _present: list[Slot]
-    _statuses: list[bytes] | None
-    _addresses: list[tuple[int, int]] | None
 
-    def __init__(self, draft: Draft, algorithm: Algorithm, inputs: StepInputs) -> None:
-        groups = inputs.groups
-        self.params, self.identity = inputs.params(), object()
-        self._listed = Contents([group["params"] for group in groups])
-        # The groups and settings for which the options were last checked and the numbers pushed.
-        self.settled: Contents | None = None
-        self.transforms, self._answers = inputs.transforms, draft.answers
+    def __init__(
+        self,
+        arrangement: Arrangement,
+        algorithm: Algorithm,
+        inputs: StepInputs,
+        params: list[Tensor],
+        will_compile: bool,
+        on_drop: Callable[..., None],
+    ) -> None:
+        groups, members = inputs.groups, [slots for slots, _ in arrangement.cohorts]
+        self._params, self.identity, self.was_captured = params, object(), False
+        self._listed = watch.Contents([params], keeps_alive=False)
+        self._lengths = [len(group["params"]) for group in groups]
+        self.transforms, self._answers = inputs.transforms, arrangement.answers
+        # What the groups held when their options were last checked and their numbers pushed.
+        self.settled: object = None
+        # A list can change with nothing in its group being replaced.
+        self._has_list_option = any(
+            question[0] == "option" and isinstance(group.get(question[1]), list)
+            for group, answers in zip(groups, self._answers, strict=True)
+            for question in answers
+        )
 
-        members = [slots for slots, _ in draft.cohorts]
         self.slots = dict(sorted((s.param_index, s) for slots in members for s in slots))
-        self.indices = {id(slot.param): param_index for param_index, slot in self.slots.items()}
-        self.outsiders = [
-            p for param_index, p in enumerate(self.params) if param_index not in self.slots
-        ]
+        self.outsiders = [index for index in range(len(params)) if index not in self.slots]
         self.devices = list(dict.fromkeys(slots[0].device for slots in members))
         used: list[dict[Ref, torch.dtype]] = [{} for _ in groups]
         for slots in members:
@@ -54,47 +68,20 @@ class Plan:
         self.hypers = Hypers(used, self.devices, algorithm.check_group)
 
         # Why each weight has not moved into a flat buffer, or None if it has.
-        self.left_in_place = {
-            param_index: slot.why_unmovable() or (None if algorithm.flatten else "flatten is off")
-            for param_index, slot in self.slots.items()
-        }
+        self.left_in_place: dict[int, str | None] = {}
         self.cohorts = []
-        for slots, sharding in draft.cohorts:
-            _flatten([slot for slot in slots if self.left_in_place[slot.param_index] is None])
+        for slots, sharding in arrangement.cohorts:
+            self.left_in_place |= _flatten(slots, algorithm.flatten, will_compile)
             vectors = allocate_vectors(slots, self.hypers.rows[slots[0].device], len(groups))
             self.cohorts.append(Cohort(slots, vectors, sharding))
         lend_scratch(members)
-        self.buffers = StateBuffers(members, inputs.state)
-        self.numbers = find_numbers(self.cohorts)
-        self.hypers.shared = {n.name: n.cell for n in self.numbers if n.spec.per == "optimizer"}
-        self.cohort_of = {
-            slot.param_index: cohort for cohort in self.cohorts for slot in cohort.slots
-        }
-        # The large tensors that can step by themselves.
-        self.independent = {
-            n for n, c in self.cohort_of.items() if len(c.slots) == 1 and is_large(self.params[n])
-        }
-        self.carries: dict[str, Tensor] = {}
-        for cohort in self.cohorts:
-            for ref in cohort.program.refs(Role.CARRIED):
-                if ref.name not in cohort.program.numbers and ref.name not in self.carries:
-                    self.carries[ref.name], cohort.always_runs = cohort.vectors[ref][0], True
+        self.buffers = StateBuffers(members, inputs.state, on_drop)
+        self.cohort_of = {slot.param_index: c for c in self.cohorts for slot in c.slots}
 
-        self._members = [slot.param for slot in self.slots.values()]
-        self.is_distributed = any(map(is_distributed, self._members))
-        self._forms = Forms(self.weights(), with_addresses=False)
+        self._is_distributed = any(is_distributed(slot.param) for slot in self.slots.values())
+        self.converts_gradients = not all(slot.is_ordinary for slot in self.slots.values())
+        self._forms = watch.Forms(self._weights(), with_addresses=False)
         self._grad_dtypes = {n: slot.program.dtypes[GRAD] for n, slot in self.slots.items()}
-        self._can_track = algorithm.target == WEIGHT and not any(
-            is_distributed(slot.param)
-            or slot.is_staged
-            or slot.program.reads_listing
-            or slot.param.is_complex()
-            or slot.program.dtypes[GRAD] != slot.program.dtypes[WEIGHT]
-            for slot in self.slots.values()
-        )
-        self._compiled: list[CompiledPasses] = []
-        self.was_captured = False
-        self._forget_selection()
 
     def start(self, label: str | None) -> None:
         """Choose between kernels and eager functions; see `Cohort.start`. All state stays."""
@@ -105,33 +92,41 @@ class Plan:
                 cohort.start(label, pool)
         self._compiled = [c.passes for c in self.cohorts if isinstance(c.passes, CompiledPasses)]
 
-    def fits(self, inputs: StepInputs, nonzero: Nonzero) -> bool:
-        """Whether the parameters, their forms and the options are still those it was built for."""
-        return self.fits_groups(inputs, nonzero) and self._forms.hold(self.weights())
-
     def fits_members(self, inputs: StepInputs) -> bool:
-        lists = [group["params"] for group in inputs.groups]
-        return inputs.transforms == self.transforms and self._listed.hold(lists)
+        return (
+            inputs.transforms == self.transforms
+            and [len(group["params"]) for group in inputs.groups] == self._lengths
+            and self._listed.hold([self._params])
+        )
 
-    def fits_groups(self, inputs: StepInputs, nonzero: Nonzero) -> bool:
-        if not self.fits_members(inputs):
-            return False
+    def fits_options(self, inputs: StepInputs, nonzero: Nonzero) -> bool:
         for group, answers in zip(inputs.groups, self._answers, strict=True):
             if list(map(setting_of(group, (), nonzero).answer, answers)) != [*answers.values()]:
                 return False
         return True
 
-    def covers(self, present: Sequence[bool]) -> bool:
-        return all(map(self.slots.__contains__, compress(range(len(present)), present)))
+    def fits_weights(self) -> bool:
+        return self._forms.hold(self._weights())
 
-    def would_narrow(self, grads: Sequence[Tensor | None]) -> bool:
-        """Whether a gradient, by index, has a dtype that its program's cannot hold."""
-        return any(
-            (grad := grads[param_index]) is not None
-            and grad.dtype is not dtype
-            and torch.promote_types(grad.dtype.to_real(), dtype) != dtype
-            for param_index, dtype in self._grad_dtypes.items()
-        )
+    def covers(self, grads: Mapping[int, Tensor]) -> bool:
+        """Whether each gradient has a slot, whose program's dtype can hold it."""
+        for index, grad in grads.items():
+            if grad.dtype is not (dtype := self._grad_dtypes.get(index)) and (
+                dtype is None or torch.promote_types(grad.dtype.to_real(), dtype) != dtype
+            ):
+                return False
+        return True
+
+    def lacks_buffers(self, state: State) -> bool:
+        params = map(self._params.__getitem__, self.outsiders)
+        return any(state.get(param) and can_be_trained(param) for param in params)
+
+    def settle(self, inputs: StepInputs) -> None:
+        if self.hypers.are_immutable and not self._has_list_option:
+            # Held, so that no other number can take the address of one of them.
+            self._values = [v for g in inputs.groups for k, v in g.items() if k != "params"]
+            self._values += inputs.settings.values()
+            self.settled = watch.reader().identities(inputs.numbers())
 
     def take_edits(self, state: State, in_place: bool = False) -> None:
         self._forget_selection()
@@ -144,61 +139,77 @@ class Plan:
 
     def start_tracking(self) -> None:
         """Use the native loop from now on, if it can serve. The weights' forms must fit."""
-        if self.tracker is None and self._can_track and self._compiled and tracker.library:
+        if tracker.library and self._compiled and not self.converts_gradients:
             cells = dict(chain.from_iterable(passes.tracked_cells() for passes in self._compiled))
-            self.tracker = Tracker(self.params, cells)
+            self.tracker = Tracker(self._params, cells)
 
-    def select_tracked(self, state: State, have_moved: bool) -> None:
-        """As `select`, from the statuses that the tracker has left."""
-        statuses = [passes.statuses for passes in self._compiled]
-        if statuses != self._statuses:
-            chosen = (
-                compress(p.slots, own) for p, own in zip(self._compiled, statuses, strict=True)
-            )
-            self._select(list(chain.from_iterable(chosen)), state)
-            self._statuses = statuses
-        elif have_moved:
-            self._statuses = None
-            check_overlap(self._present)
-            self._statuses = statuses
+    def track(self, state: State) -> Tracked | None:
+        """Have the tracker take the gradients, unless anything is unusual."""
+        if self.tracker is None or not self.buffers.unchanged(state):
+            return None
+        selection, self._selection = self._selection, None
+        if (taken := self.tracker.take()) is None:
+            return None
+        tracked, has_changed = taken
+        if has_changed or selection is not self.tracker:
+            chosen = (compress(passes.slots, passes.statuses) for passes in self._compiled)
+            self._select(list(chain.from_iterable(chosen)), state, is_partial=False)
+        self._selection = self.tracker
+        return tracked
 
-    def select(self, grads: Sequence[Tensor | None], state: State) -> None:
-        """Say, by index, which parameters have a gradient from now on."""
-        addresses = [
-            (param_index, weight.data_ptr())
-            for param_index, weight in zip(self.slots, self.weights(), strict=True)
-            if grads[param_index] is not None
-        ]
-        if addresses != self._addresses:
-            self._select([self.slots[param_index] for param_index, _ in addresses], state)
-            self._addresses = addresses
+    def select(self, gradients: Gradients, state: State) -> None:
+        """Say which parameters have a gradient from now on."""
+        weights = map(self._params.__getitem__, gradients.tensors)
+        local = map(private.local_shard, weights) if self._is_distributed else weights
+        selection = [gradients.is_partial, *gradients.tensors, *map(Tensor.data_ptr, local)]
+        if selection != self._selection:
+            self._selection = None
+            self._select([self.slots[i] for i in gradients.tensors], state, gradients.is_partial)
+            self._selection = selection
 
     def bump_versions(self) -> None:
         """Kernels write by address, so autograd must be told of the change."""
-        updated = [slot.param for slot in self._present]
-        if self.is_distributed:
+        updated = [self._params[slot.param_index] for slot in self._present]
+        if self._is_distributed:
             updated += map(private.local_shard, list(updated))
         torch.autograd.graph.increment_version(updated)
 
-    def weights(self) -> list[Tensor]:
-        members = self._members
-        return list(map(private.local_shard, members)) if self.is_distributed else members
+    def _weights(self) -> list[Tensor]:
+        members = [*map(self._params.__getitem__, self.slots)] if self.outsiders else self._params
+        return list(map(private.local_shard, members)) if self._is_distributed else members
 
-    def _select(self, present: list[Slot], state: State) -> None:
-        self._statuses = self._addresses = None
+    def _select(self, present: list[Slot], state: State, is_partial: bool) -> None:
         check_overlap(present)
         self.buffers.show(state, present)
         busy = {self.cohort_of[slot.param_index] for slot in present}
-        self.running = [cohort for cohort in self.cohorts if cohort.always_runs or cohort in busy]
+        self.running = (
+            [*busy] if is_partial else [c for c in self.cohorts if c.always_runs or c in busy]
+        )
         self._present = present
 
     def _forget_selection(self) -> None:
-        self.tracker = self._statuses = self._addresses = None
+        self.tracker = None
+        # What `running` was last chosen for: Python's list of the gradients, or the tracker's.
+        self._selection: Any = None
 
 
-def _flatten(slots: Sequence[Slot]) -> None:
-    if slots := [slot for slot in slots if slot.numel]:
-        dtype, device = slots[0].program.dtypes[WEIGHT], slots[0].device
-        buffers = memory.allocate([slot.layout for slot in slots], dtype, device)
-        for slot, buffer in zip(slots, buffers, strict=True):
-            memory.move(slot.param, buffer)
+def _flatten(slots: Sequence[Slot], flatten: bool | None, will_compile: bool) -> dict[int, Any]:
+    """Move small weights into one buffer, if asked or if it pays. Return why each has stayed.
+
+    It pays for equal tensors in a CPU's eager steps, which would else gather and scatter them.
+    """
+    dtype, device = slots[0].program.dtypes[WEIGHT], slots[0].device
+    has_streams, equals = kind_of(device).has_streams, Counter(slot.layout for slot in slots)
+
+    def why_staying(slot: Slot) -> str | None:
+        if flatten is False:
+            return "flatten is off"
+        if flatten is None and (will_compile or has_streams or equals[slot.layout] == 1):
+            return "nothing would be gained by moving it"
+        return slot.why_unmovable()
+
+    reasons = {slot.param_index: why_staying(slot) for slot in slots}
+    if moving := [slot for slot in slots if slot.numel and not reasons[slot.param_index]]:
+        buffers = memory.allocate([slot.layout for slot in moving], dtype, device, has_streams)
+        memory.move([slot.param for slot in moving], buffers)
+    return reasons

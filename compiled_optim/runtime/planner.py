@@ -1,161 +1,206 @@
-"""Chooses each parameter's program and cohort. Nothing here allocates, moves or writes."""
+"""Owns an optimizer's plan: checks it before each step, updates it, and alone replaces it."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
-from .._torch import private
-from ..compiler.operands import WEIGHT
-from ..compiler.program import Program, Variant
-from ..compiler.setting import Answers, Setting
-from ..devices import arithmetic_of
-from ..storage.hypers import Group, is_zero
-from ..storage.sharding import Sharding, sharding_of
-from ..storage.slot import (
-    Slot,
-    can_be_trained,
-    check_dtype,
-    check_storage,
-    is_large,
-    is_trainable,
-    parameter_name,
-)
-from .inputs import Algorithm, StepInputs
-from .matrices import batch_length
-
-# By a group's id: that group, and which of its numbers have been in use. A schedule may pass 0.
-Nonzero = dict[int, tuple[Group, set[str]]]
+from .._torch import cuda, private
+from ..backends.kernels import KernelSpec
+from ..backends.orders import CompileError
+from ..devices import kind_of
+from ..storage import watch
+from ..storage.slot import check_overlap, is_trainable
+from ..storage.state import check_entries
+from ..storage.tracker import Tracked
+from . import native
+from .arrangement import Arrangement, Nonzero, arrange
+from .compile_mode import Compile, Mode
+from .gradients import Gradients, read_gradients
+from .inputs import Algorithm, BorrowedParams, StepInputs
+from .launches import needs_of
+from .numbers import Numbers
+from .plan import Plan
+from .sparse import wants_rows
 
 
-class Draft(NamedTuple):
-    cohorts: list[tuple[list[Slot], Sharding | None]]
-    # For each group, the answers that its programs depend on.
-    answers: list[Answers]
+class Planner:
+    """Its callers hold the engine's lock, and have `params` borrowed."""
 
+    def __init__(
+        self, algorithm: Algorithm, compile: Compile, numbers: Numbers, on_drop: Callable[..., None]
+    ) -> None:
+        self._algorithm, self._numbers, self._on_drop = algorithm, numbers, on_drop
+        self.mode = Mode(compile, algorithm.name)
+        self.params = BorrowedParams()
+        self.plan: Plan | None = None
+        self._nonzero: Nonzero = {}
+        self._steps_apart = False
 
-def setting_of(group: Group, shape: Sequence[int], nonzero: Nonzero) -> Setting:
-    return Setting(group, shape, partial(_ever_nonzero, group, nonzero))
+    def for_step(self, inputs: StepInputs) -> tuple[Plan, Gradients | Tracked]:
+        """A current plan, and the gradients. In a usual step Python loops over no tensor."""
+        plan = self.plan
+        if plan is not None and plan.fits_members(inputs) and self._follow_groups(plan, inputs):
+            if (tracked := plan.track(inputs.state)) is not None:
+                return plan, tracked
+            gradients = read_gradients(self._algorithm, inputs, self.params)
+            if plan.fits_weights() and self._covers(plan, inputs, gradients):
+                self._catch_up(plan, inputs, wait=False)
+                return plan, gradients
+        del plan  # its hold on the state would look like another owner's
+        gradients = read_gradients(self._algorithm, inputs, self.params)
+        return self._build(inputs, all_trainable=False), gradients
 
+    def for_all(self, inputs: StepInputs, wait: bool, known_to_fit: bool) -> Plan:
+        """A current plan for every trainable parameter."""
+        plan = self.plan if known_to_fit or self.fits(inputs) else None
+        if plan is None or any(is_trainable(self.params[index]) for index in plan.outsiders):
+            del plan
+            plan = self._build(inputs, all_trainable=True)
+            if not wait:
+                return plan
+        self._catch_up(plan, inputs, wait)
+        self._follow_groups(plan, inputs)
+        return plan
 
-def _ever_nonzero(group: Group, nonzero: Nonzero, name: str) -> bool:
-    _, names = nonzero.setdefault(id(group), (group, set()))
-    if not is_zero(group[name]):
-        names.add(name)
-    return name in names
+    def fits(self, inputs: StepInputs) -> bool:
+        """Whether the parameters, their forms and the options are those that the plan is for."""
+        if (plan := self.plan) is None or not plan.fits_members(inputs):
+            return False
+        is_same = self._is_settled(plan, inputs) or plan.fits_options(inputs, self._nonzero)
+        return is_same and plan.fits_weights()
 
+    def push(self, inputs: StepInputs) -> None:
+        """Send the groups' numbers to the devices. Whether the plan fits, a step will see."""
+        if (plan := self.plan) is not None:
+            plan.settled = None
+            if self._numbers.cells:
+                self._numbers.take_edits(inputs.groups)
+            plan.hypers.push(inputs.groups, inputs.settings)
 
-def variant_of(param: Tensor, algorithm: Algorithm, inputs: StepInputs) -> Variant:
-    transforms = tuple(
-        # Which other parameters a transform covers is nothing to this one's program.
-        transform._replace(only=None)
-        if transform.only is None or id(param) in transform.only
-        else None
-        for transform in inputs.transforms
-    )
-    return Variant(
-        transforms, param.dtype, _grad_dtype(param), arithmetic_of(param.device), algorithm.target
-    )
+    def after_step(self, inputs: StepInputs) -> None:
+        """List the numbers that a step or a replay has left. A capture has left none."""
+        numbers, plan = self._numbers, self.plan
+        if numbers.cells and plan and (numbers.are_live or not cuda.is_any_capturing()):
+            was_settled = self._is_settled(plan, inputs)
+            numbers.list_in(inputs.groups)
+            if was_settled:
+                plan.settle(inputs)
 
+    def adopt_loaded(self, inputs: StepInputs, push: bool) -> set[int]:
+        self._numbers.follow_first_group(inputs.groups)
+        plan, adopted = self.plan, set[int]()
+        if plan is not None and self.fits(inputs._replace(transforms=plan.transforms)):
+            plan.take_edits(inputs.state, in_place=True)
+            if push:
+                self.push(inputs)
+            adopted = plan.buffers.shown_ids()
+            if not plan.lacks_buffers(inputs.state):
+                return adopted
+        self.plan = None
+        return adopted
 
-def _grad_dtype(param: Tensor) -> torch.dtype:
-    if (param.is_leaf or param.retains_grad) and (grad := param.grad) is not None:
-        return grad.dtype
-    declared = getattr(param, "grad_dtype", param.dtype) if param.is_leaf else param.dtype
-    # None allows any dtype, and a step in backward must be planned before the gradients come.
-    return declared or torch.promote_types(param.dtype, torch.float32)
+    def anticipate(self, inputs: StepInputs) -> None:
+        """Have the kernels built that a step would need now. What is wrong, that step will say."""
+        if self.mode.wants_kernels:
+            with contextlib.suppress(Exception):
+                found = arrange(self._algorithm, inputs, self.params, {}, all_trainable=True)
+                if not _why_eager(found):
+                    self.mode.anticipate(*_kernels(found))
 
+    def set_compile(self, compile: Compile) -> None:
+        self.mode.order(())
+        self.mode, self.plan = Mode(compile, self._algorithm.name), None
 
-def program_for(
-    algorithm: Algorithm, inputs: StepInputs, group: Group, param: Tensor, nonzero: bool = False
-) -> Program:
-    """The program if all numbers have been in use, or else the one that keeps the least state."""
-    setting = Setting(group, param.shape, lambda _: nonzero)
-    return algorithm.programs.get(variant_of(param, algorithm, inputs), setting)[1]
+    def set_stepping_apart(self, steps_apart: bool) -> None:
+        """Say whether large tensors must be able to step one by one, as they do in backward."""
+        self._steps_apart, self.plan = steps_apart, None
 
+    def release(self) -> None:
+        if self.plan is not None and not self.plan.was_captured:
+            self.plan = None
 
-def draft(
-    algorithm: Algorithm, inputs: StepInputs, nonzero: Nonzero, *, all_trainable: bool, apart: bool
-) -> Draft:
-    """`apart` gives every large tensor a cohort that can step by itself."""
-    result = Draft([], [{} for _ in inputs.groups])
-    chosen: dict[Any, Program] = {}
-    batched: Counter[Any] = Counter()
-    cohorts: dict[Any, tuple[list[Slot], Sharding | None]] = {}
-    for param_index, index, name, param in _members(algorithm, inputs, all_trainable):
-        check_dtype(param, name, algorithm.allow_complex)
-        check_storage(param, name)
-        grad = param.grad
-        if grad is not None and (grad.shape, grad.device) != (param.shape, param.device):
-            raise ValueError(
-                f"{name} is {tuple(param.shape)} on {param.device}, "
-                f"but its gradient is {tuple(grad.shape)} on {grad.device}"
+    def give_up(self, plan: Plan, error: CompileError) -> None:
+        self.mode.give_up(error)
+        plan.start(None)
+
+    def _is_settled(self, plan: Plan, inputs: StepInputs) -> bool:
+        return plan.settled == watch.reader().identities(inputs.numbers())
+
+    def _follow_groups(self, plan: Plan, inputs: StepInputs) -> bool:
+        """Push the numbers that have changed. False if an option has."""
+        if self._numbers.cells:
+            self._numbers.take_edits(inputs.groups)
+        if not self._is_settled(plan, inputs):
+            if not plan.fits_options(inputs, self._nonzero):
+                return False
+            plan.settled = None
+            plan.hypers.push(inputs.groups, inputs.settings)
+            if not cuda.is_any_capturing():  # nothing has been sent then
+                plan.settle(inputs)
+        return True
+
+    def _covers(self, plan: Plan, inputs: StepInputs, gradients: Gradients) -> bool:
+        return plan.covers(gradients.tensors) and not any(
+            len(plan.cohort_of[index].slots) > 1
+            and wants_rows(self._algorithm, inputs, plan.slots[index], gradients.tensors[index])
+            for index in gradients.sparse
+        )
+
+    def _catch_up(self, plan: Plan, inputs: StepInputs, wait: bool) -> None:
+        """Take up kernels and a tracker that have arrived, and the user's edits of the state."""
+        if self.mode.is_building:
+            self.plan = None  # an interrupt then leaves no plan, instead of one that stays eager
+            self.mode.change_over(wait or cuda.is_any_capturing())
+            if self.mode.eager_reason is None:
+                plan.start(self._algorithm.name)
+            self.plan = plan
+        if not plan.buffers.unchanged(inputs.state):
+            cuda.refuse_capture("optimizer.state has been edited")
+            plan.take_edits(inputs.state)
+        self._start_tracking(plan)
+
+    def _start_tracking(self, plan: Plan) -> None:
+        if plan.tracker is None and self.mode.eager_reason is None:
+            native.poll()
+            plan.start_tracking()
+
+    def _build(self, inputs: StepInputs, *, all_trainable: bool) -> Plan:
+        cuda.refuse_capture("the optimizer's buffers must be built, or its parameters have changed")
+        algorithm, mode = self._algorithm, self.mode
+        for group in inputs.groups:
+            algorithm.check_group(group)
+        self.plan = None
+        self._numbers.follow_first_group(inputs.groups)
+        self._nonzero = {id(g): self._nonzero.get(id(g), set()) for g in inputs.groups}
+        with torch.inference_mode(False), torch.no_grad():
+            found = arrange(
+                algorithm, inputs, self.params, self._nonzero, all_trainable, self._steps_apart
             )
-        variant = variant_of(param, algorithm, inputs)
-        key = (index, variant, param.shape)
-        if key not in chosen:
-            setting = setting_of(inputs.groups[index], param.shape, nonzero)
-            answers, chosen[key] = algorithm.programs.get(variant, setting)
-            result.answers[index].update(item for item in answers.items() if item[0][0] != "shape")
-        program = chosen[key]
-        if param.is_complex() and (program.matrix_functions or not program.form.flat):
-            raise TypeError(f"{name} is complex, which rules with rows or columns do not support")
-
-        sharding = sharding_of(param, program, name)
-        is_table = grad is not None and grad.is_sparse
-        is_apart = (apart or is_table) and sharding is None and is_large(param)
-        device = private.local_shard(param).device
-        cohort: Any = (id(program), device, sharding, param_index if is_apart else None)
-        slot = Slot(param, param_index, index, name, program)
-        if program.matrix_functions:
-            # All ranks must form the same batches, whatever their shards are like.
-            cohort += (param.shape, getattr(param, "placements", slot.layout))
-            batched[cohort] += 1
-            cohort += ((batched[cohort] - 1) // batch_length(param, sharding),)
-        cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
-    for slots, _ in cohorts.values():
-        # Equal rows share a launch, and equal tensors an eager operation.
-        slots.sort(key=lambda slot: (slot.folded[1:], slot.layout))
-    # A user's matrix function may raise, so it runs before anything else is written.
-    result.cohorts.extend(
-        sorted(cohorts.values(), key=lambda c: not c[0][0].program.matrix_functions)
-    )
-    return result
+            slots = [slot for members, _ in found.cohorts for slot in members]
+            check_overlap(slot for slot in slots if slot.param.grad is not None)
+            check_entries(slots, inputs.state)
+            if mode.wants_kernels:
+                why = _why_eager(found)
+                mode.give_up(CompileError(why)) if why else mode.begin(*_kernels(found))
+            plan = Plan(found, algorithm, inputs, self.params, mode.wants_kernels, self._on_drop)
+            plan.start(None if mode.eager_reason else algorithm.name)
+            plan.hypers.cells = self._numbers.attach(plan.cohorts, inputs.groups)
+        self.plan = plan
+        self._follow_groups(plan, inputs)
+        self._start_tracking(plan)
+        return plan
 
 
-def _members(
-    algorithm: Algorithm, inputs: StepInputs, all_trainable: bool
-) -> Iterator[tuple[int, int, str, Tensor]]:
-    """The parameters that get buffers: frozen ones never do, and large ones when first used."""
-    seen: dict[int, str] = {}
-    indices = itertools.count()
-    has_members, reserve = False, []
-    for index, group in enumerate(inputs.groups):
-        members: list[tuple[int, int, str, Tensor]] = []
-        others = members.copy()
-        for place, param in enumerate(group["params"]):
-            name, param_index = parameter_name(group, index, place), next(indices)
-            if id(param) in seen:
-                raise ValueError(f"{name} is listed twice: it is also {seen[id(param)]}")
-            seen[id(param)] = name
-            expected = is_trainable(param) and (all_trainable or not is_large(param))
-            if expected or param.grad is not None:
-                members.append((param_index, index, name, param))
-            elif can_be_trained(param):
-                (members if inputs.state.get(param) else others).append(
-                    (param_index, index, name, param)
-                )
-        if others and not members and algorithm.target == WEIGHT:
-            # The groups' own numbers advance in every step, and some tensor must compute them.
-            smallest = min(others, key=lambda member: member[3].numel())
-            numbers = program_for(algorithm, inputs, group, smallest[3]).numbers.values()
-            members = [smallest] * any(spec.per == "group" for spec in numbers)
-            reserve += [smallest] * bool(numbers)
-        has_members |= bool(members)
-        yield from members
-    if reserve and not has_members:
-        yield min(reserve, key=lambda member: member[3].numel())
+def _why_eager(found: Arrangement) -> str | None:
+    if missing := private.missing:
+        return f"torch {torch.__version__} lacks {', '.join(missing)}"
+    reasons = {slots[0].device: kind_of(slots[0].device).why_eager for slots, _ in found.cohorts}
+    return next((f"{why}, and a weight is on {at}" for at, why in reasons.items() if why), None)
+
+
+def _kernels(found: Arrangement) -> tuple[list[KernelSpec], str]:
+    """The kernels, and a description of the programs that is equal on all ranks."""
+    specs = dict.fromkeys(spec for slots, _ in found.cohorts for spec in needs_of(slots))
+    codes = {stage.code for slots, _ in found.cohorts for stage in slots[0].program.stages}
+    return list(specs), "".join(sorted(codes))

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from .._torch import private
+from ..devices import kind_of
 from ..storage.memory import Layout
-from ..storage.slot import Slot
+from ..storage.sharding import is_distributed
+from ..storage.slot import Slot, is_large
 from .cohort import Cohort
-from .passes import Grads
+from .inputs import Algorithm, StepInputs
 
 
 def densify(grad: Tensor, marks_unlisted: bool) -> Tensor:
@@ -26,10 +28,18 @@ def list_all(values: Tensor) -> Tensor:
     return values + 0.0
 
 
-def lists_few_rows(grad: Tensor) -> bool:
-    """Whether gathering the gradient's rows costs less than a pass over the whole table."""
+def wants_rows(algorithm: Algorithm, inputs: StepInputs, slot: Slot, grad: Tensor) -> bool:
+    """Whether gathering the gradient's rows will do, and costs less than a pass over the table."""
     indices, values = private.sparse_entries(grad)
-    return grad.ndim > 1 and len(indices) == 1 and 0 < 4 * len(values) <= len(grad)
+    return (
+        inputs.rows_suffice
+        and algorithm.sparse_support(inputs.groups[slot.group]) == "rows"
+        and is_large(slot.param)
+        and not (is_distributed(slot.param) or grad.is_complex())
+        and grad.ndim > 1
+        and len(indices) == 1
+        and 0 < 4 * len(values) <= len(grad)
+    )
 
 
 def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
@@ -43,7 +53,8 @@ def _put_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
     # index_copy_ moves one element at a time, so it is given the widest that there are.
     wide = torch.complex128
     is_aligned = all(n % wide.itemsize == 0 for n in (values[0].nbytes, target.data_ptr()))
-    if is_aligned and target.is_contiguous() and values.is_contiguous():
+    is_dense = target.is_contiguous() and values.is_contiguous()
+    if is_aligned and is_dense and kind_of(target.device).has_float64:
         target, values = target.flatten(1).view(wide), values.flatten(1).view(wide)
     target.index_copy_(0, rows, values)
 
@@ -61,7 +72,9 @@ class RowUpdate(Cohort):
         self._grad = _add_rows(values.new_zeros(values.shape), places, values)
 
         weight = whole.param.detach().index_select(0, self._rows).contiguous()
-        part = Slot(weight, whole.param_index, whole.group, whole.name, whole.program)
+        part = Slot(
+            {whole.param_index: weight}, whole.param_index, whole.group, whole.name, whole.program
+        )
         self._pairs = [(whole.param.detach(), weight)]
         for ref, buffer in whole.buffers.items():
             part.buffers[ref] = buffer
@@ -71,11 +84,11 @@ class RowUpdate(Cohort):
         super().__init__([part], table.vectors, None)
         self.start(table.label, table.pool)
 
-    def load(self, grads: Grads) -> None:
+    def load(self, grads: dict[int, Tensor]) -> None:
         super().load({self.slots[0].param_index: self._grad})
 
-    def finish(self) -> None:
-        super().finish()
+    def write_back(self) -> None:
+        super().write_back()
         for buffer, updated in self._pairs:
             # The gradient's memory is free again, and new pages cost more than the copy.
             fits = (updated.dtype, updated.shape) == (self._grad.dtype, self._grad.shape)

@@ -1,4 +1,4 @@
-"""Keeps the groups' numbers, and those given to a step, in float64 tables on the devices.
+"""Keeps the groups' numbers, and those given to a step, in tables on the devices.
 
 Floats that a scheduler may change are pushed outside any graph. Tensors, and the arguments of one
 call of `step`, are written by the step itself, so that a graph repeats that.
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._torch import cuda
 from ..compiler.operands import Ref, Role, given
+from ..devices import widest_dtype
 from . import memory
 
 Group = dict[str, Any]
@@ -36,8 +37,8 @@ class Hypers:
         self._settings: dict[str, Any] = {ref.name: _IN_STEP for ref in givens}
         self._check_group = check_group
         self._pushed: list[Any] | None = None
-        # Where a number for the whole optimizer lies, whichever groups list it.
-        self.shared: dict[str, Tensor] = {}
+        # Where the numbers lie that rules keep in the groups, by name and then by group.
+        self.cells: dict[str, list[Tensor | None]] = {}
         # The numbers that were tensors at the last push, by their place in a table.
         self.tensors: dict[int, Tensor] = {}
         # Whether none of them was in a list or an array.
@@ -47,11 +48,13 @@ class Hypers:
         self._padding = [0.0] * (groups % 2)
         sizes = dict.fromkeys(hypers, groups) | dict.fromkeys(givens, 1)
         lengths = [memory.round_up(size, 2) for size in sizes.values()]
-        self._tables = [torch.zeros(sum(lengths), dtype=torch.float64, device=d) for d in devices]
+        self._tables = [torch.zeros(sum(lengths), dtype=widest_dtype(d), device=d) for d in devices]
         # A scheduler changes a number at every step, and on a CPU two torch calls to write it
         # would be a twentieth of a small model's step.
-        self._cells: list[Any] = [
-            (ctypes.c_double * len(table)).from_address(table.data_ptr()) if table.is_cpu else None
+        self._arrays: list[Any] = [
+            (ctypes.c_double * len(table)).from_address(table.data_ptr())
+            if table.is_cpu and table.dtype == torch.float64
+            else None
             for table in self._tables
         ]
         self.rows = {
@@ -67,8 +70,9 @@ class Hypers:
         values: list[Any] = []
         self.are_immutable = True
         for name, item, users in self._names:
-            for group, is_used in zip(groups, users, strict=True):
-                value: Any = self.shared.get(name, group.get(name)) if is_used else None
+            cells = self.cells.get(name)
+            for index, (group, is_used) in enumerate(zip(groups, users, strict=True)):
+                value: Any = (cells[index] if cells else group.get(name)) if is_used else None
                 if item is not None and value is not None:
                     self.are_immutable &= type(value) is tuple
                     value = value[item]
@@ -113,11 +117,11 @@ class Hypers:
             return
         numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
         self._pushed = None
-        for table, cells in zip(self._tables, self._cells, strict=True):
-            if cells is None:
+        for table, array in zip(self._tables, self._arrays, strict=True):
+            if array is None:
                 memory.overwrite(table, numbers)
             else:
-                cells[:] = numbers
+                array[:] = numbers
         self._pushed = values
 
 

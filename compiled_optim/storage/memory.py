@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
-from ..devices import kind_of
+from ..devices import KINDS, kind_of
 
 _LINE = 64
 _HUGE_PAGE = 2**21
@@ -56,48 +56,49 @@ def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return zeros(tensor.numel(), dtype, tensor.device).as_strided(tensor.shape, strides)
 
 
-def allocate(layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+def allocate(
+    layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device, as_views: bool = False
+) -> list[Tensor]:
     """Zeros. The small ones lie in one buffer, each from the start of a cache line.
 
-    Each has a storage of its own, so that saving it writes only its own bytes.
+    Each has a slice of its storage, so that saving it writes only its own bytes. Only views work
+    with `record_stream`, and on devices whose addresses are handles.
     """
     counts = [math.prod(layout.shape) for layout in layouts]
     # Single numbers are never loaded as vectors, and a row of them should be dense.
     line = _LINE // dtype.itemsize if any(layout.shape for layout in layouts) else 1
-    lengths = [round_up(count, line) * (count < kind_of(device).large) for count in counts]
+    large = kind_of(device).large
+    lengths = [round_up(count, line) * (count < large) for count in counts]
     *starts, total = itertools.accumulate(lengths, initial=0)
     buffer = zeros(total, dtype, device)
     whole, tensors = buffer.untyped_storage(), []
     for layout, count, length, start in zip(layouts, counts, lengths, starts, strict=True):
-        if length:
+        if not length:
+            tensors.append(zeros(count, dtype, device).as_strided(*layout).detach())
+        elif as_views or device.type not in KINDS:
+            tensors.append(buffer.new_empty(0).set_(whole, start, *layout))
+        else:
             storage = whole[start * dtype.itemsize : (start + count) * dtype.itemsize]
             setattr(storage, _BUFFER, buffer)
             tensors.append(buffer.new_empty(0).set_(storage, 0, *layout))
-        else:
-            tensors.append(zeros(count, dtype, device).as_strided(*layout).detach())
     return tensors
 
 
 def rows_in(buffer: Tensor, count: int, length: int) -> Tensor:
-    """The start of `buffer` as a matrix, whose rows count as tensors in one flat buffer."""
-    rows = buffer.new_empty(0).set_(buffer.untyped_storage()[:], 0, (count, length), (length, 1))
-    setattr(rows.untyped_storage(), _BUFFER, buffer)
-    return rows
+    return buffer[: count * length].view(count, length)
 
 
-def distances(tensors: Sequence[Tensor]) -> list[int]:
-    """The bytes from each tensor to the next, or 0 unless both lie in one flat buffer."""
-    return [
-        max(after.data_ptr() - before.data_ptr(), 0) if a is b and a is not None else 0
-        for (before, a), (after, b) in itertools.pairwise((t, _buffer_of(t)) for t in tensors)
-    ]
+def distance(before: Tensor, after: Tensor) -> int:
+    """The bytes from one tensor to the next, or 0 unless both lie in one buffer."""
+    is_together = _buffer_of(before).untyped_storage() is _buffer_of(after).untyped_storage()
+    return max(after.data_ptr() - before.data_ptr(), 0) if is_together else 0
 
 
-def _buffer_of(tensor: Tensor) -> Any:
+def _buffer_of(tensor: Tensor) -> Tensor:
     buffer: Any = getattr(tensor.untyped_storage(), _BUFFER, None)
     # `share_memory_` gives a storage other memory, and leaves its attributes.
     is_inside = buffer is not None and 0 <= tensor.data_ptr() - buffer.data_ptr() < buffer.nbytes
-    return buffer if is_inside and buffer.dtype == tensor.dtype else None
+    return buffer if is_inside and buffer.dtype == tensor.dtype else tensor
 
 
 def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
@@ -105,12 +106,12 @@ def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
     first, strides = tensors[0], Layout.contiguous(shape).strides
     if len(tensors) == 1:
         return first.detach().as_strided((1, *shape), (first.numel(), *strides))
-    distance, *others = set(distances(tensors))
-    if others or not distance:
+    pitch, *others = set(map(distance, tensors, tensors[1:]))
+    if others or not pitch:
         return None
-    buffer = _buffer_of(first)
-    offset, pitch = (n // first.itemsize for n in (first.data_ptr() - buffer.data_ptr(), distance))
-    return buffer.as_strided((len(tensors), *shape), (pitch, *strides), offset)
+    buffer, size = _buffer_of(first), first.itemsize
+    offset = buffer.storage_offset() + (first.data_ptr() - buffer.data_ptr()) // size
+    return buffer.detach().as_strided((len(tensors), *shape), (pitch // size, *strides), offset)
 
 
 def why_unmovable(tensor: Tensor) -> str | None:
@@ -127,10 +128,20 @@ def why_unmovable(tensor: Tensor) -> str | None:
     return "it was made in inference mode" if tensor.is_inference() else None
 
 
-def move(tensor: Tensor, buffer: Tensor) -> None:
-    """Give the very tensor other memory, so that whoever holds it follows."""
-    buffer.copy_(as_real(tensor.detach()))
-    tensor.data = torch.view_as_complex(buffer) if tensor.is_complex() else buffer
+def move(tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    """Give the very tensors other memory, so that whoever holds them follows."""
+    for tensor, buffer in zip(tensors, buffers, strict=True):
+        buffer.copy_(as_real(tensor.detach()))
+    if buffers:
+        finish_copies(buffers[0].device)
+    for tensor, buffer in zip(tensors, buffers, strict=True):
+        tensor.data = torch.view_as_complex(buffer) if tensor.is_complex() else buffer
+
+
+def finish_copies(device: torch.device) -> None:
+    """Their sources' memory goes back to the stream that it came from, which may be another."""
+    if kind_of(device).has_streams:
+        torch.accelerator.current_stream(device).record_event().synchronize()
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -139,14 +150,16 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     with cuda.outside_capture(device):
         # A copy from pageable memory may wait for its stream, which beside a capture is idle.
         is_pinned = device.type == "cuda" and not cuda.is_beside_capture()
-        return (host.pin_memory() if is_pinned else host).to(device, non_blocking=True)
+        return (host.pin_memory() if is_pinned else host).to(
+            device, non_blocking=device.type == "cuda"
+        )
 
 
 def overwrite(target: Tensor, values: Any) -> None:
     """As `upload`, into memory that kernels already know."""
     host = torch.as_tensor(values, dtype=target.dtype, device="cpu")
     # A fresh pinned block each time: torch reuses none until its copy has run.
-    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=target.is_cuda)
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -11,24 +11,25 @@ from torch.nn.parameter import is_lazy
 
 from .._torch import private
 from ..compiler.form import Form
-from ..compiler.operands import WEIGHT, Ref
+from ..compiler.operands import GRAD, WEIGHT, Ref
 from ..compiler.program import Program
 from ..compiler.states import shape_per, spanned_dims
-from ..devices import KINDS, kind_of
+from ..devices import kind_of
 from . import memory
 from .memory import Layout
 from .sharding import is_distributed
+from .watch import get_form
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Slot:
-    """`param_index` counts through all of the optimizer's parameters."""
+    """`param_index` counts through all of the optimizer's parameters, and finds it in `params`."""
 
-    def __init__(self, param: Tensor, param_index: int, group: int, name: str, program: Program):
-        self.param, self.param_index, self.group, self.name = param, param_index, group, name
+    def __init__(self, params: Any, param_index: int, group: int, name: str, program: Program):
+        self._params, self.param_index, self.group, self.name = params, param_index, group, name
         self.program = program
-        local = private.local_shard(param)
+        local = private.local_shard(self.param)
         weight = memory.as_real(local)
         self.device, self.numel = weight.device, weight.numel()
         self.folded = program.form.fold(weight.shape)
@@ -43,6 +44,31 @@ class Slot:
         self.is_dense = memory.is_dense(weight)
         # The memory of its state, and of the scratch that it needs for columns and matrices.
         self.buffers: dict[Ref, Tensor] = {}
+        # Whether a gradient just like the weight needs no conversion.
+        self.is_ordinary = (
+            program.target == WEIGHT
+            and not (self.is_staged or program.reads_listing or local.is_complex())
+            and local is self.param
+            and program.dtypes[GRAD] == local.dtype
+        )
+        self._form, self._itemsize = get_form(local), local.itemsize
+
+    @property
+    def param(self) -> Tensor:
+        return self._params[self.param_index]
+
+    def is_usual(self, weight: Tensor, grad: Tensor) -> bool:
+        """A quick yes for most of the pairs that a kernel can read where they lie."""
+        return (
+            self.is_ordinary
+            and type(grad) is Tensor
+            and get_form(grad) == self._form
+            and grad.stride() == self.layout.strides
+            and not (grad.is_neg() or weight.is_neg() or weight.is_inference())
+            and (at := weight.data_ptr()) > 0
+            and (grad_at := grad.data_ptr()) > 0
+            and not (at | grad_at) % self._itemsize
+        )
 
     def layout_of(self, ref: Ref) -> Layout:
         """Dense, and in the order of the weight's memory."""
@@ -89,11 +115,9 @@ class Slot:
         raise RuntimeError(f"{self.name} cannot be updated: its {ref.role} {cause}")
 
     def why_unmovable(self) -> str | None:
-        if self.is_staged:
-            return "its strides or flags keep the rule from reading it, so it is copied in and out"
         if is_distributed(self.param):
             return "it is a DTensor shard"
-        return memory.why_unmovable(self.param)
+        return "it is copied" if self.is_staged else memory.why_unmovable(self.param)
 
     def size(self, unit: str) -> int:
         shape = self.param.shape
@@ -172,8 +196,8 @@ def check_storage(param: Tensor, name: str) -> None:
 def _storage_error(param: Tensor, name: str) -> Exception | None:
     if param.layout != torch.strided:
         return TypeError(f"{name} has layout {param.layout}; only dense parameters are supported")
-    if param.device.type not in KINDS:
-        return ValueError(f"{name} is on {param.device}; only the CPU and CUDA are supported")
+    if param.is_meta:
+        return ValueError(f"{name} is on meta, where it has no values: load or initialise it")
     if private.intercepts_operations(private.local_shard(param)):
         return TypeError(
             f"{name} is a {type(param).__name__}, a tensor subclass with no plain memory"

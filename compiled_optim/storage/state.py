@@ -6,7 +6,7 @@ its place is updated where it lies, if a kernel can read it, and else replaced b
 
 import warnings
 import weakref
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ from ..compiler.states import StateSpec, shape_per
 from . import memory
 from .coded import conform, specs_as_found
 from .sharding import distribute_like, is_distributed, local_part
-from .slot import Slot, why_valueless
-from .watch import Watch, form_of
+from .slot import Slot, is_large, why_valueless
+from .watch import StateWatch, form_of
 
 State = MutableMapping[Tensor, Any]
 
@@ -29,13 +29,16 @@ State = MutableMapping[Tensor, Any]
 class _Shown(NamedTuple):
     """A tensor in a state entry, and the memory and form that it had when it was put there."""
 
-    tensor: Tensor
+    # A large one is held weakly.
+    get: Callable[[], Tensor | None]
     address: int
     form: Any
 
     def is_intact(self, value: Any) -> bool:
-        local = private.local_shard(self.tensor)
-        return value is self.tensor and (local.data_ptr(), form_of(local)) == self[1:]
+        if value is None or value is not self.get():
+            return False
+        local = private.local_shard(value)
+        return (local.data_ptr(), form_of(local)) == self[1:]
 
 
 def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:
@@ -75,10 +78,15 @@ def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
 
 
 class StateBuffers:
-    """Each of the `cohorts` lists slots that share a program and a device."""
+    """Each of the `cohorts` lists slots that share a program and a device.
 
-    def __init__(self, cohorts: Sequence[Sequence[Slot]], state: State) -> None:
-        self._cohorts = cohorts
+    `on_drop` is called when the user has dropped a large tensor, whose memory this still holds.
+    """
+
+    def __init__(
+        self, cohorts: Sequence[Sequence[Slot]], state: State, on_drop: Callable[..., None]
+    ) -> None:
+        self._cohorts, self._on_drop, self._watch = cohorts, on_drop, StateWatch()
         self._conform(state)
         self._shown: dict[Slot, dict[str, _Shown]] = {s: {} for slots in cohorts for s in slots}
         # The slots whose edits are being taken. After an interrupt, the next attempt has them too.
@@ -87,7 +95,7 @@ class StateBuffers:
         self.remember(state)
 
     def unchanged(self, state: State) -> bool:
-        return self._watch is not None and self._watch.holds(state)
+        return self._watch.holds(state)
 
     def take_edits(self, state: State, *, in_place: bool, show_again: bool) -> None:
         """Follow replaced tensors and reset deleted ones. That is finished only by `remember`.
@@ -96,7 +104,7 @@ class StateBuffers:
         at once, since a graph's replay would not.
         """
         check_entries(self._shown, state)
-        self._watch: Watch | None = None
+        self._watch.forget()
         self._conform(state)
         edited = [[s for s in slots if self._is_edited(s, state)] for slots in self._cohorts]
         flat = [slot for slots in edited for slot in slots]
@@ -110,24 +118,26 @@ class StateBuffers:
 
     def remember(self, state: State) -> None:
         """Take the state as it is now to be unchanged."""
-        tensors = [seen.tensor for shown in self._shown.values() for seen in shown.values()]
-        self._ids = set(map(id, tensors))
+        self._watch = StateWatch()
+        for shown in self._shown.values():
+            self._watch.add(seen.get for seen in shown.values())
         self._unsettled.clear()
-        self._watch = Watch(state, list(map(private.local_shard, tensors)))
+        self._watch.remember(state)
 
     def show(self, state: State, slots: Iterable[Slot]) -> None:
         """Give entries to tensors that get their first update, as torch's optimizers do."""
-        unseen = [slot for slot in slots if not self._shown[slot] and slot.program.states]
-        if unseen:
-            self._watch = None
+        if unseen := [slot for slot in slots if not self._shown[slot] and slot.program.states]:
+            self._watch.forget()
+            self._unsettled.update(unseen)
             with torch.inference_mode(False), torch.no_grad():
                 for slot in unseen:
-                    self._unsettled.add(slot)
                     self._show(slot, state)
-            self.remember(state)
+                    self._watch.add(seen.get for seen in self._shown[slot].values())
+            self._unsettled.clear()
+            self._watch.remember(state)
 
-    def is_buffer(self, value: Any) -> bool:
-        return id(value) in self._ids
+    def shown_ids(self) -> set[int]:
+        return {id(seen.get()) for shown in self._shown.values() for seen in shown.values()}
 
     def _conform(self, state: State) -> None:
         for slot in (slot for slots in self._cohorts for slot in slots):
@@ -145,9 +155,11 @@ class StateBuffers:
         """A replaced tensor that someone still holds, as in an older state dict, stays as it is."""
         shown = self._shown[slot]
         for key in [key for key, seen in shown.items() if not seen.is_intact(entry.get(key))]:
-            reference = weakref.ref(private.local_shard(shown.pop(key).tensor))
-            if keep_values and (held := reference()) is not None:
-                held.data = held.clone()
+            if (held := shown.pop(key).get()) is not None and keep_values:
+                reference = weakref.ref(private.local_shard(held))
+                del held
+                if (held := reference()) is not None:
+                    held.data = held.clone()
 
     def _settle(self, state: State, cohorts: Sequence[Sequence[Slot]], in_place: bool) -> None:
         # Two entries that hold one tensor would be written at once.
@@ -164,6 +176,8 @@ class StateBuffers:
                         _fill(slot, key, entry, is_zero=False)
                 else:
                     self._house(program.state_ref(key), open_, taken)
+            if any(entries):
+                memory.finish_copies(slots[0].device)
             for slot, entry in zip(slots, entries, strict=True):
                 given = {key for key in program.states if entry.get(key) is not None}
                 for key, spec in program.states.items():
@@ -189,13 +203,14 @@ class StateBuffers:
         buffers = memory.allocate(layouts, first.program.dtypes[ref], first.device)
         for (slot, entry, is_usable), buffer in zip(unplaced, buffers, strict=True):
             slot.buffers[ref] = buffer
-            if is_usable:
-                memory.move(entry[key], buffer)
-                self._note(slot, key, entry[key])
-            else:
+            if not is_usable:
                 _warn_if_widened(entry.get(key), buffer, slot, key)
                 _warn_if_unshared(entry.get(key), buffer, slot, key)
                 _fill(slot, key, entry, is_zero=True)
+        moving = {slot: entry[key] for slot, entry, is_usable in unplaced if is_usable}
+        memory.move([*moving.values()], [slot.buffers[ref] for slot in moving])
+        for slot, tensor in moving.items():
+            self._note(slot, key, tensor)
 
     def _show(self, slot: Slot, state: State) -> None:
         param, program, new = slot.param, slot.program, {}
@@ -216,7 +231,8 @@ class StateBuffers:
 
     def _note(self, slot: Slot, key: str, tensor: Tensor) -> None:
         local = private.local_shard(tensor)
-        self._shown[slot][key] = _Shown(tensor, local.data_ptr(), form_of(local))
+        get = weakref.ref(tensor, self._on_drop) if is_large(local) else lambda: tensor
+        self._shown[slot][key] = _Shown(get, local.data_ptr(), form_of(local))
 
 
 def _follows_shards(spec: StateSpec) -> bool:

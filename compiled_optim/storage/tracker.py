@@ -6,60 +6,43 @@ long as all is as usual. It has no arithmetic, and knows no rule.
 """
 
 import ctypes
-import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from enum import IntEnum
 from functools import partial
 from importlib import resources
+from typing import Any, NewType
 
 import torch
 from torch import Tensor
 
 from .._torch import private
 
-# Set once the library has been built and loaded. Nothing waits for that.
-library: ctypes.PyDLL | None = None
-
-
-class Outcome(IntEnum):
-    UNUSUAL, USUAL, MOVED = range(3)
+# The functions of tracker.cpp, once that has been built and loaded. Nothing waits for it.
+library: Any = None
+# Gradients that are in the address tables. Their memory lasts as long as this does.
+Tracked = NewType("Tracked", object)
 
 
 def source() -> str:
-    return resources.files(__package__).joinpath("tracker.cpp").read_text("utf-8")
+    return resources.files(private.__package__).joinpath("tracker.cpp").read_text("utf-8")
 
 
 def install(native: ctypes.PyDLL) -> None:
-    """A PyDLL keeps the GIL, so no other thread changes what is being read."""
     global library
-    thing, address, number = ctypes.py_object, ctypes.c_void_p, ctypes.c_int64
-    native.wraps.argtypes, native.holds.argtypes = (thing, address), (thing, thing, address)
-    native.recognise.argtypes = (thing, address, number)
-    native.enrol.argtypes = native.take.argtypes = (address, number)
-    native.release.argtypes = (address, number, number)
+    native.functions.argtypes = (ctypes.py_object, ctypes.c_void_p)
+    native.functions.restype = ctypes.py_object
     probe = torch.empty(0, device="cpu")
-    if not native.wraps(probe, private.native_handle(probe)):
-        raise RuntimeError(f"torch {torch.__version__} lays its tensors out in an unknown way")
-    library = native
+    library = native.functions(probe, private.native_handle(probe))
 
 
 class Tracker:
     def __init__(self, params: list[Tensor], cells: Mapping[int, Sequence[int]]) -> None:
         """`cells` has, by index, the fields of a `Row` from `weight` to `is_misaligned`."""
-        assert library is not None
-        self._params, self._rows = params, array("Q")
-        for param_index, param in enumerate(params):
-            self._rows.extend((id(param), 0, *cells.get(param_index, (0,) * 5), *(0,) * 5))
-        where = (self._rows.buffer_info()[0], len(params))
-        # Fills the address tables and the statuses, bumps the versions, and returns an `Outcome`.
-        self.take: Callable[[], int] = partial(library.take, *where)
-        # Lets go of the gradients that `take` has kept alive.
-        self.release: Callable[[], object] = partial(library.release, *where, False)
-        if not library.enrol(*where):
-            self.take = lambda: Outcome.UNUSUAL
-        weakref.finalize(self, _release_all, library, self._rows, len(params)).atexit = False
-
-
-def _release_all(native: ctypes.PyDLL, rows: "array[int]", count: int) -> None:
-    native.release(rows.buffer_info()[0], count, True)
+        self._rows = array("Q")
+        for index in range(len(params)):
+            self._rows.extend((*cells.get(index, (0,) * 5), 0, 0, 0))
+        where = params, self._rows.buffer_info()[0], len(params)
+        # Fills the address tables and the statuses, and bumps the versions. It returns None if
+        # anything is unusual, and else also whether a status or a weight's address has changed.
+        self.take: Callable[[], tuple[Tracked, bool] | None] = partial(library.take, *where)
+        library.enrol(*where)

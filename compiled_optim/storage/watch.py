@@ -1,86 +1,118 @@
-"""Tells, at every step, whether tensors and state entries are still as they were."""
+"""Tells, at every step, whether tensors and containers are still as they were.
 
-from array import array
-from collections.abc import Mapping
-from itertools import chain
-from operator import attrgetter, is_
+Each question has a Python form, and a native one that gives a digest of the same facts.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
+from .._torch import private
 from . import tracker
 
-_END = object()
-_get_form = attrgetter("shape", "dtype", "device")
+get_form = attrgetter("shape", "dtype", "device")
 
 
 def form_of(tensor: Tensor) -> tuple[Any, ...]:
-    return _get_form(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return get_form(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
-class Forms:
-    """The shapes, strides, dtypes and devices of some tensors, and perhaps their addresses."""
-
-    def __init__(self, tensors: list[Tensor], with_addresses: bool) -> None:
-        self._with_addresses = with_addresses
-        self._seen = self._describe(tensors)
-        # The same in the native loop's terms, once Python has confirmed it.
-        self._cells = array("Q", bytes(32 * len(tensors)))
-        self._confirmed = False
-
-    def hold(self, tensors: list[Tensor]) -> bool:
-        native, was_confirmed, self._confirmed = tracker.library, self._confirmed, False
-        is_same = native and native.recognise(
-            tensors, self._cells.buffer_info()[0], self._with_addresses
-        )
-        holds = (is_same and was_confirmed) or self._describe(tensors) == self._seen
-        self._confirmed = holds and native is not None
-        return bool(holds)
-
-    def _describe(self, tensors: list[Tensor]) -> list[Any]:
-        found: list[Any] = [*map(_get_form, tensors), *map(Tensor.stride, tensors)]
-        for fact in (Tensor.data_ptr, Tensor.is_conj, Tensor.is_neg) * self._with_addresses:
-            found += map(fact, tensors)
-        return found
-
-
-class Contents:
-    """The very objects that some lists and dicts hold."""
-
-    def __init__(self, containers: list[Any]) -> None:
-        self._objects = contents_of(containers)
-        self._count, self._versions = len(containers), array("Q", bytes(8 * len(containers)))
-
-    def hold(self, containers: list[Any]) -> bool:
-        if len(containers) != self._count:
-            return False
-        native = tracker.library
-        if native and native.holds(containers, self._objects, self._versions.buffer_info()[0]):
-            return True
-        found = contents_of(containers)
-        return len(found) == len(self._objects) and all(map(is_, found, self._objects))
-
-
-def contents_of(containers: list[Any]) -> list[Any]:
-    found: list[Any] = []
-    for container in containers:
-        is_mapping = hasattr(container, "items")
-        found += chain.from_iterable(container.items()) if is_mapping else container
-        found.append(_END)
+def _forms(tensors: list[Tensor], with_addresses: bool) -> list[Any]:
+    found: list[Any] = [*map(get_form, tensors), *map(Tensor.stride, tensors)]
+    for fact in (Tensor.data_ptr, Tensor.is_conj, Tensor.is_neg) if with_addresses else (type,):
+        found += map(fact, tensors)
     return found
 
 
-class Watch:
-    """All the objects in a state's entries, and the memory of the `tensors` among them."""
+def _contents(containers: list[Any]) -> list[Any]:
+    found: list[Any] = []
+    for container in containers:
+        if isinstance(container, dict):
+            found += container
+            found += container.values()
+        elif isinstance(container, list | tuple):
+            found += container
+        found.append(_contents)
+    return found
 
-    def __init__(self, state: Mapping[Any, Any], tensors: list[Tensor]) -> None:
-        self._containers = [state, *(entry for entry in state.values() if isinstance(entry, dict))]
-        self._contents = Contents(self._containers)
-        self._tensors, self._forms = tensors, Forms(tensors, with_addresses=True)
+
+_IN_PYTHON = SimpleNamespace(forms=_forms, identities=lambda c: [*map(id, _contents(c))])
+
+
+def reader() -> Any:
+    """It has `forms(tensors, with_addresses)` and `identities(containers)`, to compare by `==`."""
+    return tracker.library or _IN_PYTHON
+
+
+class _Confirmed:
+    """Python's answer counts, and the digest for which it was yes spares asking again."""
+
+    def __init__(self, question: str, things: list[Any], *options: bool) -> None:
+        self._question, self._options = question, options
+        self._seen, self._digest = getattr(_IN_PYTHON, question)(things, *options), None
+
+    def hold(self, things: list[Any]) -> bool:
+        native, question = tracker.library, self._question
+        digest = native and getattr(native, question)(things, *self._options)
+        if digest is not None and digest == self._digest:
+            return True
+        holds = bool(getattr(_IN_PYTHON, question)(things, *self._options) == self._seen)
+        self._digest = digest if holds else None
+        return holds
+
+
+class Forms(_Confirmed):
+    """The shapes, strides, dtypes and devices of some tensors, and perhaps their addresses."""
+
+    def __init__(self, tensors: list[Tensor], with_addresses: bool) -> None:
+        super().__init__("forms", tensors, with_addresses)
+
+
+class Contents(_Confirmed):
+    """The objects that some lists and dicts hold. One that has died may pass for its successor."""
+
+    def __init__(self, containers: list[Any], keeps_alive: bool = True) -> None:
+        super().__init__("identities", containers)
+        self._objects = _contents(containers) if keeps_alive else None
+
+
+class StateWatch:
+    """The objects in a state's entries, and the memory of those that are our tensors."""
+
+    def __init__(self) -> None:
+        self._small: list[Tensor] = []
+        self._large: list[Callable[[], Tensor | None]] = []
+        self._reader, self._seen = reader(), object()
+
+    def add(self, getters: Iterable[Callable[[], Any]]) -> None:
+        for get in getters:
+            if isinstance(get, weakref.ref):
+                self._large.append(get)
+            else:
+                self._small.append(private.local_shard(get()))
+
+    def forget(self) -> None:
+        self._seen = object()
+
+    def remember(self, state: Mapping[Any, Any]) -> None:
+        self._reader = reader()
+        self._seen = self._look(state)
 
     def holds(self, state: Mapping[Any, Any]) -> bool:
-        return (
-            state is self._containers[0]
-            and self._contents.hold(self._containers)
-            and self._forms.hold(self._tensors)
-        )
+        if self._look(state) != self._seen:
+            return False
+        if self._reader is not reader():
+            self.remember(state)
+        return True
+
+    def _look(self, state: Mapping[Any, Any]) -> object:
+        read = self._reader
+        seen = read.identities([state, *state.values()]), read.forms(self._small, True)
+        if not self._large:
+            return seen
+        large = [private.local_shard(t) for get in self._large if (t := get()) is not None]
+        return seen, read.forms(large, True)

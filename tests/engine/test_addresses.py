@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.runtime import engine
+from compiled_optim.runtime import planner
 from compiled_optim.storage.slot import Slot
 from tests.engine.models import mixed_params
 from tests.support import (
@@ -126,13 +126,13 @@ def test_an_idle_tensor_is_not_touched_at_all(config, compile):
 @over(["adamw"])
 @both_modes
 def test_new_memory_before_every_step_rebuilds_nothing(config, device, compile, monkeypatch):
-    monkeypatch.setattr(engine, "Plan", mock.Mock(wraps=engine.Plan))
+    monkeypatch.setattr(planner, "Plan", mock.Mock(wraps=planner.Plan))
     pair = Pair(config, mixed_params(device, torch.float32), compile)
     for step in range(5):
         for p in (*pair.params, *pair.oracle_params):
             p.data = p.data.clamp(-2, 2)
         pair.run([2 * step + 1])
-    assert engine.Plan.call_count == 1
+    assert planner.Plan.call_count == 1
 
 
 @over(FORMS)

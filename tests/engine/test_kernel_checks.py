@@ -59,7 +59,7 @@ def test_the_trial_catches_a_compiled_kernel_that_skips_elements():
     set_grads(params, make_grads(params, 0))
     opt = co.SGD(params, lr=0.1, compile=True)
     opt.step()
-    (need,) = (need for need in opt._engine.mode._needs if "last" in need.source.sizes)
+    (need,) = (need for need in opt._engine.planner.mode._needs if "last" in need.source.sizes)
     (kernel,) = kernels.load([need], "SGD")
     check.check(kernel, need.source, CPU)
 

@@ -17,8 +17,10 @@ parts = pytest.mark.parametrize("part", [slice(None), 0], ids=["model", "layer"]
 
 @pytest.fixture
 def trained(device):
+    if device.type == "cuda":
+        pytest.skip("there, flatten=True makes views, and nothing moves by default")
     model = make_model(device, torch.float32)
-    opt = co.AdamW(model.parameters(), compile=False)
+    opt = co.AdamW(model.parameters(), compile=False, flatten=True)
     train(model, opt, range(2))
     assert "flat" in opt.explain()
     return model, opt

@@ -106,12 +106,14 @@ def test_explain_gives_each_tensor_its_way_and_reason(config, device):
         "frozen": frozen.requires_grad_(False),
     }
     alias = aliased.detach()
-    title, *lines = config.build(named.items()).explain().splitlines()
+    title, *lines = config.build(named.items(), flatten=True).explain().splitlines()
     ways = {name.split("'")[1]: way for way, name in zip(lines[::2], lines[1::2], strict=True)}
     assert "eagerly: compile is off" in title
+    assert ways["small"].startswith(f"{config.optimizer} with 64-bit state, ")
+    ways = {name: way.split("-bit state, ")[-1] for name, way in ways.items()}
     assert ways["small"].startswith("flat")
     assert ways["large"].startswith("in place: it is large")
     assert ways["aliased"].startswith("in place: another tensor")
-    assert ways["gaps"].startswith("in place: its strides")
+    assert ways["gaps"].startswith("copied in and out: its strides")
     assert ways["frozen"].startswith("not updated")
     assert alias.data_ptr() == aliased.data_ptr()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compiled_optim.devices import KINDS
-from compiled_optim.runtime import engine
+from compiled_optim.runtime import runner
 from tests.support import Pair, both_modes, make_grads, make_params
 from tests.table import over
 
@@ -24,7 +24,7 @@ def few_rows(p, count, seed):
 
 def assert_only_rows_are_updated(config, device, monkeypatch, shape, compile=False, **extras):
     monkeypatch.setattr(KINDS[device.type], "large", 1024)
-    monkeypatch.setattr(engine, "RowUpdate", mock.Mock(wraps=engine.RowUpdate))
+    monkeypatch.setattr(runner, "RowUpdate", mock.Mock(wraps=runner.RowUpdate))
     params = make_params([shape, (5, 3), (64, 32)], device=device)
     pair = Pair(config, params, compile, **extras)
     pair.step(make_grads(params, 0))
@@ -32,7 +32,7 @@ def assert_only_rows_are_updated(config, device, monkeypatch, shape, compile=Fal
     for step, count in enumerate([1, 7, 200, 7], 1):
         pair.step([few_rows(params[0], count, step), *make_grads(params, step)[1:]])
     pair.step(make_grads(params, 5))
-    assert engine.RowUpdate.call_count == 4
+    assert runner.RowUpdate.call_count == 4
 
 
 @both_modes

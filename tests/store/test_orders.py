@@ -128,13 +128,15 @@ def test_only_what_the_outermost_optimizer_needs_stays_ordered(orders, compile, 
     inner = co.SGD([parameter()])
     unwrapped = set(orders._pending)
     co.LARS(inner, compile=compile)
-    assert set(orders._pending) == set(inner._engine.mode._keys) and unwrapped - {*orders._pending}
+    assert set(orders._pending) == set(inner._engine.planner.mode._keys) and unwrapped - {
+        *orders._pending
+    }
 
 
 def test_convert_orders_nothing_for_its_stand_in(orders, monkeypatch):
     monkeypatch.setattr(orders, "_catch_up", lambda: None)
     opt = co.convert(torch.optim.SGD([torch.nn.Parameter(torch.zeros(3, dtype=torch.float64))]))
-    assert set(orders._pending) == set(opt._engine.mode._keys)
+    assert set(orders._pending) == set(opt._engine.planner.mode._keys)
 
 
 @pytest.mark.parametrize("compile", [None, "background"])

@@ -1,0 +1,73 @@
+"""The one path of every update, be it eager or compiled, sharded, or a part of a backward pass."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .._torch import cuda
+from ..compiler.operands import WEIGHT
+from ..storage.sharding import local_part
+from ..storage.tracker import Tracked
+from .cohort import Cohort, run_in_lockstep
+from .gradients import Gradients
+from .graph_memory import GraphMemory
+from .inputs import Algorithm, StepInputs
+from .numbers import Numbers
+from .plan import Plan
+from .sparse import RowUpdate, densify, list_all, wants_rows
+
+
+class Runner:
+    def __init__(self, algorithm: Algorithm, numbers: Numbers, graph_memory: GraphMemory) -> None:
+        self._algorithm, self._numbers, self._graph_memory = algorithm, numbers, graph_memory
+        self.launches = 0
+
+    def run(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:
+        """Every gradient is taken before the first write, so a bad one leaves all as it was."""
+        if not isinstance(gradients, Gradients):  # the tracker has done all that follows
+            return self._launch(plan, plan.running)
+        plan.select(gradients, inputs.state)
+        cohorts = list(plan.running)
+        with torch.no_grad():
+            try:
+                grads = self._densify(plan, inputs, gradients, cohorts)
+                for cohort in cohorts:
+                    cohort.load(grads)
+                self._launch(plan, cohorts)
+                for cohort in cohorts:
+                    cohort.write_back()
+            finally:
+                for cohort in cohorts:
+                    cohort.close()
+        if self._algorithm.target == WEIGHT:
+            plan.bump_versions()
+
+    def _launch(self, plan: Plan, cohorts: Sequence[Cohort]) -> None:
+        for cohort in cohorts:
+            is_capturing = cuda.is_capturing(cohort.device)
+            used = cohort.passes.open(is_capturing)
+            self.launches += cohort.passes.launches
+            if is_capturing:
+                plan.was_captured = True
+                self._numbers.are_live |= not self._graph_memory.is_lending
+                # Holding a weight's memory also keeps it from being moved.
+                weights = [slot.param.detach() for slot in cohort.slots]
+                self._graph_memory.keep(plan, cohort.passes, used, weights)
+        run_in_lockstep(cohorts)
+
+    def _densify(
+        self, plan: Plan, inputs: StepInputs, gradients: Gradients, cohorts: list[Cohort]
+    ) -> dict[int, torch.Tensor]:
+        """Local, dense gradients. A table of which few rows change is replaced in `cohorts`."""
+        grads = dict(gradients.tensors)
+        for index in grads.keys() - gradients.sparse if plan.converts_gradients else ():
+            slot = plan.slots[index]
+            grad = local_part(grads[index], slot.param)
+            grads[index] = list_all(grad) if slot.program.reads_listing else grad
+        for index in gradients.sparse:
+            table, slot = plan.cohort_of[index], plan.slots[index]
+            if len(table.slots) == 1 and wants_rows(self._algorithm, inputs, slot, grads[index]):
+                cohorts[cohorts.index(table)] = RowUpdate(table, grads[index])
+            else:
+                grads[index] = densify(grads[index], table.program.reads_listing)
+        return grads
