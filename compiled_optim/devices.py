@@ -48,7 +48,6 @@ ROCM = replace(CUDA, why_eager="there are no kernels for ROCm")
 OTHER = replace(
     CUDA,
     why_eager="there are kernels only for the CPU and for CUDA",
-    has_streams=False,
     has_float64=False,
     has_bf16=lambda _: False,
 )

@@ -39,12 +39,16 @@ class Arrangement(NamedTuple):
     answers: list[Answers]
 
 
-def setting_of(group: Group, shape: Sequence[int], nonzero: Nonzero) -> Setting:
-    return Setting(group, shape, partial(_ever_nonzero, group, nonzero))
+def options_of(group: Group) -> Group:
+    """Tracing leaves cycles behind, which would keep the parameters until a collection."""
+    return {key: value for key, value in group.items() if key != "params"}
 
 
-def _ever_nonzero(group: Group, nonzero: Nonzero, name: str) -> bool:
-    names = nonzero.setdefault(id(group), set())
+def setting_of(group: Group, shape: Sequence[int], in_use: set[str]) -> Setting:
+    return Setting(group, shape, partial(_ever_nonzero, group, in_use))
+
+
+def _ever_nonzero(group: Group, names: set[str], name: str) -> bool:
     if not is_zero(group[name]):
         names.add(name)
     return name in names
@@ -75,7 +79,7 @@ def program_for(
     algorithm: Algorithm, inputs: StepInputs, group: Group, param: Tensor, nonzero: bool = False
 ) -> Program:
     """The program if all numbers have been in use, or else the one that keeps the least state."""
-    setting = Setting(group, param.shape, lambda _: nonzero)
+    setting = Setting(options_of(group), param.shape, lambda _: nonzero)
     return algorithm.programs.get(variant_of(param, algorithm, inputs), setting)[1]
 
 
@@ -111,7 +115,9 @@ def arrange(
         variant = variant_of(param, algorithm, inputs)
         key = (index, variant, param.shape)
         if key not in chosen:
-            setting = setting_of(inputs.groups[index], param.shape, nonzero)
+            group = inputs.groups[index]
+            in_use = nonzero.setdefault(id(group), set())
+            setting = setting_of(options_of(group), param.shape, in_use)
             answers, chosen[key] = algorithm.programs.get(variant, setting)
             result.answers[index].update(item for item in answers.items() if item[0][0] != "shape")
         program = chosen[key]

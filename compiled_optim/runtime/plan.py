@@ -101,7 +101,8 @@ class Plan:
 
     def fits_options(self, inputs: StepInputs, nonzero: Nonzero) -> bool:
         for group, answers in zip(inputs.groups, self._answers, strict=True):
-            if list(map(setting_of(group, (), nonzero).answer, answers)) != [*answers.values()]:
+            setting = setting_of(group, (), nonzero.setdefault(id(group), set()))
+            if list(map(setting.answer, answers)) != [*answers.values()]:
                 return False
         return True
 

@@ -27,6 +27,8 @@ SUITES = {
     "eager": situations.EAGER,
     "reassigned": situations.REASSIGNED,
     "experts": situations.EXPERTS,
+    "drawn": situations.DRAWN,
+    "untracked": situations.UNTRACKED,
     "precision": extras.PRECISION,
     "ema": extras.AVERAGING,
     "norms": extras.NORMS,

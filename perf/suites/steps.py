@@ -9,8 +9,8 @@ from perf.loops import loop_step
 
 FLOOR_TARGET = 70
 PEER_TARGETS = {
-    "AdamW": {"ppo": 3, "nanogpt": 1.6, "small": 14, "resnet50": 1.1, "gpt2": 1.0},
-    "Lamb": {"small": 25, "resnet50": 2.3, "gpt2": 2.8},
+    "AdamW": {"ppo": 4, "nanogpt": 2.2, "small": 16, "resnet50": 1.25, "gpt2": 1.05},
+    "Lamb": {"small": 25, "resnet50": 2.3, "gpt2": 3},
     "SGDLARS": {"small": 25, "resnet50": 2.2, "gpt2": 2.2},
 }
 BESIDE_LOOPS = ("SGD", "Adam", "Adagrad", "SparseLamb", "LARS", "AGC")

@@ -7,7 +7,7 @@ import compiled_optim as co
 from compiled_optim.compiler.recorder import MOST_SUMS
 from compiled_optim.compiler.tracing import MOST_OPERATIONS
 from compiled_optim.devices import KINDS
-from compiled_optim.runtime.planner import program_for
+from compiled_optim.runtime.arrangement import program_for
 from tests.engine.models import refused
 from tests.support import make_params
 from tests.table import MAIN, over

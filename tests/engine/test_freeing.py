@@ -1,0 +1,113 @@
+"""What the user drops is freed at once, with the cyclic collector off."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import compiled_optim as co
+from tests.engine.models import loss_of, make_model, train
+from tests.support import assert_matches, make_grads, make_params, params_of
+from tests.table import MAIN, over, set_grads
+
+pytestmark = [pytest.mark.xdist_group("Adam"), pytest.mark.usefixtures("large_from_1024")]
+SHAPES = [(4, 4), (4, 4), (7,), (40, 33)]
+
+
+@pytest.fixture(autouse=True)
+def no_collector():
+    torch.optim.SGD(make_params())  # its first imports leave their callers' frames in a cycle
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def watch(*tensors):
+    """A function that counts how many of the tensors, and of their storages, are alive."""
+    objects = [weakref.ref(tensor) for tensor in tensors]
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    return lambda: sum(ref() is not None for ref in objects) + sum(
+        not ref.expired() for ref in storages
+    )
+
+
+def everything_of(opt):
+    params = params_of(opt)
+    state = [v for entry in opt.state.values() for v in entry.values() if torch.is_tensor(v)]
+    return [*params, *(p.grad for p in params if p.grad is not None), *state]
+
+
+@over(MAIN)
+def test_a_dropped_optimizer_frees_weights_gradients_and_state(config):
+    params = make_params(SHAPES, torch.float32)
+    opt = config.build(config.groups(params))
+    for step in range(2):
+        config.step(opt, params, make_grads(params, step))
+    alive = watch(*everything_of(opt))
+    del params, opt
+    assert alive() == 0
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_so_does_a_model_that_has_trained(tracked, in_backward):
+    model = make_model("cpu", torch.float32)
+    opt = co.AdamW(model.parameters(), compile=tracked)
+    if in_backward:
+        co.step_in_backward(opt)
+        loss_of(model, 0).backward()
+    else:
+        train(model, opt, range(3))
+    alive = watch(*everything_of(opt))
+    del model, opt
+    assert alive() == 0
+
+
+def from_its_list(opt):
+    return opt.param_groups[1]["params"].pop()
+
+
+def with_its_list(opt):
+    (param,), opt.param_groups[1]["params"] = opt.param_groups[1]["params"], []
+    return param
+
+
+def with_its_group(opt):
+    return opt.param_groups.pop()["params"][0]
+
+
+@pytest.mark.parametrize("take_out", [from_its_list, with_its_list, with_its_group])
+@pytest.mark.parametrize("shape", [(5, 3), (40, 33)], ids=["small", "large"])
+def test_a_parameter_that_is_taken_out_is_freed_before_any_step(tracked, take_out, shape):
+    runs = []
+    for build in (lambda groups: co.AdamW(groups, compile=tracked), torch.optim.AdamW):
+        kept = make_params(SHAPES, torch.float32)
+        opt = build([{"params": kept}, {"params": make_params([shape], torch.float32)}])
+        for step in range(3):
+            set_grads(params_of(opt), make_grads(params_of(opt), step))
+            opt.step()
+        param = take_out(opt)
+        # Small state lies in a buffer with others.
+        state = [opt.state[param]["exp_avg"]] if param.numel() > 1024 else []
+        alive = watch(param, param.grad, *state)
+        del opt.state[param], param, state
+        assert alive() == 0
+        opt.step()
+        runs.append(opt)
+    assert_matches(*runs)
+
+
+def test_a_new_parameter_at_a_freed_ones_address_starts_afresh(tracked):
+    runs = []
+    for build in (lambda params: co.AdamW(params, compile=tracked), torch.optim.AdamW):
+        opt = build(make_params(SHAPES, torch.float32))
+        params = opt.param_groups[0]["params"]
+        for step, shape in enumerate([(7,), (7,), (7,), (9,), (9,), (7,)]):
+            opt.state.pop(params[2], None)
+            for _ in range(2):  # the second is likely to get the first's address
+                params[2] = make_params([shape], torch.float32, seed=step)[0]
+            set_grads(params, make_grads(params, step))
+            opt.step()
+        runs.append(opt)
+    assert_matches(*runs)
