@@ -102,7 +102,7 @@ class BaseOptimizer(Optimizer):
 
     def explain(self) -> str:
         """Say which tensors run flat, in place or eagerly, and why. This may `prepare`."""
-        return explain(*self._engine_and_inputs(), lambda _: type(self).__name__)
+        return explain(*self._engine_and_inputs(), self.rule_name)
 
     def _check_ready(self) -> None:
         """Raise unless a step may be taken now. A graph's replay asks too."""

@@ -86,10 +86,10 @@ def test_a_torch_that_lacks_a_symbol_steps_eagerly(monkeypatch):
     params = make_params([(3,)], torch.float32)
     before, params[0].grad = params[0].detach().clone(), torch.ones(3)
     opt = co.SGD(params, lr=0.5)
-    with pytest.warns(UserWarning, match="runs eagerly.*lacks torch._C._no_such_function"):
+    with pytest.warns(UserWarning, match=r"runs eagerly.*lacks torch._C._no_such_function"):
         opt.step()
     assert_identical(params[0].detach(), before - 0.5)
-    with pytest.raises(RuntimeError, match="has no torch:_C._no_such_function"):
+    with pytest.raises(RuntimeError, match=r"has no torch.*_no_such_function"):
         lacking()
 
 

@@ -28,8 +28,8 @@ def watch(*tensors):
     """A function that counts how many of the tensors, and of their storages, are alive."""
     objects = [weakref.ref(tensor) for tensor in tensors]
     storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
-    return lambda: sum(ref() is not None for ref in objects) + sum(
-        not ref.expired() for ref in storages
+    return lambda: (
+        sum(ref() is not None for ref in objects) + sum(not ref.expired() for ref in storages)
     )
 
 
