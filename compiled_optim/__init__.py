@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .capture import capture_step
+    from .capture import capture_step, graphed
     from .optimizers import (
         AGC,
         ASGD,
@@ -89,6 +89,7 @@ __all__ = [
     "create",
     "enable",
     "get_ordered_params",
+    "graphed",
     "profile",
     "step_in_backward",
     "transforms",
@@ -103,6 +104,7 @@ _HOMES = {
     "capture_step": "capture:capture_step",
     "chain": "rules.chain:chain",
     "enable": "switch:enable",
+    "graphed": "capture:graphed",
     "profile": "profiler:profile",
     "transforms": "rules.transforms",
     "use_in_trainer": "switch.trainer:use_in_trainer",

@@ -1,27 +1,15 @@
 """The leaves of a batch: their form, their device, and their microbatches."""
 
-import functools
 from collections.abc import Hashable
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import private
-
-
-def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any, str]:
-    """The leaves, the structure that holds them, and its text."""
-    if not kwargs and all(type(arg) is Tensor for arg in args):  # a walk is a sixth of a call
-        return list(args), *_flat_structure(len(args))
-    leaves, structure = private.tree_flatten((args, kwargs))
-    return leaves, structure, str(structure)
-
-
-@functools.cache
-def _flat_structure(count: int) -> tuple[Any, str]:
-    _, structure = private.tree_flatten(((0,) * count, {}))
-    return structure, str(structure)
+# Values that cannot change in place, and so are told apart by `==`.
+PLAIN = (Number, str, bytes, type(None), Enum, range, torch.dtype, torch.device)
 
 
 def split(leaves: list[Any], count: int) -> list[tuple[float, list[Any]]]:
@@ -49,10 +37,16 @@ def on(device: torch.device, leaf: Any, copy: bool = False) -> Any:
     return leaf.detach().to(device, copy=copy, non_blocking=device.type == "cuda")
 
 
+def is_plain(value: Any) -> bool:
+    return isinstance(value, PLAIN) or any(
+        (base.__module__, base.__name__) == ("numpy", "generic") for base in type(value).__mro__
+    )
+
+
 def signature(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
-    if leaf is None or isinstance(leaf, bool | int | float | str | torch.dtype):
+    if is_plain(leaf):
         return repr(leaf)
     raise TypeError(
         f"a graph cannot follow a {type(leaf).__name__} in the batch: pass tensors, numbers and "

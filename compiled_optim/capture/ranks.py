@@ -4,7 +4,7 @@ Warming up runs collectives, and NCCL wants all ranks to replay graphs that they
 So the ranks choose each call's graph jointly, and one rank's new batch shape is new to them all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,18 +22,16 @@ _DDP_WARMUP = 11
 class Peers:
     """The ranks with which a model exchanges anything. There may be none."""
 
-    def __init__(
-        self, model: nn.Module, params: list[Tensor], wrappers: Sequence[Any], group: Any
-    ) -> None:
+    def __init__(self, modules: Iterable[nn.Module], params: list[Tensor], group: Any) -> None:
+        wrappers = parallel.wrappers_of(params)
         self._ddp = [w for w in wrappers if isinstance(w, DistributedDataParallel)]
         self._sharded: list[Any] = []
         groups = [] if group is None else [group]
         self.exchange_in_every_pass = False
         if parallel.is_initialized():
-            tensors = (*params, *model.parameters())
-            meshes = dict.fromkeys(t.device_mesh for t in tensors if hasattr(t, "device_mesh"))
+            meshes = dict.fromkeys(t.device_mesh for t in params if hasattr(t, "device_mesh"))
             self._sharded = _shared([g for mesh in meshes for g in mesh.get_all_groups()])
-            norms = [m for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
+            norms = [m for m in modules if isinstance(m, nn.SyncBatchNorm)]
             groups += [g for wrapper in wrappers for g in parallel.groups_of(wrapper)]
             groups += [*self._sharded, *(m.process_group or dist.group.WORLD for m in norms)]
             self.exchange_in_every_pass = bool(_shared(groups)) and (
@@ -41,19 +39,22 @@ class Peers:
                 or len(self._deferring()) < len(wrappers)
             )
         by_members = {tuple(dist.get_process_group_ranks(g)): g for g in _shared(groups)}
-        self._groups = list(by_members.values())
+        self.groups = list(by_members.values())
 
-    def agree(self, is_stale: bool, form: int) -> tuple[bool, int]:
-        """Whether any rank's graphs are stale, and a number for the forms of all their batches."""
-        for group in self._groups:
-            flags, forms = zip(*parallel.gather_on_hosts([is_stale, form], group), strict=True)
-            is_stale, form = any(flags), hash(forms)
-        return is_stale, form
+    def agree(self, has_any: bool, suitable: int) -> tuple[bool, int]:
+        """Whether every rank has graphs, and which suit them all. Each has a bit in `suitable`."""
+        for group in self.groups:
+            for theirs in parallel.gather_on_hosts([has_any, suitable], group):
+                has_any, suitable = has_any and bool(theirs[0]), suitable & theirs[1]
+        return has_any, suitable
 
-    def prepare(self, device: torch.device, is_first: bool) -> int:
-        """Get ready for a capture. Return the least number of passes to warm up with."""
+    def least_warmup(self, is_first: bool) -> int:
+        return _DDP_WARMUP if self._ddp and is_first else 1
+
+    def prepare(self, device: torch.device) -> None:
+        """Get ready for a capture."""
         # NCCL connects at the first use of each kind of collective, which a capture forbids.
-        # Warming up takes no step, so the kinds that a step uses run here, on scratch.
+        # Warming up may take no step, so the kinds that a step uses run here, on scratch.
         for group in self._sharded:
             sent, received = torch.zeros(2, group.size(), device=device)
             dist.all_reduce(sent, group=group)
@@ -62,7 +63,6 @@ class Peers:
             dist.reduce_scatter(received[:1], list(sent.split(1)), group=group)
         for ddp in self._ddp:
             parallel.stop_sampling_times(ddp)
-        return _DDP_WARMUP if self._ddp and is_first else 1
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

@@ -1,9 +1,8 @@
-"""The training step that `capture_step` returns, and the graphs that it keeps."""
+"""The training step that `capture_step` returns."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,14 +13,15 @@ from .._torch import parallel, private
 from ..optimizers.base import BaseOptimizer
 from ..optimizers.in_backward import InBackwardOptimizer
 from ..optimizers.wrapper import Wrapper
-from . import batch, streams
-from .modules import ModuleWatch
+from . import batch, nests
+from .frozen import Frozen, distinct, layers_of, params_of
+from .graph import Graph
 from .ranks import Peers
+from .recorders import Recorder
+from .update import is_inside_graphed
+from .variants import Variant, Variants, check_count
 
-# Each graph keeps its own activations and gradients, so only a few batch shapes are remembered.
-_GRAPHS_KEPT = 4
-_GRAPH_DEVICE = "cuda"
-_get_device, _get_grad = attrgetter("device"), attrgetter("grad")
+_get_device = attrgetter("device")
 
 
 def capture_step(
@@ -37,7 +37,8 @@ def capture_step(
     """Return a function that takes a batch, trains on it for one step and returns the loss.
 
     On CUDA it replays a graph, which it captures again whenever that has become stale. On a CPU
-    it does the same work without one. Step a scheduler after each call, as usual.
+    it does the same work without one. Step a scheduler after each call, as usual. For
+    several models or optimizers, or other results than the loss, see `graphed`.
 
     Args:
         loss_fn: Takes the batch and returns its mean loss. Tensors in the batch may be nested in
@@ -53,13 +54,9 @@ def capture_step(
     return _TrainingStep(loss_fn, model, optimizer, accumulate, scaler, warmup, process_group)
 
 
-@dataclass
-class _Graph:
-    graph: torch.cuda.CUDAGraph
-    statics: list[Any]
-    loss: Tensor
-    grads: list[Tensor | None]
-    memory: list[object]
+class _Shape(Variant):
+    def is_intact(self) -> bool:
+        return self.frozen is not None and self.frozen.applies() and self.frozen.is_intact()
 
 
 class _TrainingStep:
@@ -73,15 +70,18 @@ class _TrainingStep:
         warmup: int,
         group: Any,
     ) -> None:
+        if any(isinstance(each, list | tuple | dict) for each in (loss_fn, model, optimizer)):
+            raise TypeError(
+                "capture_step takes one loss, one model and one optimizer. For several, write the "
+                "whole update as a function, and give that to compiled_optim.graphed"
+            )
         if not isinstance(optimizer, BaseOptimizer) or (
             isinstance(optimizer, Wrapper) and optimizer._core is None
         ):
             raise TypeError("capture_step needs an optimizer from compiled_optim: see convert()")
-        for name, count in (("accumulate", accumulate), ("warmup", warmup)):
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}")
-        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
-            raise TypeError(f"process_group must be a group that this rank is in, not {group!r}")
+        check_count("accumulate", accumulate)
+        check_count("warmup", warmup)
+        self._shapes: Variants[_Shape] = Variants(rehearse=False, group=group)
         self._loss_fn, self._model, self._optimizer = loss_fn, model, optimizer
         self._accumulate, self._warmup, self._group = accumulate, warmup, group
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -89,113 +89,74 @@ class _TrainingStep:
             raise ValueError(
                 "GradScaler reads the host unless the optimizer has fused_unscale=True"
             )
-
-        self._layers: list[BaseOptimizer] = [optimizer]
-        while isinstance(outer := self._layers[-1], Wrapper):
-            assert isinstance(outer.optim, BaseOptimizer)
-            self._layers.append(outer.optim)
+        self._layers: list[Any] = layers_of(optimizer)
         if isinstance(core := self._layers[-1], InBackwardOptimizer) and not core._backward_hooks:
             core.init()
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._modules = ModuleWatch(model)
-        self._captured_for: list[Any] = []
-        self._peers = Peers(model, [], [], None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         self._optimizer._check_ready()
         if any(hooks.is_accumulating for hooks in self._hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
-        leaves, structure, nesting = batch.flatten(args, kwargs)
-        engine, inputs = self._optimizer._engine_and_inputs()
-        params = inputs.params()
-        # A weight that changes device also makes the graphs stale, so a replay looks at only one.
-        device = _device_of(params[:1] if self._graphs else params)
+        leaves, structure = nests.flatten((args, kwargs))
         # Made on every device, so that a batch that a graph cannot take is always refused.
-        form = (nesting, *map(batch.signature, leaves))
-        wrappers = parallel.wrappers_of(params)
-        if device.type != _GRAPH_DEVICE:
-            self._forget()
-            if parallel.is_initialized():
-                self._find_peers(params, wrappers)
+        form = [structure, *map(batch.signature, leaves)]
+        tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
+        params = params_of([self._optimizer])
+        # A weight that changes device also makes the graphs stale, so a replay looks at only one.
+        device = _device_of(params[:1] if self._shapes.all else params)
+        if (recorder := self._shapes.recorder(device)) is None or is_inside_graphed():
+            self._shapes.all.clear()
+            self._find_peers()
             return self._train([batch.on(device, leaf) for leaf in leaves], structure)
+        if (shape := self._shapes.choose(form, self._find_peers)) and shape.graph:
+            return shape.graph.replay(tensors)
+        _device_of(params)
 
-        if not (fits := engine.fits(inputs)) and self._graphs:
-            self._forget()
-        circumstances = [engine.fingerprint(inputs, fits), wrappers, *self._circumstances(params)]
-        if is_stale := circumstances != self._captured_for:
-            device = _device_of(params)
-            self._find_peers(params, wrappers)
-        is_stale, all_forms = self._peers.agree(is_stale, hash(form))
-        if is_stale:
-            self._forget()
+        def train(statics: list[Tensor]) -> Tensor:
+            given = iter(statics)
+            return self._train(
+                [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
+            )
 
-        with torch.cuda.device(device):
-            key = (form, all_forms)
-            if (captured := self._graphs.pop(key, None)) is None:
-                # Should this fail on one rank alone, its next call makes all of them start over.
-                self._captured_for = []
-                captured = self._capture(leaves, structure, device)
-                self._captured_for = circumstances
-            self._graphs[key] = captured
-            for static, leaf in zip(captured.statics, leaves, strict=True):
-                if isinstance(leaf, Tensor):
-                    static.detach().copy_(leaf.detach(), non_blocking=True)
-            captured.graph.replay()
-        if not all(map(is_, map(_get_grad, params), captured.grads)):
-            for param, grad in zip(params, captured.grads, strict=True):
-                param.grad = grad
-        engine.after_replay(inputs)
-        private.note_step_for_schedulers(self._optimizer)
-        return captured.loss.clone()
-
-    def _circumstances(self, params: list[Tensor]) -> list[Any]:
-        """All that a graph has frozen, beyond the engine, the wrappers and the batch's form."""
-        return [
-            self._modules.describe(params),
-            [layer._steps_in_backward() for layer in self._layers],
-            torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        ]
+        passes = max(self._warmup, self._shapes.least_warmup())
+        # Should this fail on one rank alone, it is stale in the next call, and all start over.
+        shape = self._shapes.add(_Shape(form))
+        self._optimizer.prepare()
+        self._shapes.peers.prepare(device)
+        self._warm_up(recorder, passes, leaves, structure)
+        frozen = Frozen(device, [self._model], {self._optimizer: 1})
+        shape.graph, shape.frozen = Graph(recorder, frozen, train, tensors, frozen.params), frozen
+        return shape.graph.results()
 
     def _hooks(self) -> list[Any]:
         return [layer._backward_hooks for layer in self._layers if layer._steps_in_backward()]
 
-    def _forget(self) -> None:
-        self._graphs.clear()
-        self._captured_for = []
+    def _params(self) -> list[Tensor]:
+        return distinct([*params_of([self._optimizer]), *self._model.parameters()])
 
-    def _find_peers(self, params: list[Tensor], wrappers: list[Any]) -> None:
-        for hooks in self._hooks():
-            hooks.refuse_wrappers()
-        self._peers = Peers(self._model, params, wrappers, self._group)
+    def _find_peers(self) -> None:
+        if parallel.is_initialized():
+            for hooks in self._hooks():
+                hooks.refuse_wrappers()
+            self._shapes.peers = Peers(self._model.modules(), self._params(), self._group)
 
-    def _capture(self, leaves: list[Any], structure: Any, device: torch.device) -> _Graph:
-        if len(self._graphs) == _GRAPHS_KEPT:
-            del self._graphs[next(iter(self._graphs))]
-        statics = [batch.on(device, leaf, copy=True) for leaf in leaves]
-        engine, inputs = self._optimizer._engine_and_inputs()
-        passes = max(self._warmup, self._peers.prepare(device, is_first=not self._graphs))
-        with self._leaving_no_trace(device):
-            stream = streams.find_stream(
-                lambda: self._backward(statics, structure),
-                {*inputs.params(), *self._model.parameters()},
-                torch.cuda.Stream(device),
-            )
-            with streams.beside(stream):
-                for _ in range(passes - 1):
-                    self._backward(statics, structure)
-
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a DataLoader's that pins memory, may go on using CUDA.
-        capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with engine.lending_to_graph() as memory, capturing:
-            loss = self._train(statics, structure)
-        return _Graph(graph, statics, loss, [param.grad for param in inputs.params()], memory)
+    def _warm_up(self, recorder: Recorder, passes: int, leaves: list[Any], structure: Any) -> None:
+        copies = [batch.on(recorder.device, leaf, copy=True) for leaf in leaves]
+        with self._leaving_no_trace(recorder.device):
+            for _ in range(passes):
+                with recorder.warming_up(self._params()):
+                    self._backward(copies, structure)
+                if recorder.obstacle:
+                    raise RuntimeError(recorder.obstacle)
 
     @contextmanager
     def _leaving_no_trace(self, device: torch.device) -> Iterator[None]:
         buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
         try:
-            with self._without_stepping(), torch.random.fork_rng([device]):
+            with (
+                self._without_stepping(),
+                torch.random.fork_rng([device] * (device.type == "cuda")),
+            ):
                 yield
         finally:
             self._zero_grad()
@@ -229,18 +190,18 @@ class _TrainingStep:
         # Casts that autocast has cached would be stale weights in a graph.
         torch.clear_autocast_cache()
         *earlier, last = batch.split(leaves, self._accumulate)
-        if len(earlier) + 1 < self._accumulate and self._peers.exchange_in_every_pass:
+        if len(earlier) + 1 < self._accumulate and self._shapes.peers.exchange_in_every_pass:
             raise ValueError(
                 f"accumulate={self._accumulate} needs at least as many examples, not "
                 f"{len(earlier) + 1}: each pass of this model runs collectives on every rank"
             )
-        with self._without_stepping(), self._peers.accumulating():
+        with self._without_stepping(), self._shapes.peers.accumulating():
             losses = [self._pass(share, part, structure) for share, part in earlier]
         losses.append(self._pass(*last, structure))
         return sum(losses[1:], losses[0])
 
     def _pass(self, share: float, leaves: list[Any], structure: Any) -> Tensor:
-        args, kwargs = private.tree_unflatten(leaves, structure)
+        args, kwargs = nests.unflatten(leaves, structure)
         with torch.enable_grad():
             loss = self._loss_fn(*args, **kwargs)
             if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -1,5 +1,6 @@
 """Optimizers that update each tensor during the backward pass."""
 
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from operator import methodcaller
@@ -24,6 +25,14 @@ class Hooks(Protocol):
     def accumulating(self) -> AbstractContextManager[None]: ...
 
 
+_ever_hooked: weakref.WeakSet[BaseOptimizer] = weakref.WeakSet()
+
+
+def hooked_optimizers() -> list[BaseOptimizer]:
+    """Those that step in backward, where nobody calls their `step`."""
+    return [optimizer for optimizer in _ever_hooked if optimizer._steps_in_backward()]
+
+
 def step_in_backward(optimizer: Optimizer) -> Hooks:
     """Make every `loss.backward()` one step of `optimizer`, which frees gradients as it goes.
 
@@ -44,6 +53,7 @@ def step_in_backward(optimizer: Optimizer) -> Hooks:
 def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
     if optimizer._backward_hooks is None or not optimizer._backward_hooks.attached:
         cls = type(optimizer)
+        _ever_hooked.add(optimizer)
         optimizer._backward_hooks = BackwardHooks(
             optimizer, cls._engine_and_inputs, methodcaller("_check_ready")
         )

@@ -1,9 +1,10 @@
-"""The captured step beside captured peers on CUDA, and the Python that `capture_step` adds."""
+"""Captured steps and whole updates beside their peers on CUDA, and the Python that we add."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -13,7 +14,8 @@ import compiled_optim as co
 from compiled_optim.bench.graphs import replaying
 from compiled_optim.bench.rules import RULES
 from compiled_optim.bench.timing import Contender, measure, synchronize, time_once
-from perf import peers
+from compiled_optim.capture import recorders
+from perf import peers, updates
 from perf.case import Case, Row, Suite, Timings, speedup, timed_row
 from perf.models import resnet50
 from perf.suites.extras import clip_and_step
@@ -52,14 +54,16 @@ def replays(case: Case) -> Iterator[Row]:
         "ours captured": replaying(case.rule.step(params), params, workload),
         "ours": case.contender(case.rule.contender),
     }
-    timings, floor_rows = case.measure_with_floor(ours | captured | plain, 80, "ours captured")
+    timings, floor_rows = case.measure_with_floor(
+        ours | captured | plain, 90 if is_adamw else 80, "ours captured"
+    )
     peer = "torch's fused step" if is_adamw else "timm"
     yield speedup(
         f"{peer}, both captured" if captured else f"{peer}, which cannot be captured",
         timings,
         captured or plain,
         "ours captured",
-        targets=(1.0 if is_adamw else 3.0,),
+        targets=({"AdamW": 1.0, "Lamb": 5.0}.get(case.rule_name, 3.0),),
         charted=True,
     )
     yield speedup(f"{peer}, neither captured", timings, plain)
@@ -99,35 +103,65 @@ def host_time(case: Case) -> Row:
     return timed_row(what, ratio, "x", timings, targets=(1.0,), at_most=True)
 
 
-class _Idle:
-    """Stands in for a stream or a graph."""
-
-    def __init__(self, device: torch.device | None = None) -> None:
-        pass
-
-    def wait_stream(self, other: "_Idle") -> None:
-        pass
-
-    def replay(self) -> None:
-        pass
-
-
 @contextmanager
-def _without_replays(device: torch.device) -> Iterator[None]:
-    """A replay does nothing, so all that is left of a call is what `capture_step` adds."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(mock.patch.object(torch.cuda.CUDAGraph, "replay", _Idle.replay))
-        else:
-            fork_rng = torch.random.fork_rng
-            stack.enter_context(mock.patch("torch.random.fork_rng", lambda devices: fork_rng([])))
-            stack.enter_context(mock.patch("compiled_optim.capture.step._GRAPH_DEVICE", "cpu"))
-            stand_ins = dict.fromkeys(
-                ("CUDAGraph", "Stream", "current_stream", "default_stream"), _Idle
-            )
-            blocks = dict.fromkeys(("graph", "stream", "device"), lambda *_, **__: nullcontext())
-            stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins, **blocks))
+def _without_replays() -> Iterator[None]:
+    """A replay does nothing, so all that is left of a call is what this package adds."""
+    recorder_for = recorders.recorder_for
+
+    def idle_recorder(device: torch.device, _: bool) -> recorders.Recorder:
+        recorder = recorder_for(device, True)
+        record = recorder.record
+        recorder.record = lambda *work: (record(*work)[0], lambda: None)
+        return recorder
+
+    with mock.patch.object(recorders, "recorder_for", idle_recorder):
         yield
+
+
+def graphed_overhead(case: Case) -> Row:
+    update, batch = updates.example("sac", case.device, co.Adam)
+    with _without_replays():
+        run = partial(co.graphed(update, rehearse=True), *batch)
+        for _ in range(5):
+            run()
+        timings = _host_timings(case, {"ours": Contender(run)})
+    what = "host time that graphed adds to a replay, with its copies of arguments and results"
+    added = 1e6 * timings["ours"].median
+    # On CUDA each copy is a launch, which a hand-made graph needs too.
+    return timed_row(what, added, "µs", timings, targets=case.on_cpu(50), at_most=True)
+
+
+def whole_updates(case: Case) -> Iterator[Row]:
+    is_example = case.set in updates.EXAMPLES
+    build, ours, theirs = (
+        (updates.example, co.Adam, torch.optim.Adam)
+        if is_example
+        else (updates.iteration, co.AdamW, torch.optim.AdamW)
+    )
+
+    def contender(optimizer: Callable, wrap: Callable = lambda update, _: update) -> Contender:
+        torch.manual_seed(0)
+        update, batch = build(case.set, case.device, optimizer)
+        run = partial(wrap(update, batch), *batch)
+        # Several in a row, as in training, where the host runs ahead of the device.
+        return Contender(lambda: [run() for _ in range(20 if is_example else 4)])
+
+    with torch.cuda.device(case.device):
+        timings = case.measure(
+            {
+                "graphed": contender(ours, lambda update, _: co.graphed(update)),
+                "by hand": contender(partial(theirs, fused=True, capturable=True), updates.by_hand),
+                "plain": contender(partial(theirs, fused=True)),
+                "ours, plain": contender(ours),
+            }
+        )
+    plain, wanted = "the plain loop with torch's fused step", (3.0,) * (case.set in ("ppo", "sac"))
+    yield speedup(plain, timings, ["plain"], "graphed", targets=wanted, charted=True)
+    by_hand = "a hand-made graph with torch's fused step"
+    yield speedup(by_hand, timings, ["by hand"], "graphed", targets=(0.95,))
+    yield speedup(f"{plain}, neither captured", timings, ["plain"], "ours, plain")
+    if case.set == "sac":
+        yield graphed_overhead(case)
 
 
 def capture_step_overhead(case: Case) -> Row:
@@ -136,7 +170,7 @@ def capture_step_overhead(case: Case) -> Row:
     labels = torch.arange(2, device=case.device)
     optimizer = case.rule.optimizer(list(model.parameters()))
     step = co.capture_step(lambda x, y: cross_entropy(model(x), y), model, optimizer)
-    with _without_replays(case.device):
+    with _without_replays():
         step(images, labels)  # this one captures
         timings = _host_timings(case, {"ours": Contender(lambda: step(images, labels))})
     what, added = "host time that capture_step adds to a replay", 1e3 * timings["ours"].median
@@ -161,10 +195,26 @@ CAPTURED = Suite(
     devices=("cuda",),
 )
 CAPTURE_OVERHEAD = Suite(
-    "The Python that capture_step adds to a replay, with stand-ins for CUDA's streams and graph",
+    "The Python that capture_step adds to a replay, with a replay that does nothing",
     lambda case: [capture_step_overhead(case)],
     rules=("AdamW",),
     sets=("resnet50",),
+    devices=("cpu",),
+    rehearsed=False,
+)
+UPDATES = Suite(
+    "Whole updates under graphed: the examples with Adam, and clipped iterations of models",
+    whole_updates,
+    rules=("AdamW",),
+    sets=(*updates.EXAMPLES, *updates.MODELS),
+    devices=("cuda",),
+    rehearsed=False,
+)
+GRAPHED_OVERHEAD = Suite(
+    "The Python that graphed adds to a replay of SAC's update, with a replay that does nothing",
+    lambda case: [graphed_overhead(case)],
+    rules=("Adam",),
+    sets=("sac",),
     devices=("cpu",),
     rehearsed=False,
 )

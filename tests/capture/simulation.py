@@ -1,30 +1,23 @@
-"""Runs capture_step's CUDA branch on a CPU, with a recording of ATen calls as the graph."""
+"""Runs the CUDA recorder on a CPU, with stand-ins for streams and a rehearsal as the graph."""
 
 import contextlib
-from unittest import mock
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from compiled_optim._torch import cuda
-from compiled_optim.capture import step
-from tests.capture.replay import Recording
+from compiled_optim.capture import recorders
+from compiled_optim.capture.rehearsal import Rehearsal
+from compiled_optim.capture.trial import Trial
 
 
 class _Graph:
     def __init__(self):
-        self.recording, self.has_just_run = Recording(), True
+        self.rehearsal, self.has_just_run = Rehearsal(), True
 
     def replay(self):
         # Unlike capturing, recording does the work, so it stands for the first replay.
         if not self.has_just_run:
-            fresh = self.recording.replay()
-            # A graph leaves its results at the addresses that they had.
-            for func, _, _, result in self.recording.calls:
-                is_new = not (func.is_view or func._schema.is_mutable)
-                for tensor in result if isinstance(result, tuple) else [result]:
-                    if is_new and isinstance(tensor, torch.Tensor):
-                        tensor.data.copy_(fresh[id(tensor)])
+            self.rehearsal.replay()
         self.has_just_run = False
 
 
@@ -68,12 +61,12 @@ def simulate_graphs(monkeypatch):
     @contextlib.contextmanager
     def graph(target, stream=None, **options):
         streams.captured.append(stream)
-        with target.recording, mock.patch.object(cuda, "is_capturing", lambda device: True):
+        trial = Trial(torch.device("cpu"))
+        with target.rehearsal.recording(), trial.noting_all():
             yield
+        assert trial.obstacle is None, trial.obstacle
 
-    fork_rng = torch.random.fork_rng
-    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: fork_rng([]))
-    monkeypatch.setattr(step, "_GRAPH_DEVICE", "cpu")
+    monkeypatch.setattr(recorders, "recorder_for", lambda device, _: recorders.CudaRecorder(device))
     stand_ins = {
         "CUDAGraph": _Graph,
         "graph": graph,

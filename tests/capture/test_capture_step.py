@@ -237,6 +237,8 @@ def test_bad_arguments_are_named():
     model, opt, (x, y) = trainer.model, trainer.opt, batch(0, "cpu")
     with pytest.raises(TypeError, match="convert"):
         co.capture_step(trainer.loss, model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(TypeError, match=r"compiled_optim\.graphed"):
+        co.capture_step(trainer.loss, [model], [opt])
     with pytest.raises(ValueError, match="accumulate must be"):
         co.capture_step(trainer.loss, model, opt, accumulate=0)
     with pytest.raises(ValueError, match="fused_unscale=True"):

@@ -1,5 +1,6 @@
-"""capture_step on two ranks, with the simulated graph, which also replays gloo's collectives."""
+"""capture_step and graphed on two ranks, with the simulated graph, which also replays gloo's collectives."""
 
+import collections
 import contextlib
 import functools
 
@@ -243,3 +244,31 @@ def test_a_sharded_steps_collectives_run_before_the_capture_and_change_nothing(r
         assert_identical(state, plain[0])
         assert plain[1] and before >= {*plain[1], "alltoall_base_.default"}
         assert captures == 2
+
+
+def train_graphed(wrap, sizes, move_at):
+    sizes, results = [pair[dist.get_rank()] for pair in sizes], []
+    group = dist.group.WORLD if wrap is average_by_hooks else None
+    for is_graphed in (True, False):
+        model, passes, ran = make_model(), collections.Counter(), []
+        wrapped, opt = wrap(model), co.AdamW(model.parameters(), lr=0.01, compile=False)
+        step = functools.partial(plain_step, functools.partial(loss_of, wrapped), opt)
+        step = co.graphed(step, rehearse=True, process_group=group) if is_graphed else step
+        next(model.parameters()).register_hook(lambda _, passes=passes: passes.update("n"))
+        for number, size in enumerate(sizes):
+            if (number, dist.get_rank()) == (move_at, 1):
+                model[0].bias.data = model[0].bias.data.clone()
+            step(data(number, size))
+            ran.append(passes.pop("n", 0))
+        results.append((gather(opt), ran))
+    assert_identical(results[0][0], results[1][0])
+    return results[0][1]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "first"), [(DistributedDataParallel, 11), (average_by_hooks, 3)], ids=["ddp", "own"]
+)
+def test_graphed_ranks_warm_up_and_capture_together(ranks, wrap, first):
+    sizes = [(4, 4)] * (first + 3) + [(4, 2)] * 5 + [(4, 4)] * (first + 3)
+    expected = [1] * (first + 1) + [0, 0] + [1, 1, 1, 1, 0] + [0] + [1] * (first + 1) + [0]
+    assert ranks.run(train_graphed, wrap, sizes, first + 9) == [expected] * WORLD

@@ -22,6 +22,7 @@ from perf.models import model_and_batch, resnet50
 from perf.suites import SUITES, captured, memory, narrow, situations, startup
 from perf.suites.backward import step_in_backward
 from perf.suites.steps import peer_factories
+from tests.capture.simulation import simulate_graphs
 
 SHAPES = "6x5,7,4x3x2x2"
 needs_peers = pytest.mark.skipif(
@@ -221,6 +222,15 @@ def test_capture_steps_python_is_timed_on_replays_without_a_gpu(monkeypatch):
     (row,) = SUITES["capture-step"].run(Case("AdamW", "resnet50", seconds=0))
     assert row.target == "≤ 0.3 ms" and row.value > 0
     assert len(passes) == 3 + 1
+
+
+def test_whole_updates_are_timed_beside_their_rivals_with_stand_ins_for_cuda(monkeypatch):
+    simulate_graphs(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    case = Case("AdamW", "sac", seconds=0, rehearsal=True)
+    rows = list(SUITES["updates"].run(case))
+    assert [row.target for row in rows] == ["≥ 3x", "≥ 0.95x", "", "≤ 50 µs"]
 
 
 def test_first_steps_are_timed_in_a_new_process(tmp_path):

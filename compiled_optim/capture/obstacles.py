@@ -1,0 +1,130 @@
+"""What a CUDA graph cannot hold, and what to write instead."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._torch import modes
+
+
+class Obstacle(NamedTuple):
+    cause: str
+    advice: str
+
+
+READ = Obstacle(
+    "it reads a tensor's value on the host",
+    "Return the tensor and read it after the call. For an `if`, use torch.where.",
+)
+SHAPE = Obstacle(
+    "it makes a tensor whose shape depends on data",
+    "Keep every element, and multiply by the mask or use torch.where.",
+)
+UPLOAD = Obstacle(
+    "it copies data from the host to the device",
+    "Make the tensor outside the function, or pass it as an argument. torch.full makes a constant.",
+)
+_ON_HOST = Obstacle(
+    "it changes a tensor on the CPU, or draws random numbers there, anew at each call",
+    "Keep that tensor on the model's device, or pass it as an argument.",
+)
+_OTHER_DEVICE = Obstacle("it works on a second device", "Give each device a function of its own.")
+_NORMAL = Obstacle(
+    "it calls torch.normal, which checks a tensor `std` on the host",
+    "Use a distribution's rsample(), or mean + std * torch.randn_like(mean).",
+)
+_TORCH_OPTIMIZER = Obstacle(
+    "it steps an optimizer that is not capturable, and so counts or decides on the host",
+    "Use compiled_optim.convert(optimizer), or give torch's capturable=True if it takes that.",
+)
+# Better advice, where the obstacle lies in one of torch's files.
+_BY_FILE = {
+    "torch/optim/lr_scheduler.py": Obstacle(READ.cause, "Step the scheduler after the call."),
+    "torch/optim/": _TORCH_OPTIMIZER,
+    "torch/amp/grad_scaler.py": Obstacle(
+        "it lets GradScaler read a tensor's value on the host",
+        "Give the optimizer fused_unscale=True, and call get_scale() outside the function.",
+    ),
+    "torch/distributions/": Obstacle(
+        "it lets a distribution check its arguments on the host",
+        "Give the distribution validate_args=False.",
+    ),
+}
+
+# These read on the host inside their CUDA implementation, where no tag says so.
+_READ_INSIDE = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_TO_HOST = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
+
+
+def explained(obstacle: Obstacle, files: list[str]) -> Obstacle:
+    """`files` are those of the stack, from the innermost outward."""
+    for file in files if obstacle in (READ, _ON_HOST) else ():
+        for part, better in _BY_FILE.items():
+            # A closure that an optimizer calls is not the optimizer's own code.
+            if part in file.replace(os.sep, "/") and not file.endswith("optimizer.py"):
+                return better
+    return obstacle
+
+
+def of_optimizer(optimizer: Optimizer) -> Obstacle | None:
+    is_capturable = all(group.get("capturable", True) for group in optimizer.param_groups)
+    return None if is_capturable else _TORCH_OPTIMIZER
+
+
+def of_call(call: Any, args: Any, kwargs: Any, device: torch.device) -> Obstacle | None:
+    name = getattr(call, "__name__", "")
+    if name in _TO_HOST and isinstance(args[0], Tensor) and args[0].device == device:
+        return READ
+    is_made_there = name == "new_tensor" or kwargs.get("device") is not None
+    if name in ("tensor", "as_tensor", "new_tensor") and is_made_there and device.type == "cpu":
+        return None if args and isinstance(args[-1], Tensor) else UPLOAD
+    return None
+
+
+def reads_only_on_a_cpu(call: Any, args: Any, kwargs: Any) -> bool:
+    """Only a CPU checks the range of one_hot's classes on the host."""
+    is_one_hot = call is torch.nn.functional.one_hot
+    return is_one_hot and (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1
+
+
+def of_operation(
+    op: Any, args: Any, kwargs: Any, results: list[Tensor], written: list[Tensor], device: Any
+) -> Obstacle | None:
+    """`written` has the tensors from before the step that the operation changes."""
+    name, given = modes.name_of(op), list(modes.tensors_in(*args, *kwargs.values()))
+    devices = {tensor.device for tensor in (*given, *results) if not tensor.is_meta}
+    if any(each != device and each.type != "cpu" for each in devices):
+        return _OTHER_DEVICE
+    if device not in devices:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        return _ON_HOST if devices and (written or is_random) else None
+    if torch.Tag.data_dependent_output in op.tags or name in _READ_INSIDE:
+        return READ
+    if name == "normal" and isinstance(args[1], Tensor):
+        return _NORMAL
+    if name == "lift_fresh":
+        # A rehearsal cannot tell host from device. One number may stay on the host.
+        return UPLOAD if device.type != "cpu" or args[0].ndim else None
+    if _has_shape_from_data(op, name, args, kwargs):
+        return SHAPE
+    if len(devices) > 1 and name in ("_to_copy", "copy_", *_INDEXING):
+        if results[0].is_cpu:
+            return READ
+        is_copy = name not in _INDEXING
+        return UPLOAD if any(t.is_cpu and (is_copy or t.ndim) for t in given) else None
+    return None
+
+
+def _has_shape_from_data(op: Any, name: str, args: Any, kwargs: Any) -> bool:
+    if name in _INDEXING:
+        indices = list(modes.tensors_in(args[1]))
+        # `x[mask] = number` becomes a masked_fill.
+        is_fill = name != "index" and len(indices) == 1 and args[2].numel() == 1
+        return any(index.dtype in (torch.bool, torch.uint8) for index in indices) and not is_fill
+    if name == "_pack_padded_sequence":
+        return True
+    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None

@@ -1,0 +1,59 @@
+"""The Python values that a function reads, which a graph of it would freeze."""
+
+from collections.abc import Callable, Collection
+from itertools import compress, count
+from operator import call, is_, is_not
+from typing import Any, NamedTuple
+
+from .batch import is_plain
+
+Getter = Callable[[Any, Any], Any]
+MISSING = object()
+
+
+class Place(NamedTuple):
+    """Where a value is kept. `get(owner, key)` reads it, and `name` is as the user would write."""
+
+    get: Getter
+    owner: Any
+    key: Any
+    name: str
+    value: Any
+
+
+class Reads:
+    def __init__(self, places: Collection[Place]) -> None:
+        self.places = list(places)
+        columns = [*zip(*places, strict=True)] or [()] * 5
+        self._where, self._values = columns[:3], columns[4]
+
+    def hold(self) -> bool:
+        """Whether every place has the value that it had."""
+        try:
+            if all(map(is_, map(call, *self._where), self._values)):
+                return True
+            now = [*map(call, *self._where)]
+        except Exception:
+            return False
+        others = compress(count(), map(is_not, now, self._values))
+        return all(_is_same(now[index], self._values[index]) for index in others)
+
+    def changed(self) -> list[Place]:
+        return [p for p in self.places if not _is_same(read(p.get, p.owner, p.key), p.value)]
+
+
+def read(get: Getter, owner: Any, key: Any) -> Any:
+    try:
+        return get(owner, key)
+    except Exception:  # whatever a lookup raises, the function will meet it too, if it gets there
+        return MISSING
+
+
+def is_constant(value: Any) -> bool:
+    return is_plain(value) or (isinstance(value, tuple) and all(map(is_constant, value)))
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (
+        type(new) is type(old) and is_constant(new) and is_constant(old) and bool(new == old)
+    )
