@@ -144,7 +144,7 @@ class _Update:
         self._function, self._warmup, self._group = function, max(warmup, 2), group
         self._name = getattr(function, "__name__", type(function).__name__)
         self._cases: Variants[_Case] = Variants(rehearse, group)
-        # The modules, optimizers and weights that calls have used, some of which no search may find.
+        # The modules, optimizers and weights that calls have used. A search may miss some.
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._starts_since_replay, self._has_warned = 0, False
 

@@ -1,4 +1,4 @@
-"""capture_step and graphed on two ranks, with the simulated graph, which also replays gloo's collectives."""
+"""capture_step and graphed on two ranks. A rehearsal also replays the collectives of gloo."""
 
 import collections
 import contextlib

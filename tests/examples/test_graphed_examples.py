@@ -1,0 +1,40 @@
+"""The examples of `graphed`, beside the same scripts without it."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from compiled_optim.capture.graph import Graph
+from tests.support import assert_identical
+
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+
+
+@pytest.fixture
+def run(device, monkeypatch):
+    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
+    replays, replay = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda *args: replays.append(args[0]) or replay(*args))
+
+    def run(name, **options):
+        main = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+        result = main(device, **options)
+        assert len(replays) > 30 and len(set(replays)) == 1
+        assert_identical(result, main(device, graphed=False, **options))
+        return result
+
+    return run
+
+
+def test_ppo_balances_the_pole(run):
+    assert run("ppo")[0] == 500
+
+
+def test_sac_fits_its_critics(run):
+    (first, _), *_, (last, _) = run("sac", steps=300)
+    assert last < first / 2
+
+
+def test_the_gan_finds_the_circle(run):
+    assert (run("gan", steps=300).norm(dim=1) - 2).abs().mean() < 0.5
