@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 import compiled_optim as co
 from compiled_optim import devices
-from compiled_optim._torch import cuda, private
+from compiled_optim._torch import cuda
 from compiled_optim.backends.store import warn_once
 from compiled_optim.runtime.runner import Runner
 from tests.engine.models import loss_of, make_model, train
+from tests.store.processes import python
 from tests.support import SHAPES, Pair, assert_identical, make_grads, make_params, snapshot
 from tests.table import MAIN, over, set_grads
 
@@ -80,17 +81,30 @@ def test_explain_and_a_warning_say_why_and_compile_true_is_refused():
         co.AdamW(make_params(dtype=torch.float32), compile=True).prepare()
 
 
-def test_a_torch_that_lacks_a_symbol_steps_eagerly(monkeypatch):
-    monkeypatch.setattr(private, "missing", [])
-    lacking = private._find("torch:_C._no_such_function")
-    params = make_params([(3,)], torch.float32)
-    before, params[0].grad = params[0].detach().clone(), torch.ones(3)
-    opt = co.SGD(params, lr=0.5)
-    with pytest.warns(UserWarning, match=r"runs eagerly.*lacks torch._C._no_such_function"):
-        opt.step()
-    assert_identical(params[0].detach(), before - 0.5)
-    with pytest.raises(RuntimeError, match=r"has no torch.*_no_such_function"):
-        lacking()
+WITHOUT_PRIVATE_SYMBOLS = """
+import pkgutil, pytest, torch
+from unittest import mock
+
+torch.optim.SGD([torch.ones(1)])
+with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError):
+    import compiled_optim as co
+    [getattr(co, name) for name in co.__all__]
+
+for ours, theirs in ((co.AdamW, torch.optim.AdamW), (co.SGD, torch.optim.SGD)):
+    runs = [[torch.ones(3, requires_grad=True) for _ in range(2)] for _ in range(2)]
+    with pytest.warns(UserWarning, match="runs eagerly.*lacks torch._foreach_copy_"):
+        co.backends.store.warn_once.cache_clear()
+        for cls, params in zip((ours, theirs), runs):
+            for p in params:
+                p.grad = torch.arange(3.0)
+            opt = cls(params, lr=0.1)
+            opt.step(), opt.step()
+    torch.testing.assert_close(*runs)
+"""
+
+
+def test_a_torch_that_lacks_every_private_symbol_steps_eagerly(tmp_path):
+    python("-c", WITHOUT_PRIVATE_SYMBOLS, store=tmp_path / "store")
 
 
 def test_an_eager_capture_needs_no_driver(monkeypatch):
