@@ -78,7 +78,7 @@ def _environment(target: Target) -> str:
 
 def _ptxas_version(triton: Path) -> bytes:
     """That of the first assembler in Inductor's order. An old driver refuses a new one's code."""
-    own = (Path(torch.__file__).parent / "bin/ptxas", triton / "backends/nvidia/bin/ptxas")
+    own = (f"{Path(torch.__file__).parent}/bin/ptxas", f"{triton}/backends/nvidia/bin/ptxas")
     ptxas = next(filter(None, map(shutil.which, (os.getenv("TRITON_PTXAS_PATH", ""), *own))), None)
     return subprocess.run([ptxas, "--version"], capture_output=True).stdout if ptxas else b""
 

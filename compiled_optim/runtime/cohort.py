@@ -52,7 +52,7 @@ class Cohort:
         for slot in self.slots:
             weight, grad = None, grads.get(slot.param_index)
             if grad is not None and not slot.is_usual(weight := slot.param, grad):
-                weight, grad = self._make_readable(slot, private.local_shard(weight), grad)
+                weight, grad = self._make_readable(slot, grad)
             weights.append(weight)
             readable.append(grad)
         self._held = [weights, readable]
@@ -82,7 +82,8 @@ class Cohort:
         self._held, self._copies = [], []
         self.passes.close()
 
-    def _make_readable(self, slot: Slot, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def _make_readable(self, slot: Slot, grad: Tensor) -> tuple[Tensor, Tensor]:
+        weight = private.local_shard(slot.param)
         target, itemsize = self.program.target, self.program.dtypes[WEIGHT].itemsize
         is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
         if (written := weight if target == WEIGHT else grad).is_inference():

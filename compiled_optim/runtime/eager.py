@@ -164,7 +164,7 @@ class EagerPasses(Passes):
 
     def _view(self, piece: _Piece, ref: Ref) -> Tensor:
         if ref in piece.gathered:
-            tensors = self._taken[ref][piece.members]
+            tensors: Any = self._taken[ref][piece.members]
             (torch.cat if tensors[0].ndim else torch.stack)(tensors, out=piece.gathered[ref])
         if ref in piece.views:
             return piece.views[ref]

@@ -88,9 +88,9 @@ class Numbers:
 
     def take_edits(self, groups: Sequence[Group]) -> None:
         """Before a step, copy in what has been replaced or written in place."""
-        is_capturing, edits = cuda.is_any_capturing(), []
+        is_capturing, edits = cuda.is_any_capturing(), list[tuple[Tensor, Any]]()
         for cell, (listed, version) in zip(self.cells, self._listed, strict=True):
-            value = groups[cell.group].get(cell.name)
+            value: Any = groups[cell.group].get(cell.name)
             if value is not listed or private.version_of(listed) != version:
                 cuda.refuse_capture(f"a group's {cell.name!r} has been changed")
                 edits.append((cell.tensor, cell.spec.initial if value is None else value))

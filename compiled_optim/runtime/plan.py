@@ -34,6 +34,8 @@ class Plan:
     # The cohorts that take part in this step, and the slots that have a gradient.
     running: list[Cohort]
     _present: list[Slot]
+    # What they were chosen for: Python's list of the gradients, or the tracker's.
+    _selection: Any
 
     def __init__(
         self,
@@ -189,9 +191,7 @@ class Plan:
         self._present = present
 
     def _forget_selection(self) -> None:
-        self.tracker = None
-        # What `running` was last chosen for: Python's list of the gradients, or the tracker's.
-        self._selection: Any = None
+        self.tracker = self._selection = None
 
 
 def _flatten(slots: Sequence[Slot], flatten: bool | None, will_compile: bool) -> dict[int, Any]:

@@ -35,9 +35,9 @@ class _Shown(NamedTuple):
     form: Any
 
     def is_intact(self, value: Any) -> bool:
-        if value is None or value is not self.get():
+        if (held := self.get()) is None or value is not held:
             return False
-        local = private.local_shard(value)
+        local = private.local_shard(held)
         return (local.data_ptr(), form_of(local)) == self[1:]
 
 

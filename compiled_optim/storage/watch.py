@@ -15,6 +15,12 @@ from .._torch import private
 from . import tracker
 
 get_form = attrgetter("shape", "dtype", "device")
+_LAYOUT = attrgetter("shape"), attrgetter("dtype"), Tensor.stride
+# Without and with addresses. An address implies the device.
+_FACTS: tuple[Any, Any] = (
+    (*_LAYOUT, attrgetter("device"), type),
+    (*_LAYOUT, Tensor.data_ptr, Tensor.is_conj, Tensor.is_neg),
+)
 
 
 def form_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -22,8 +28,8 @@ def form_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _forms(tensors: list[Tensor], with_addresses: bool) -> list[Any]:
-    found: list[Any] = [*map(get_form, tensors), *map(Tensor.stride, tensors)]
-    for fact in (Tensor.data_ptr, Tensor.is_conj, Tensor.is_neg) if with_addresses else (type,):
+    found: list[Any] = []
+    for fact in _FACTS[with_addresses]:
         found += map(fact, tensors)
     return found
 
