@@ -8,6 +8,7 @@ from compiled_optim.backends.orders import orders
 from compiled_optim.devices import KINDS
 from compiled_optim.runtime import native
 from compiled_optim.storage import tracker
+from tests.cuda_cases import redundant
 from tests.quick import is_quick
 
 pytest.register_assert_rewrite("tests.support")
@@ -55,8 +56,15 @@ def large_from_1024(monkeypatch):
     monkeypatch.setattr(KINDS["cpu"], "large", 1024)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-cuda", action="store_true", help="keep every CUDA case of every test")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-cuda"):
+        dropped = set(redundant(items))
+        items[:] = [item for item in items if item not in dropped]
     for item in filter(is_quick, items):
         item.add_marker(pytest.mark.quick)
     if not torch.cuda.is_available():

@@ -22,6 +22,7 @@ SUITES = {
     "muon": muon.MUON,
     "captured": captured.CAPTURED,
     "updates": captured.UPDATES,
+    "odd-shapes": captured.ODD_SHAPES,
     "capture-step": captured.CAPTURE_OVERHEAD,
     "graphed": captured.GRAPHED_OVERHEAD,
     "backward": backward.BACKWARD,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from unittest import mock
 
 import torch
@@ -13,7 +14,8 @@ from torch.nn.functional import cross_entropy
 import compiled_optim as co
 from compiled_optim.bench.graphs import replaying
 from compiled_optim.bench.rules import RULES
-from compiled_optim.bench.timing import Contender, measure, synchronize, time_once
+from compiled_optim.bench.shapes import drop_gradients
+from compiled_optim.bench.timing import Contender, measure, stepping, synchronize, time_once
 from compiled_optim.capture import recorders
 from perf import peers, updates
 from perf.case import Case, Row, Suite, Timings, speedup, timed_row
@@ -177,6 +179,29 @@ def capture_step_overhead(case: Case) -> Row:
     return timed_row(what, added, "ms", timings, targets=(0.3,), at_most=True)
 
 
+def odd_shapes(case: Case) -> Row:
+    """Tall tables and long rows, where a sum that one thread or block takes would show."""
+    ours = case.contender(case.rule.contender)
+    theirs = peer_contender(case, lambda params: torch.optim.Adafactor(params, **case.rule.options))
+    timings = case.measure({"ours": ours, "torch": theirs})
+    return speedup("torch's Adafactor", timings, ["torch"], targets=(1.0,))
+
+
+def changing_gradients(case: Case) -> Row:
+    """Each step leaves out another tensor, as with experts or LayerDrop."""
+
+    def skipping(make: Callable) -> Contender:
+        params = case.workload.parameters()
+        idle, contender = cycle(params[:16]), stepping(make(params).step, params, case.workload)
+        return replace(contender, before=lambda: (contender.before(), drop_gradients([next(idle)])))
+
+    fused = peers.torch_fused(case.rule)
+    timings = case.measure({"ours": skipping(case.rule.optimizer), "torch": skipping(fused)})
+    return speedup(
+        "torch's fused step, with other gradients each time", timings, ["torch"], targets=(1.0,)
+    )
+
+
 def run(case: Case) -> Iterator[Row]:
     yield from replays(case)
     if case.rule_name == "AdamW":
@@ -200,6 +225,15 @@ CAPTURE_OVERHEAD = Suite(
     rules=("AdamW",),
     sets=("resnet50",),
     devices=("cpu",),
+    rehearsed=False,
+)
+ODD_SHAPES = Suite(
+    "Shapes and sets of gradients that are hard on a GPU",
+    lambda case: [changing_gradients(case) if case.rule_name == "AdamW" else odd_shapes(case)],
+    rules=("AdamW", "Adafactor"),
+    sets=(),
+    more_sets={"AdamW": ("gpt2",), "Adafactor": ("4000000x32,32x32", "2x16777216")},
+    devices=("cuda",),
     rehearsed=False,
 )
 UPDATES = Suite(

@@ -224,6 +224,12 @@ def test_capture_steps_python_is_timed_on_replays_without_a_gpu(monkeypatch):
     assert len(passes) == 3 + 1
 
 
+@pytest.mark.parametrize("rule", SUITES["odd-shapes"].rules)
+def test_what_is_hard_on_a_gpu_is_held_to_torchs_time(rule):
+    (row,) = SUITES["odd-shapes"].run(Case(rule, SHAPES, seconds=0))
+    assert row.target == "≥ 1x" and row.value > 0
+
+
 def test_whole_updates_are_timed_beside_their_rivals_with_stand_ins_for_cuda(monkeypatch):
     simulate_graphs(monkeypatch)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
