@@ -101,7 +101,9 @@ def _watch(base: type, members: list[Any]) -> None:
         if not (is_ours or cls in stock or cls is base):
             parent = next((c for c in cls.__mro__ if c in stock), None)
             kind = (
-                f"a subclass of {notices.public_name(parent)}" if parent else "not of torch.optim"
+                f"a subclass of {notices.public_name(parent)}"
+                if parent
+                else "no class of torch.optim"
             )
             notices.stays(cls, f"it is {kind}")
 

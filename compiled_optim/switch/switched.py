@@ -11,12 +11,14 @@ from .._torch import private
 from ..optimizers.base import Closure
 from ..optimizers.built_in import plain_options
 from ..optimizers.convert import EQUIVALENTS, convert
-from ..optimizers.rule_optimizer import RuleOptimizer
+from ..optimizers.rule_optimizer import Extras, RuleOptimizer
 from . import notices
+from .enabling import paused
 from .portable import make_portable, with_counts
 
 # How an optimizer refuses, which it does before anything is written.
 _REFUSALS = (TypeError, ValueError, NotImplementedError)
+_EXTRAS = Extras.__annotations__.keys()
 _DEVICES = {"cpu", "cuda"}
 
 
@@ -33,9 +35,8 @@ def switch(optimizer: Optimizer, options: dict[str, Any]) -> None:
     except _REFUSALS as refusal:
         notices.stays(cls, refusal)
         return
-    optimizer.__class__ = _switched_class(cls)
+    optimizer.__class__ = _switched_class(cls, *options.items())
     vars(optimizer).update(
-        _switch_options=options,
         _torchs_scaling=before.get(private.AMP_SCALING_FLAG, False),
         _added_options=optimizer.defaults.keys() - before["defaults"].keys(),
         _added_attributes=vars(optimizer).keys() - before.keys(),
@@ -43,9 +44,10 @@ def switch(optimizer: Optimizer, options: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _switched_class(cls: type[Optimizer]) -> type:
+def _switched_class(cls: type[Optimizer], *options: tuple[str, Any]) -> type:
     ours = EQUIVALENTS[cls]
-    return type(ours.__name__, (Switched, ours), {"_torchs": cls, "_ours": ours})
+    members = {"_torchs": cls, "_ours": ours, "_switch_options": dict(options)}
+    return type(ours.__name__, (Switched, ours), members)
 
 
 class Switched(RuleOptimizer):
@@ -53,11 +55,19 @@ class Switched(RuleOptimizer):
 
     _torchs: ClassVar[type[Optimizer]]
     _ours: ClassVar[type[RuleOptimizer]]
-    _switch_options: dict[str, Any]
+    _switch_options: ClassVar[dict[str, Any]]
     _torchs_scaling: bool
     _added_options: set[str]
     _added_attributes: set[str]
     _has_stepped = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """For a script that starts afresh with `type(optimizer)(params, **optimizer.defaults)`."""
+        cls, options = self._torchs, self._switch_options
+        self.__class__ = cls  # type: ignore[assignment]
+        with paused():
+            cls.__init__(self, *args, **{k: v for k, v in kwargs.items() if k not in _EXTRAS})
+        switch(self, options)
 
     def step(self, closure: Closure | None = None) -> Any:
         # A scheduler or a compiled function may hold this method beyond `_hand_back`.
@@ -74,7 +84,7 @@ class Switched(RuleOptimizer):
     def _before_first_step(self) -> None:
         """Only now is it known where the weights are."""
         devices = {p.device.type for group in self.param_groups for p in group["params"]}
-        if devices & _DEVICES or self._joined:
+        if devices & _DEVICES or not devices or self._joined:
             notices.switched(self._torchs, self._switch_options)
         else:
             self._hand_back(f"there are no kernels for {', '.join(sorted(devices))}")

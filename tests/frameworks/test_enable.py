@@ -138,6 +138,14 @@ def test_copies_and_pickles_are_ours_and_go_on_from_their_state():
         torch.testing.assert_close(train(optimizer, range(3, 5)), expected)
 
 
+def test_a_script_may_build_another_of_the_same_class():
+    with co.enable(state_bits=16):
+        first = torch.optim.SGD(make_weights(), lr=0.1, momentum=0.5)
+    second = type(first)(make_weights(), **first.defaults)
+    assert (type(second), second.defaults) == (type(first), first.defaults)
+    assert_identical(train(second), train(first))
+
+
 def test_a_script_that_uses_the_package_itself_gets_what_it_asks_for(capsys):
     builders = [
         lambda: co.convert(AdamW(make_weights()), max_grad_norm=0.1),
