@@ -36,12 +36,12 @@ if TYPE_CHECKING:
         Scale,
         SparseAdam,
         SparseLamb,
-        convert,
-        create,
         get_ordered_params,
         step_in_backward,
         unitwise_norm,
     )
+    from .optimizers.convert import convert
+    from .optimizers.create import create
     from .profiler import profile
     from .rules import transforms
     from .rules.chain import chain

@@ -1,7 +1,7 @@
 """Sets each profiled optimizer beside our equivalent, and says how to switch."""
 
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from compiled_optim.profiler.equivalents import IMPLEMENTATION_OPTIONS, Equivalent, is_ours, spell
@@ -19,7 +19,7 @@ def add_comparisons(
     announce: Callable[[str], object] = lambda name: None,
 ) -> None:
     """`command` runs the profiled script switched. `announce` hears of each measurement."""
-    measured: dict[Hashable, tuple[int, Measurement]] = {}
+    measured: dict[object, tuple[int, Measurement]] = {}
     for index, (entry, record) in enumerate(zip(entries, records, strict=True)):
         if entry.wraps and not is_ours(record.cls):
             wrapped = ", ".join(entry.wraps)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -43,7 +42,7 @@ class Measurement:
         return startup.seconds_in_a_new_process(self.blueprint)
 
 
-def kind_of(record: Record) -> Hashable:
+def kind_of(record: Record) -> object:
     """Equal for optimizers that do the same work, as the trials of a sweep over rates do."""
     snapshot, sparse = record.snapshot, record.snapshot.sparse_gradients
     groups = [
@@ -56,7 +55,7 @@ def kind_of(record: Record) -> Hashable:
     return record.cls, record.equivalent, own, *surroundings, *groups, *rows
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> object:
     """What of an option may change a step's work: of a real number, only whether it is 0."""
     if isinstance(value, dict):
         return tuple((key, _form(item)) for key, item in value.items())

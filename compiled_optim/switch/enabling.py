@@ -113,7 +113,7 @@ def _watch(base: type, members: list[Any]) -> None:
             _follow(cls, method, functools.partial(_switch, cls))
 
 
-def _switch(cls: type, optimizer: Any) -> None:
+def _switch(cls: type[Any], optimizer: Any) -> None:
     if type(optimizer) is cls:
         from .switched import switch
 

@@ -25,7 +25,7 @@ _DEVICES = {"cpu", "cuda"}
 @private.untraced
 def switch(optimizer: Optimizer, options: dict[str, Any]) -> None:
     """Make an optimizer of one of torch's own classes ours, or say why not."""
-    cls = type(optimizer)
+    cls: Any = type(optimizer)
     if cls not in EQUIVALENTS:
         notices.stays(cls, "there is no equivalent")
         return

@@ -49,7 +49,8 @@ def _create_optimizer(
         # Its own optimizer shows what Trainer, or a subclass, wants for each parameter.
         with paused():
             type(trainer).create_optimizer(trainer, *args, **kwargs)
-        theirs, trainer.optimizer = trainer.optimizer, None
+        theirs: Any = trainer.optimizer
+        trainer.optimizer = None
         model = next((m for m in (*args, kwargs.get("model")) if m is not None), trainer.model)
         if issubclass(_find(name), Muon) and "lr" not in options:
             options = {"adjust_lr_fn": "match_rms_adamw", **options}
