@@ -1,6 +1,7 @@
 """Decides what to recommend, and says it."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from compiled_optim.bench.memory import format_bytes
@@ -34,10 +35,10 @@ def recommend(entry: "OptimizerReport") -> Recommendation | None:
     return "torch" if form and is_worthwhile(form.speedup, form.saved_seconds) else "keep"
 
 
-def advise(entry: "OptimizerReport", other_steps: int = 0) -> list[str]:
-    """`other_steps` are those of equal optimizers, which share the start-up."""
+def advise(entry: "OptimizerReport", others: Sequence["OptimizerReport"] = ()) -> list[str]:
+    """`others` are equal optimizers that get the same advice."""
     if entry.comparison:
-        lines = _speed(entry, entry.comparison, entry.steps + other_steps)
+        lines = _speed(entry, entry.comparison, others)
     else:
         lines = [entry.no_comparison] if entry.no_comparison else []
     if entry.narrower_state_bytes:
@@ -52,7 +53,9 @@ def advise(entry: "OptimizerReport", other_steps: int = 0) -> list[str]:
     return lines
 
 
-def _speed(entry: "OptimizerReport", ours: "Comparison", steps: int) -> list[str]:
+def _speed(
+    entry: "OptimizerReport", ours: "Comparison", others: Sequence["OptimizerReport"]
+) -> list[str]:
     form, mode = ours.fastest_torch, "compiled" if ours.compiled else "eager"
     our_gain = _gain(entry, ours.speedup, ours.saved_seconds)
     measured = [f"  {ours.equivalent} ({mode}): {our_gain}"]
@@ -65,7 +68,7 @@ def _speed(entry: "OptimizerReport", ours: "Comparison", steps: int) -> list[str
     if choice == "torch" and form:
         head = f"Use torch's own {form.keywords}: ours would add little or nothing."
         return [f"{head} On the same shapes:", *measured, form.change.instruction]
-    payback = _payback(entry, ours)
+    payback, steps = _payback(entry, ours, others), sum(e.steps for e in (entry, *others))
     when = f" for runs of over {payback:,} steps (this one took {steps:,})"
     head = f"Switch to {ours.equivalent}{when if payback > steps else ''}."
     lines = [f"{head} On the same shapes:", *measured, *_startup(ours, payback)]
@@ -87,9 +90,14 @@ def _gain(entry: "OptimizerReport", speedup: float, saved_seconds: float) -> str
     return gain
 
 
-def _payback(entry: "OptimizerReport", ours: "Comparison") -> int:
-    """The steps after which ours has made up for its start."""
+def _payback(
+    entry: "OptimizerReport", ours: "Comparison", others: Sequence["OptimizerReport"]
+) -> int:
+    """The steps after which ours has made up for its start, and for those of the others."""
     extra = (ours.startup_seconds or ours.first_step_seconds) - entry.first_step_seconds
+    for other in others:
+        if other.comparison and other.comparison.next_start_seconds:
+            extra += other.comparison.next_start_seconds - other.first_step_seconds
     return max(0, math.ceil(extra / ours.saved_seconds))
 
 

@@ -36,8 +36,12 @@ def add_comparisons(
         entry.narrower_state_bytes, entry.no_comparison = found.narrower_state_bytes, found.refusal
         if found.refusal is None:
             entry.comparison = _comparison(entry, record, found, command)
-            if found.compiled and entry.recommendation == "ours":
-                entry.comparison = replace(entry.comparison, startup_seconds=found.startup_seconds)
+            if entry.recommendation == "ours":
+                entry.comparison = replace(
+                    entry.comparison,
+                    startup_seconds=found.startup_seconds if found.compiled else None,
+                    next_start_seconds=None if first == index else found.next_start_seconds,
+                )
 
 
 def _comparison(

@@ -37,6 +37,11 @@ class Measurement:
     over_forms: dict[str, float] = field(default_factory=dict)
 
     @cached_property
+    def next_start_seconds(self) -> float:
+        gc.collect()
+        return startup.start(Scratch(self.blueprint))[1]
+
+    @cached_property
     def startup_seconds(self) -> float | None:
         gc.collect()  # the new process needs the scratch tensors' memory
         return startup.seconds_in_a_new_process(self.blueprint)

@@ -47,6 +47,8 @@ class Comparison:
     built_kernels: bool = False
     # The same, with the import, alone in a new process. Only timed where ours is recommended.
     startup_seconds: float | None = None
+    # `first_step_seconds` where an equal optimizer has come before. Timed as rarely.
+    next_start_seconds: float | None = None
 
 
 @dataclass
@@ -118,7 +120,7 @@ class Report:
         return [
             (entry.name + (f", and {len(others):,} like it" if others else ""), lines)
             for entry, *others in alike.values()
-            if (lines := advise(entry, sum(other.steps for other in others)))
+            if (lines := advise(entry, others))
         ]
 
     def notes(self) -> list[str]:

@@ -14,7 +14,7 @@ from torch import nn
 
 import compiled_optim as co
 from compiled_optim.optimizers.convert import EQUIVALENTS
-from compiled_optim.profiler import recorder, scratch
+from compiled_optim.profiler import Report, recorder, scratch
 from compiled_optim.profiler.snapshot import state_bytes
 from tests.frameworks.common import one_worker
 
@@ -392,6 +392,11 @@ def test_advice_weighs_the_gain_against_the_iteration_and_the_start_up():
     assert "for runs of over 500 steps (this one took 3)" in advice
     assert "1.25 s in each run, earned back in 500 steps" in advice
     assert "builds the kernels, which took 20.00 s here" in advice
+    second = replace(
+        entry, same_as=0, comparison=replace(entry.comparison, next_start_seconds=0.75)
+    )
+    ((_, lines),) = Report([entry, second]).advice()
+    assert "for runs of over 750 steps (this one took 6)" in lines[0]
     entry.iteration_seconds = 1.0
     assert entry.advice()[0].startswith("No gain")
 
