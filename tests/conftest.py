@@ -1,10 +1,12 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from compiled_optim.backends.orders import orders
+from compiled_optim.capture.graph import Graph
 from compiled_optim.devices import KINDS
 from compiled_optim.runtime import native
 from compiled_optim.storage import tracker
@@ -54,6 +56,19 @@ def tracked(request):
 @pytest.fixture
 def large_from_1024(monkeypatch):
     monkeypatch.setattr(KINDS["cpu"], "large", 1024)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How many graphs of `graphed` and `capture_step` have been captured, and replayed."""
+    counts = Counter()
+
+    def counting(name, method):
+        return lambda *args: (counts.update([name]), method(*args))[1]
+
+    monkeypatch.setattr(Graph, "__init__", counting("captures", Graph.__init__))
+    monkeypatch.setattr(Graph, "replay", counting("replays", Graph.replay))
+    return counts
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import private
+
 # Values that cannot change in place, and so are told apart by `==`.
 PLAIN = (Number, str, bytes, type(None), Enum, range, torch.dtype, torch.device)
 
@@ -35,6 +37,32 @@ def on(device: torch.device, leaf: Any, copy: bool = False) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
     return leaf.detach().to(device, copy=copy, non_blocking=device.type == "cuda")
+
+
+class Copies:
+    """Dense copies of a call's tensors, on the device.
+
+    Warm-up works on such copies too: at other strides, torch.compile would compile in the capture.
+    """
+
+    def __init__(self, device: torch.device, originals: list[Tensor]) -> None:
+        with torch.inference_mode(False):
+            self.tensors: list[Tensor] = [on(device, each, copy=True) for each in originals]
+        self._versions = [*map(private.version_of, self.tensors)]
+        self._changed: list[int] = []
+
+    def aliases(self) -> list[Tensor]:
+        """For a function, which may set their `requires_grad`."""
+        return [tensor.detach() for tensor in self.tensors]
+
+    def note_changes(self) -> None:
+        now = map(private.version_of, self.tensors)
+        self._changed = [at for at, version in enumerate(now) if version != self._versions[at]]
+
+    def write_back(self, originals: list[Tensor]) -> None:
+        """Give the caller what the function has changed in place."""
+        for at in self._changed:
+            originals[at].copy_(self.tensors[at])
 
 
 def is_plain(value: Any) -> bool:

@@ -14,7 +14,7 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._leaves, self._structure = nests.flatten((args, kwargs) if kwargs else args)
-        self._has_keywords = bool(kwargs)
+        self._args, self._kwargs = args, kwargs
         self.tensors: list[Tensor] = []
         # Models, optimizers, weights and the like, which count by identity.
         self.held: list[Any] = []
@@ -35,8 +35,11 @@ class Call:
         given = iter(tensors)
         leaves = [next(given) if _is_data(leaf) else leaf for leaf in self._leaves]
         nest = nests.unflatten(leaves, self._structure)
-        args, kwargs = nest if self._has_keywords else (nest, {})
+        args, kwargs = nest if self._kwargs else (nest, {})
         return function(*args, **kwargs)
+
+    def run_as_given(self, function: Callable[..., Any]) -> Any:
+        return function(*self._args, **self._kwargs)
 
     def difference(self, form: list[Any]) -> str:
         """How it differs from a call of another form, and what to do about that."""

@@ -1,7 +1,6 @@
 """What a graph freezes of models and optimizers, and whether that is still so."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -11,15 +10,10 @@ from torch.optim import Optimizer
 
 from .._torch import modes, parallel, private
 from ..optimizers.base import BaseOptimizer
-from ..optimizers.wrapper import Wrapper
 from ..runtime import Contents, Forms
+from .engines import Engines
 
 _is_training, _requires_grad = attrgetter("training"), attrgetter("requires_grad")
-
-
-def layers_of(optimizer: Optimizer) -> list[Optimizer]:
-    """An optimizer, and those that it wraps."""
-    return [optimizer, *(layers_of(optimizer.optim) if isinstance(optimizer, Wrapper) else ())]
 
 
 def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
@@ -40,14 +34,7 @@ class Frozen:
         steps: Mapping[BaseOptimizer, int],
         tensors: Iterable[Tensor] = (),
     ) -> None:
-        self._device_type, self._steps = device.type, steps
-        # This comes first, as it may move weights.
-        self._engines = [optimizer._engine_and_inputs() for optimizer in steps]
-        self._fingerprints = [engine.fingerprint(inputs) for engine, inputs in self._engines]
-        self._layers = [
-            x for each in steps for x in layers_of(each) if isinstance(x, BaseOptimizer)
-        ]
-
+        self._device_type, self.engines = device.type, Engines(steps)
         self._modules = distinct(inner for module in modules for inner in module.modules())
         self._registries = [
             registry
@@ -73,34 +60,12 @@ class Frozen:
 
     def is_intact(self) -> bool:
         """Whether the graph's memory is still in use. Changed hyper-parameters are sent to it."""
-        engines = []
-        for optimizer, fingerprint in zip(self._steps, self._fingerprints, strict=True):
-            optimizer._check_ready()
-            engine, inputs = pair = optimizer._engine_and_inputs()
-            # Asked first, so that the old buffers can be freed before new ones are built.
-            if not engine.fits(inputs) or engine.fingerprint(inputs, True) != fingerprint:
-                return False
-            engines.append(pair)
-        self._engines = engines
         return (
-            self._contents.hold(self._registries)
+            self.engines.are_intact()
+            and self._contents.hold(self._registries)
             and self._forms.hold(self._local_tensors())
             and parallel.wrappers_of(self.params) == self._wrappers
         )
-
-    @contextmanager
-    def lending_to_graph(self) -> Iterator[list[object]]:
-        """Yield what keeps the optimizers' memory alive for a graph of this block."""
-        with ExitStack() as stack:
-            yield [stack.enter_context(engine.lending_to_graph()) for engine, _ in self._engines]
-
-    def after_replay(self) -> None:
-        for (optimizer, count), (engine, inputs) in zip(
-            self._steps.items(), self._engines, strict=True
-        ):
-            for _ in range(count):
-                engine.after_replay(inputs)
-            private.note_step_for_schedulers(optimizer)
 
     def _local_tensors(self) -> list[Tensor]:
         return [*map(private.local_shard, self._tensors)] if self._has_shards else self._tensors
@@ -110,6 +75,6 @@ class Frozen:
         return [
             [*map(_is_training, self._modules)],
             [*map(_requires_grad, self.params)],
-            [(h := x._backward_hooks) and (h.attached, h.is_accumulating) for x in self._layers],
+            self.engines.backward_hooks(),
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         ]

@@ -1,6 +1,7 @@
 """What a CUDA graph cannot hold, and what to write instead."""
 
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,16 @@ class Obstacle(NamedTuple):
     advice: str
 
 
+class Operation(NamedTuple):
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    given: list[Tensor]
+    results: list[Tensor]
+    # The tensors from before the step that it changes.
+    written: list[Tensor]
+
+
 READ = Obstacle(
     "it reads a tensor's value on the host",
     "Return the tensor and read it after the call. For an `if`, use torch.where.",
@@ -25,7 +36,8 @@ SHAPE = Obstacle(
 )
 UPLOAD = Obstacle(
     "it copies data from the host to the device",
-    "Make the tensor outside the function, or pass it as an argument. torch.full makes a constant.",
+    "Make the tensor outside the function, or pass it as an argument. For a constant, use "
+    "torch.full, fill_ or index_fill_.",
 )
 _ON_HOST = Obstacle(
     "it changes a tensor on the CPU, or draws random numbers there, anew at each call",
@@ -61,11 +73,10 @@ _TO_HOST = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
 
 
 def explained(obstacle: Obstacle, files: list[str]) -> Obstacle:
-    """`files` are those of the stack, from the innermost outward."""
+    """`files` are those of the stack inside the user's line, from the innermost outward."""
     for file in files if obstacle in (READ, _ON_HOST) else ():
         for part, better in _BY_FILE.items():
-            # A closure that an optimizer calls is not the optimizer's own code.
-            if part in file.replace(os.sep, "/") and not file.endswith("optimizer.py"):
+            if part in file.replace(os.sep, "/"):
                 return better
     return obstacle
 
@@ -92,39 +103,39 @@ def reads_only_on_a_cpu(call: Any, args: Any, kwargs: Any) -> bool:
 
 
 def of_operation(
-    op: Any, args: Any, kwargs: Any, results: list[Tensor], written: list[Tensor], device: Any
+    operation: Operation, device: torch.device, is_on_host: Callable[[Tensor], bool]
 ) -> Obstacle | None:
-    """`written` has the tensors from before the step that the operation changes."""
-    name, given = modes.name_of(op), list(modes.tensors_in(*args, *kwargs.values()))
-    devices = {tensor.device for tensor in (*given, *results) if not tensor.is_meta}
-    if any(each != device and each.type != "cpu" for each in devices):
+    op, args, kwargs, given, results, written = operation
+    name, tensors = modes.name_of(op), [t for t in (*given, *results) if not t.is_meta]
+    if any(tensor.device != device and not tensor.is_cpu for tensor in tensors):
         return _OTHER_DEVICE
-    if device not in devices:
+    if name == "lift_fresh":
+        # A rehearsal never sees the move to the device. Only one number can do without that.
+        is_moved = args[0].ndim if device.type == "cpu" else not args[0].is_cpu
+        return UPLOAD if is_moved else None
+    if all(map(is_on_host, tensors)):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        return _ON_HOST if devices and (written or is_random) else None
+        return _ON_HOST if tensors and (written or is_random) else None
     if torch.Tag.data_dependent_output in op.tags or name in _READ_INSIDE:
         return READ
     if name == "normal" and isinstance(args[1], Tensor):
         return _NORMAL
-    if name == "lift_fresh":
-        # A rehearsal cannot tell host from device. One number may stay on the host.
-        return UPLOAD if device.type != "cpu" or args[0].ndim else None
-    if _has_shape_from_data(op, name, args, kwargs):
-        return SHAPE
-    if len(devices) > 1 and name in ("_to_copy", "copy_", *_INDEXING):
-        if results[0].is_cpu:
-            return READ
-        is_copy = name not in _INDEXING
-        return UPLOAD if any(t.is_cpu and (is_copy or t.ndim) for t in given) else None
-    return None
-
-
-def _has_shape_from_data(op: Any, name: str, args: Any, kwargs: Any) -> bool:
     if name in _INDEXING:
-        indices = list(modes.tensors_in(args[1]))
+        return _of_indexing(args, is_on_host)
+    if name in ("_to_copy", "copy_") and any(t.device != device for t in results):
+        return READ
+    if name == "copy_" and is_on_host(args[1]):
+        return UPLOAD
+    if name == "_to_copy" and args[0].device != device:
+        return UPLOAD
+    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+    return SHAPE if is_dynamic or name == "_pack_padded_sequence" else None
+
+
+def _of_indexing(args: Any, is_on_host: Callable[[Tensor], bool]) -> Obstacle | None:
+    indices, values = list(modes.tensors_in(args[1])), args[2:3]
+    if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
         # `x[mask] = number` becomes a masked_fill.
-        is_fill = name != "index" and len(indices) == 1 and args[2].numel() == 1
-        return any(index.dtype in (torch.bool, torch.uint8) for index in indices) and not is_fill
-    if name == "_pack_padded_sequence":
-        return True
-    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+        is_fill = len(indices) == 1 and values and is_on_host(values[0])
+        return None if is_fill else SHAPE
+    return UPLOAD if any(map(is_on_host, (*indices, *values))) else None

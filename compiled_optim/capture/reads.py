@@ -1,10 +1,11 @@
 """The Python values that a function reads, which a graph of it would freeze."""
 
-from collections.abc import Callable, Collection
-from itertools import compress, count
-from operator import call, is_, is_not
+from collections.abc import Callable, Iterable
+from itertools import compress, count, filterfalse
+from operator import call, getitem, is_, is_not
 from typing import Any, NamedTuple
 
+from ..runtime import Contents
 from .batch import is_plain
 
 Getter = Callable[[Any, Any], Any]
@@ -22,13 +23,30 @@ class Place(NamedTuple):
 
 
 class Reads:
-    def __init__(self, places: Collection[Place]) -> None:
+    def __init__(self, places: Iterable[Place]) -> None:
         self.places = list(places)
-        columns = [*zip(*places, strict=True)] or [()] * 5
-        self._where, self._values = columns[:3], columns[4]
+        # Most are modules' settings, in dicts that never change. One native call confirms those.
+        settled = [place for place in self.places if _is_modules_own(place)]
+        self._dicts = list({id(place.owner): place.owner for place in settled}.values())
+        self._contents, self._settled = Contents(self._dicts), _Columns(settled)
+        self._others = _Columns([*filterfalse(_is_modules_own, self.places)])
 
     def hold(self) -> bool:
         """Whether every place has the value that it had."""
+        return self._others.hold() and (self._contents.hold(self._dicts) or self._settled.hold())
+
+    def changed(self) -> list[Place]:
+        return [p for p in self.places if not _is_same(read(p.get, p.owner, p.key), p.value)]
+
+
+class _Columns:
+    """Places, laid out so that no loop in Python is needed to read them."""
+
+    def __init__(self, places: list[Place]) -> None:
+        columns = [*zip(*places, strict=True)] or [()] * len(Place._fields)
+        self._where, self._values = columns[:3], columns[-1]
+
+    def hold(self) -> bool:
         try:
             if all(map(is_, map(call, *self._where), self._values)):
                 return True
@@ -38,8 +56,9 @@ class Reads:
         others = compress(count(), map(is_not, now, self._values))
         return all(_is_same(now[index], self._values[index]) for index in others)
 
-    def changed(self) -> list[Place]:
-        return [p for p in self.places if not _is_same(read(p.get, p.owner, p.key), p.value)]
+
+def _is_modules_own(place: Place) -> bool:
+    return place.get is getitem and type(place.owner) is dict and "training" in place.owner
 
 
 def read(get: Getter, owner: Any, key: Any) -> Any:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .._torch import parallel
-from ..devices import kind_of
 from .rehearsal import Rehearsal
 
 Replay = Callable[[], object]
@@ -103,6 +102,6 @@ _TIED = (
 
 def recorder_for(device: torch.device, rehearse: bool) -> Recorder | None:
     """None where the work is done without a graph."""
-    if kind_of(device).has_streams:
+    if device.type == "cuda":
         return CudaRecorder(device)
     return Recorder(device) if rehearse and device.type == "cpu" else None

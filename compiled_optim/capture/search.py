@@ -202,7 +202,8 @@ class Search:
         ]
         for buffer in [*buffers.keys()]:
             self._watch(getitem, buffers, buffer, f"{name}.{buffer}")
-        self._watch(getattr, module, "training", f"{name}.training")
+        if "training" in vars(module):  # TorchScript keeps it elsewhere
+            self._watch(getitem, vars(module), "training", f"{name}.training")
 
     def _visit_object(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):

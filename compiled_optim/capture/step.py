@@ -14,7 +14,8 @@ from ..optimizers.base import BaseOptimizer
 from ..optimizers.in_backward import InBackwardOptimizer
 from ..optimizers.wrapper import Wrapper
 from . import batch, nests
-from .frozen import Frozen, distinct, layers_of, params_of
+from .engines import layers_of
+from .frozen import Frozen, distinct, params_of
 from .graph import Graph
 from .ranks import Peers
 from .recorders import Recorder
@@ -89,6 +90,9 @@ class _TrainingStep:
             raise ValueError(
                 "GradScaler reads the host unless the optimizer has fused_unscale=True"
             )
+        if self._scaler:
+            # Else `fused=True` would first need the kernels that unscale inside the capture.
+            optimizer.fused_unscale = True  # type: ignore[attr-defined]
         self._layers: list[Any] = layers_of(optimizer)
         if isinstance(core := self._layers[-1], InBackwardOptimizer) and not core._backward_hooks:
             core.init()
@@ -125,7 +129,8 @@ class _TrainingStep:
         self._shapes.peers.prepare(device)
         self._warm_up(recorder, passes, leaves, structure)
         frozen = Frozen(device, [self._model], {self._optimizer: 1})
-        shape.graph, shape.frozen = Graph(recorder, frozen, train, tensors, frozen.params), frozen
+        shape.graph = Graph(recorder, frozen.engines, train, tensors, frozen.params)
+        shape.frozen = frozen
         return shape.graph.results()
 
     def _hooks(self) -> list[Any]:

@@ -5,8 +5,9 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -42,9 +43,11 @@ class Trial:
         self._thread, self._is_checking = threading.get_ident(), False
         self._new_memory: set[int] = set()
         self._new_tensors: set[int] = set()
+        self._from_python: dict[int, Tensor] = {}
 
     @contextmanager
     def noting_optimizers(self) -> Iterator[None]:
+        """Not for the calls that warm torch.compile up, which would compile the hook in."""
         with register_optimizer_step_post_hook(self._note_step):
             yield
 
@@ -61,6 +64,16 @@ class Trial:
         ):
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             yield
+
+    def weights(self) -> list[Tensor]:
+        used = [tensor for tensor in self.used.values() if tensor.requires_grad and tensor.is_leaf]
+        return used + params_of(self.steps)
+
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        """Leave out what was there before the step, but will be another tensor next time."""
+        for key in map(id, tensors):
+            self.used.pop(key, None)
+            self.written.pop(key, None)
 
     def _note_module(self, module: nn.Module, _: Any) -> None:
         if threading.get_ident() == self._thread:
@@ -79,6 +92,11 @@ class Trial:
         elif obstacle := obstacles.of_optimizer(optimizer):
             self._refuse(obstacle)
 
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        """In a rehearsal all is on the CPU, but Python's numbers would stay there on a GPU too."""
+        is_rehearsal = self.device.type == "cpu"
+        return id(tensor) in self._from_python if is_rehearsal else tensor.is_cpu
+
     def _is_old(self, tensor: Tensor) -> bool:
         return (
             private.native_handle(tensor) not in self._new_tensors
@@ -88,6 +106,7 @@ class Trial:
     def _note_operation(self, op: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         if modes.name_of(op) == "lift_fresh":  # its argument has just been made from Python's data
             self._new_memory.add(modes.memory_of(args[0]))
+            self._from_python[id(args[0])] = args[0]
         old = {id(t): t for t in given if self._is_old(t)}
         known = set(map(modes.memory_of, given))
         result = op(*args, **kwargs)
@@ -96,8 +115,8 @@ class Trial:
             written = [t for t in modes.written_by(op, args, kwargs) if id(t) in old]
             self.used.update(old)
             self.written.update((id(t), t) for t in written)
-            obstacle = obstacles.of_operation(op, args, kwargs, results, written, self.device)
-            if obstacle:
+            operation = obstacles.Operation(op, args, kwargs, given, results, written)
+            if obstacle := obstacles.of_operation(operation, self.device, self._is_on_host):
                 self._refuse(obstacle)
             if (generator := kwargs.get("generator")) and generator.device.type != "cpu":
                 self.generators.append(generator)
@@ -113,7 +132,7 @@ class Trial:
         if obstacle is obstacles.UPLOAD and any(map(modes.is_compiled_call, frames)):
             return
         files = [frame.f_code.co_filename for frame in frames]
-        cause, advice = obstacles.explained(obstacle, files)
+        cause, advice = obstacles.explained(obstacle, [*takewhile(is_library, files)])
         where = ""
         if frames:
             frame = next((f for f in frames if not is_library(f.f_code.co_filename)), frames[-1])

@@ -97,6 +97,12 @@ class Engine:
         live = [(cell, tensor.data_ptr()) for cell, tensor in plan.hypers.tensors.items()]
         return [plan.identity, self.compiled, live]
 
+    def settled_plan(self, inputs: StepInputs) -> object:
+        """The first part of the fingerprint, if the devices have these very floats already."""
+        if (plan := self.planner.plan) is None or plan.hypers.tensors:
+            return None
+        return self.planner.is_settled(plan, inputs) and plan.identity
+
     def push_between_steps(self, inputs: StepInputs) -> None:
         refuse_tracing()
         with self.lock:

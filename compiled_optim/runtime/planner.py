@@ -67,7 +67,7 @@ class Planner:
         """Whether the parameters, their forms and the options are those that the plan is for."""
         if (plan := self.plan) is None or not plan.fits_members(inputs):
             return False
-        is_same = self._is_settled(plan, inputs) or plan.fits_options(inputs, self._nonzero)
+        is_same = self.is_settled(plan, inputs) or plan.fits_options(inputs, self._nonzero)
         return is_same and plan.fits_weights()
 
     def push(self, inputs: StepInputs) -> None:
@@ -82,7 +82,7 @@ class Planner:
         """List the numbers that a step or a replay has left. A capture has left none."""
         numbers, plan = self._numbers, self.plan
         if numbers.cells and plan and (numbers.are_live or not cuda.is_any_capturing()):
-            was_settled = self._is_settled(plan, inputs)
+            was_settled = self.is_settled(plan, inputs)
             numbers.list_in(inputs.groups)
             if was_settled:
                 plan.settle(inputs)
@@ -124,14 +124,14 @@ class Planner:
         self.mode.give_up(error)
         plan.start(None)
 
-    def _is_settled(self, plan: Plan, inputs: StepInputs) -> bool:
+    def is_settled(self, plan: Plan, inputs: StepInputs) -> bool:
         return plan.settled == watch.reader().identities(inputs.numbers())
 
     def _follow_groups(self, plan: Plan, inputs: StepInputs) -> bool:
         """Push the numbers that have changed. False if an option has."""
         if self._numbers.cells:
             self._numbers.take_edits(inputs.groups)
-        if not self._is_settled(plan, inputs):
+        if not self.is_settled(plan, inputs):
             if not plan.fits_options(inputs, self._nonzero):
                 return False
             plan.settled = None

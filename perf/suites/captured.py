@@ -124,13 +124,18 @@ def graphed_overhead(case: Case) -> Row:
     update, batch = updates.example("sac", case.device, co.Adam)
     with _without_replays():
         run = partial(co.graphed(update, rehearse=True), *batch)
-        for _ in range(5):
-            run()
-        timings = _host_timings(case, {"ours": Contender(run)})
-    what = "host time that graphed adds to a replay, with its copies of arguments and results"
-    added = 1e6 * timings["ours"].median
-    # On CUDA each copy is a launch, which a hand-made graph needs too.
-    return timed_row(what, added, "µs", timings, targets=case.on_cpu(50), at_most=True)
+        statics, results = [x.clone() for x in batch], [run() for _ in range(8)][-1]
+
+        def copies() -> list[torch.Tensor]:
+            """What a hand-made graph must do too. On CUDA each is a launch."""
+            for static, given in zip(statics, batch, strict=True):
+                static.copy_(given)
+            return [result.clone() for result in results]
+
+        timings = _host_timings(case, {"ours": Contender(run), "copies alone": Contender(copies)})
+    what = "host time that graphed adds to a replay and the copies of its arguments and results"
+    added = 1e6 * (timings["ours"].median - timings["copies alone"].median)
+    return timed_row(what, added, "µs", timings, targets=(50,), at_most=True)
 
 
 def whole_updates(case: Case) -> Iterator[Row]:

@@ -4,10 +4,11 @@ import copy
 import dataclasses
 import functools
 import gc
+import queue
 import random
 import types
 import weakref
-from collections import Counter, namedtuple
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
-from compiled_optim.capture.graph import Graph
+from compiled_optim.capture.recorders import CudaRecorder, Recorder, recorder_for
 from tests.capture.simulation import simulate_graphs
 from tests.capture.test_capture_step import CHANGES, Trainer, assert_same, batch
 from tests.support import assert_identical, assert_ran_compiled, snapshot
@@ -27,19 +28,6 @@ from tests.table import BY_NAME, MAIN, over
 pytestmark = pytest.mark.filterwarnings("error:.*would need a new capture")
 rehearsed = functools.partial(co.graphed, rehearse=True)
 ENTROPY = 0.5
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    """How many captures and replays there have been."""
-    counts = Counter()
-
-    def counting(name, method):
-        return lambda *args: (counts.update([name]), method(*args))[1]
-
-    monkeypatch.setattr(Graph, "__init__", counting("captures", Graph.__init__))
-    monkeypatch.setattr(Graph, "replay", counting("replays", Graph.replay))
-    return counts
 
 
 class Loop:
@@ -112,6 +100,40 @@ def test_no_change_makes_a_stale_step(change, device, counts):
         trainer.run(range(5, 11))
     assert_same(ours, plain)
     assert counts["replays"] >= 3
+
+
+def replace_a_moment(opt):
+    entry = next(iter(opt.state.values()))
+    entry["exp_avg"] = entry["exp_avg"] * 3
+
+
+def move_a_moment(opt):
+    moment = next(iter(opt.state.values()))["exp_avg"]
+    moment.data = moment * 3
+
+
+def step_once_with_another_lr(opt):
+    lr, opt.param_groups[0]["lr"] = opt.param_groups[0]["lr"], 0.5
+    opt.step()
+    opt.param_groups[0]["lr"] = lr
+
+
+EDITS = {
+    **{f.__name__: f for f in (replace_a_moment, move_a_moment, step_once_with_another_lr)},
+    "limit": lambda opt: setattr(opt, "max_grad_norm", 0.01),
+    "dropped weight": lambda opt: opt.param_groups[0]["params"].pop(),
+    "new groups": lambda opt: setattr(opt, "param_groups", [{**opt.param_groups[0], "lr": 0.5}]),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_is_seen_after_replays_in_which_nothing_has_changed(edit, device, counts):
+    def scenario(wrap):
+        loop = Loop(device, functools.partial(co.AdamW, lr=0.1, max_grad_norm=1.0, compile=False))
+        return loop.run(wrap(loop.update), 14, lambda n: n == 8 and EDITS[edit](loop.opt))
+
+    assert_as_plain(scenario)
+    assert counts["replays"] >= 6
 
 
 def test_the_cuda_recorder_warms_up_and_captures_on_one_side_stream(monkeypatch, counts):
@@ -349,6 +371,8 @@ OBSTACLES = {
     "unique": (lambda out: out.detach().unique(), "shape depends on data"),
     "upload": (lambda out: torch.tensor(0.5, device=out.device), "from the host"),
     "list": (lambda out: torch.tensor([1.0, 2.0]).to(out.device), "from the host"),
+    "element": (lambda out: out.detach().__setitem__((0, 0), 1.0), "from the host"),
+    "positions": (lambda out: out.detach().__setitem__(out.argmax(1), 1.0), "from the host"),
     "validation": (lambda out: Categorical(logits=out), "validate_args=False"),
     "sample": (lambda out: Normal(out, out.exp(), validate_args=False).sample(), "rsample"),
     "inverse": (lambda out: torch.linalg.inv(out[:3]), "reads a tensor's value"),
@@ -370,7 +394,7 @@ def test_what_no_graph_can_hold_is_shown_before_a_capture(kind, device, counts):
 def masked(x):
     x = x.clone()
     x[x > 1] = 0.0
-    x[0, 0] = 2.0
+    x[0] = 2.0
     return x
 
 
@@ -585,6 +609,47 @@ def test_dropping_the_function_frees_the_model(device):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_an_update_that_is_compiled_whole_needs_no_compilation_in_the_capture(monkeypatch, counts):
+    """On CUDA that would fail, so the warm-up must meet Dynamo's guards as the capture does."""
+    loop, compilations = Loop(torch.device("cpu")), []
+    compiled = torch.compile(loop.update, backend=lambda graph, _: compilations.append(1) or graph)
+
+    def record(self, run, generators):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return run(), None
+
+    monkeypatch.setattr(Recorder, "record", record)
+    update = rehearsed(compiled)
+    for _ in range(4):
+        update(*torch.randn(8, 9).split([6, 3], 1))
+    assert compilations and counts == {"captures": 1}
+
+
+def test_what_no_search_finds_is_learnt_from_a_call(device, counts):
+    def scenario(wrap):
+        loop, hidden = Loop(device, layer=nn.Dropout), queue.SimpleQueue()
+        hidden.put(loop)
+
+        def update(x, y):
+            hidden.put(found := hidden.get())
+            return found.update(x, y)
+
+        def edit(number):
+            loop.opt.param_groups[0]["lr"] = 0.1 / (number + 1)
+            loop.model.train(number < 7)
+
+        return loop.run(wrap(update), 12, edit)
+
+    assert_as_plain(scenario)
+    assert counts == {"captures": 2, "replays": 3}
+
+
+def test_only_cuda_gets_a_real_graph(monkeypatch):
+    simulate_graphs(monkeypatch)
+    assert type(recorder_for(torch.device("cuda", 0), rehearse=True)) is CudaRecorder
+    assert not any(recorder_for(torch.device(kind), rehearse=True) for kind in ("mps", "xpu"))
 
 
 def test_bad_input_is_named():

@@ -5,22 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from compiled_optim.capture.graph import Graph
 from tests.support import assert_identical
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
 @pytest.fixture
-def run(device, monkeypatch):
+def run(device, monkeypatch, counts):
     monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
-    replays, replay = [], Graph.replay
-    monkeypatch.setattr(Graph, "replay", lambda *args: replays.append(args[0]) or replay(*args))
 
     def run(name, **options):
         main = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
         result = main(device, **options)
-        assert len(replays) > 30 and len(set(replays)) == 1
+        assert counts["captures"] == 1 and counts["replays"] > 30
         assert_identical(result, main(device, graphed=False, **options))
         return result
 

@@ -46,9 +46,10 @@ def language_loss(model, tokens):
 
 @one_worker
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "lora"])
-def test_a_hugging_face_model(kind, device):
+def test_a_hugging_face_model(kind, device, counts):
     model, batches = language_model(kind).to(device), [*torch.randint(99, (3, 4, 16)).to(device)]
     assert_trains_as_torch(by_graphed, model, language_loss, batches, 2e-2)
+    assert counts == {"captures": 1, "replays": 5}
 
 
 @pytest.mark.cuda

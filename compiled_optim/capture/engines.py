@@ -1,0 +1,99 @@
+"""The optimizers of this package that a graph steps, and what each replay owes them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._torch import private
+from ..optimizers.base import BaseOptimizer
+from ..optimizers.wrapper import Wrapper
+from ..runtime import Contents, Engine, Forms, StepInputs
+
+# After so many changes in a row, a new snapshot would cost more than it saves.
+_SNAPSHOTS_TRIED = 3
+
+
+def layers_of(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer, and those that it wraps."""
+    return [optimizer, *(layers_of(optimizer.optim) if isinstance(optimizer, Wrapper) else ())]
+
+
+class Engines:
+    """`steps` says how often the graph steps each optimizer. Making this may move weights.
+
+    Asking three engines whether all is as it was takes longer than the rest of a replay. So one
+    snapshot holds the weights and state of all, and only an engine with new numbers is asked.
+    """
+
+    def __init__(self, steps: Mapping[BaseOptimizer, int]) -> None:
+        self._optimizers, self._counts = [*steps], [*steps.values()]
+        layers = [layer for optimizer in steps for layer in layers_of(optimizer)]
+        self._layers = [layer for layer in layers if isinstance(layer, BaseOptimizer)]
+        self._attributes = [*map(vars, self._layers)]
+        self._pairs = [optimizer._engine_and_inputs() for optimizer in steps]
+        self._fingerprints = [engine.fingerprint(inputs) for engine, inputs in self._pairs]
+        self._contents: Contents | None = None
+        self._changes_in_a_row = 0
+
+    def are_intact(self) -> bool:
+        """Whether they still use the graph's memory. Changed hyper-parameters are sent to it."""
+        for optimizer in self._optimizers:
+            optimizer._check_ready()
+        is_same = self._snapshot_holds()
+        if not is_same:
+            self._pairs = [optimizer._engine_and_inputs() for optimizer in self._optimizers]
+        for (engine, inputs), fingerprint in zip(self._pairs, self._fingerprints, strict=True):
+            if is_same and engine.settled_plan(inputs) is fingerprint[0]:
+                continue
+            # `fits` comes first, so that the old buffers can be freed before new ones are built.
+            if not engine.fits(inputs) or engine.fingerprint(inputs, True) != fingerprint:
+                return False
+        self._changes_in_a_row = 0 if is_same else self._changes_in_a_row + 1
+        if not is_same:
+            self._take_snapshot()
+        return True
+
+    def backward_hooks(self) -> list[Any]:
+        return [(h := x._backward_hooks) and (h.attached, h.is_accumulating) for x in self._layers]
+
+    @contextmanager
+    def lending_to_graph(self) -> Iterator[list[object]]:
+        """Yield what keeps the optimizers' memory alive for a graph of this block."""
+        with ExitStack() as stack:
+            yield [stack.enter_context(engine.lending_to_graph()) for engine, _ in self._pairs]
+        for optimizer in self._optimizers:
+            private.note_step_for_schedulers(optimizer)
+
+    def after_replay(self) -> None:
+        for (engine, inputs), count in zip(self._pairs, self._counts, strict=True):
+            for _ in range(count):
+                engine.after_replay(inputs)
+
+    def _snapshot_holds(self) -> bool:
+        return (
+            self._contents is not None
+            and self._contents.hold(_containers(self._attributes, self._pairs))
+            and self._forms.hold(self._state)
+        )
+
+    def _take_snapshot(self) -> None:
+        self._contents = None
+        if self._changes_in_a_row > _SNAPSHOTS_TRIED:
+            return
+        entries = [entry for _, inputs in self._pairs for entry in inputs.state.values()]
+        self._state = [x for entry in entries for x in entry.values() if isinstance(x, Tensor)]
+        if all(map(private.is_plain, self._state)):
+            self._contents = Contents(_containers(self._attributes, self._pairs))
+            self._forms = Forms(self._state, with_addresses=True)
+
+
+def _containers(attributes: list[Any], pairs: list[tuple[Engine, StepInputs]]) -> list[Any]:
+    found = [*attributes]
+    for _, inputs in pairs:
+        found += inputs.groups, inputs.state, *inputs.state.values()
+        for group in inputs.groups:
+            found.append(group["params"])
+    return found
