@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 _wrappers: weakref.WeakKeyDictionary[nn.Module, set[int] | None] = weakref.WeakKeyDictionary()
 _is_watching = False
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-# Each is called with the module that FSDP1 is wrapping.
+# Each is called with a new FSDP1 wrapper, which has flattened its module's parameters.
 on_flattening: list[Callable[[nn.Module], None]] = []
 
 
@@ -40,6 +40,11 @@ def watch_wrappers() -> None:
         register_module_module_registration_hook(_note_child)
         if is_initialized():
             _wrappers.update((module, None) for module in all_modules() if _is_wrapper(module))
+
+
+def all_wrappers() -> list[nn.Module]:
+    watch_wrappers()
+    return list(_wrappers)
 
 
 def wrappers_of(params: Iterable[Tensor]) -> list[Any]:
@@ -67,7 +72,7 @@ def _note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is not None and _is_wrapper(parent):
         if not isinstance(parent, DistributedDataParallel):
             for listener in on_flattening:
-                listener(child)
+                listener(parent)
         _wrappers[parent] = None
 
 

@@ -80,8 +80,15 @@ class Programs:
     A group's callable "rule" replaces `rule`. `observe` gets the step and the new weight.
     """
 
-    def __init__(self, rule: AnyRule, observe: Callable[[Any, Tensor], None] | None = None) -> None:
+    def __init__(
+        self,
+        rule: AnyRule,
+        observe: Callable[[Any, Tensor], None] | None = None,
+        precision: str | None = None,
+    ) -> None:
         self._rule, self._observe = rule, observe
+        # For groups that leave it out.
+        self._defaults = {"precision": precision} if precision else {}
         self._recorded: dict[Variant, list[tuple[Answers, Program]]] = {}
 
     def get(self, variant: Variant, setting: Setting) -> tuple[Answers, Program]:
@@ -91,6 +98,7 @@ class Programs:
             if all(setting.answer(question) == answer for question, answer in answers.items()):
                 return answers, program
         x = Recorder(setting, variant.dtype, variant.arithmetic)
+        x.defaults = self._defaults
         program = _finish(x, self._run(x, variant), variant)
         # Equal programs become one object, so that tensors of different ranks can share launches.
         program = next((other for _, other in known if other == program), program)

@@ -27,6 +27,7 @@ class Recorder(FullStep):
         self.dtype, self.is_complex = dtype.to_real(), dtype.is_complex
         self.device_type, self.widest, self.has_bf16 = arithmetic
         self.prefix = ""
+        self.defaults: dict[str, Any] = {}
         self.graph = fx.Graph()
         self.answers: Answers = {}
         self.carried: dict[str, Tensor] = {}
@@ -99,7 +100,7 @@ class Recorder(FullStep):
         return self._replaced[name] if name in self._replaced else self.leaf(hyper_ref(name))
 
     def option(self, name: str, default: Any = None) -> Any:
-        return self.ask("option", name, default)
+        return self.ask("option", name, self.defaults.get(name, default))
 
     def has(self, name: str) -> bool:
         return cast(bool, self.ask("has", name))

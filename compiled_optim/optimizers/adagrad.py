@@ -17,7 +17,8 @@ class Adagrad(BuiltIn, torch.optim.Adagrad):
 
         S ← S + g²        p ← p − lr / (1 + (t−1)·lr_decay) · g / (√S + eps)
 
-    `foreach`, `fused` and `capturable` change nothing. Gradients may be sparse.
+    `foreach` and `capturable` change nothing. `fused` takes the scale of a GradScaler, as in torch.
+    Gradients may be sparse.
     """
 
     _allow_complex = True
@@ -58,6 +59,7 @@ class DeltaAdaGrad(RuleOptimizer):
     """
 
     _takes_loss = True
+    _optional_keys = ("previous_loss",)
 
     def __init__(
         self,

@@ -29,7 +29,8 @@ class Adam(BuiltIn, torch.optim.Adam):
         caution: Move only the elements whose m agrees with their gradient (arXiv:2411.16085).
         cautious_decay: Decay only where the update also moves the weight towards 0
             (arXiv:2510.12402). The decay must be decoupled.
-        foreach, fused, capturable: Change nothing.
+        fused: Take the scale of a GradScaler inside the step, as in torch.
+        foreach, capturable: Change nothing.
         differentiable: Must be False.
     """
 
@@ -92,7 +93,8 @@ class AdamW(Adam, torch.optim.AdamW):
             (arXiv:2411.16085).
         cautious_decay: Decay only where the update also moves the weight towards 0
             (arXiv:2510.12402).
-        foreach, fused, capturable: Change nothing.
+        fused: Take the scale of a GradScaler inside the step, as in torch.
+        foreach, capturable: Change nothing.
         differentiable: Must be False.
     """
 
@@ -127,7 +129,7 @@ class AdamW(Adam, torch.optim.AdamW):
             **extras,
         )
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
+    def _translated(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         # As in torch, a checkpoint of Adam does not turn AdamW's decay into Adam's.
-        groups = [{**g, "decoupled_weight_decay": True} for g in state_dict.get("param_groups", ())]
-        super()._load({**state_dict, "param_groups": groups} if groups else state_dict)
+        groups = [{**g, "decoupled_weight_decay": True} for g in state_dict["param_groups"]]
+        return {**state_dict, "param_groups": groups}

@@ -1,21 +1,24 @@
 """What every optimizer of this package offers beyond torch.optim.Optimizer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import private
 from ..runtime import BackwardHooks, Engine, StepInputs, explain
-from .observed import averaged, norms_of
+from .averages import Averages
+from .observed import norms_of
 
 Closure = Callable[[], Any]
 
 
 class BaseOptimizer(Optimizer):
+    """What the optimizers and the wrappers of this package have in common."""
+
     _backward_hooks: BackwardHooks | None = None
     # Whether `step` needs the keyword `loss` when it has no closure.
     _takes_loss = False
@@ -24,12 +27,21 @@ class BaseOptimizer(Optimizer):
     def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
         raise NotImplementedError
 
+    def _get_averages(self) -> Averages:
+        raise NotImplementedError
+
     def _load(self, state_dict: dict[str, Any]) -> None:
         raise NotImplementedError
 
     @private.untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load in place, so that wrappers, schedulers and CUDA graphs stay attached."""
+        """Load in place, so that wrappers, schedulers and CUDA graphs stay attached.
+
+        A checkpoint that is damaged, or of another algorithm, raises ValueError and changes
+        nothing. `state_bits`, and a `precision` that was given, stay as they are.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"a checkpoint is a dict, not {type(state_dict).__name__}")
         before, after = private.load_hooks(self)
         state_dict = dict(state_dict)
         for hook in before:
@@ -64,24 +76,33 @@ class BaseOptimizer(Optimizer):
         """
         return norms_of(self)
 
-    @contextmanager
-    def ema_weights(self) -> Iterator[None]:
-        """With `ema_decay`, put the average into the model, and restore the weights afterwards."""
-        engine, _ = self._engine_and_inputs()
-        if engine.are_weights_lent:
-            yield
-            return
-        with averaged(self):
-            try:
-                engine.are_weights_lent = True
-                yield
-            finally:
-                engine.are_weights_lent = False
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """With `ema_decay`, a block in which the model holds the average of its weights.
+
+        Weights, and the buffers of a model that `average_buffers` or `create` has named, are
+        restored afterwards. Inside it, the optimizer refuses to step, save or load.
+        """
+        return self._get_averages().lent(self.param_groups, self.state)
+
+    def average_buffers(self, model: nn.Module) -> None:
+        """With `ema_decay`, also average the buffers of `model`, such as BatchNorm's statistics.
+
+        Averaged weights do not suit the latest statistics. This covers the floating-point buffers
+        in the model's state dict, as `AveragedModel(use_buffers=True)` does. Call it before a step
+        is captured in a CUDA graph. `create` calls it for you.
+        """
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"average_buffers takes a torch.nn.Module, not {type(model).__name__}")
+        if all(group.get("ema_decay") is None for group in self.param_groups):
+            raise RuntimeError("an average of the buffers is kept only with ema_decay")
+        self._get_averages().refuse_if_lent("naming the model")
+        self._name_model(model)
 
     def prepare(self) -> None:
         """Compile and build the buffers now, not in the first step. No value changes."""
         engine, inputs = self._engine_and_inputs()
         engine.prepare(inputs, wait=True)
+        self._follow_averages()
 
     def release_buffers(self) -> None:
         """Let go of weights and state, so that offloading or deleting them frees their memory.
@@ -95,6 +116,7 @@ class BaseOptimizer(Optimizer):
         """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
         engine, inputs = self._engine_and_inputs()
         engine.push_between_steps(inputs)
+        self._follow_averages()
 
     def rule_name(self, group: dict[str, Any]) -> str:
         """The name of what steps this one of `param_groups`, as `explain` shows it."""
@@ -106,7 +128,18 @@ class BaseOptimizer(Optimizer):
 
     def _check_ready(self) -> None:
         """Raise unless a step may be taken now. A graph's replay asks too."""
-        self._engine_and_inputs()[0].check_ready()
+
+    def _follow_averages(self) -> None:
+        """Take up a changed `ema_decay` and replaced buffers, outside any graph."""
+
+    def _begin_backward(self) -> None:
+        """A backward pass that is a step has reached its first hook."""
+        self._check_ready()
+
+    def _name_model(self, model: nn.Module) -> None:
+        """As `average_buffers`, for an optimizer that may get no `ema_decay`, or get it later."""
+        self._get_averages().buffers.follow(model)
+        self._follow_averages()
 
     def _anticipate(self) -> None:
         """Start building kernels, so that this overlaps whatever comes before the first step."""

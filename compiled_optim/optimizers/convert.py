@@ -1,13 +1,14 @@
 """Turns a live torch.optim optimizer into ours."""
 
 import inspect
-from typing import Unpack, cast
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
 
 from .. import checkpoints
 from .._torch import private
+from ..runtime import StepInputs
 from .adadelta import Adadelta
 from .adafactor import Adafactor
 from .adagrad import Adagrad
@@ -16,14 +17,16 @@ from .adamax import Adamax
 from .asgd import ASGD
 from .base import BaseOptimizer
 from .built_in import plain_options
+from .keywords import Extras
 from .muon import Muon
 from .nadam import NAdam
 from .radam import RAdam
 from .rmsprop import RMSprop
 from .rprop import Rprop
-from .rule_optimizer import Extras, RuleOptimizer
+from .rule_optimizer import RuleOptimizer
 from .sgd import SGD
 from .sparse_adam import SparseAdam
+from .validation import plain
 
 _STAND_INS: tuple[type[RuleOptimizer], ...] = (
     *(SGD, Adam, AdamW, Adagrad, RMSprop, RAdam, NAdam, Adamax, Adadelta, ASGD, Rprop),
@@ -34,27 +37,42 @@ EQUIVALENTS: dict[type[Optimizer], type[RuleOptimizer]] = {
     getattr(torch.optim, cls.__name__): cls for cls in _STAND_INS
 }
 
+# For an option, the key that a scheduler leaves in a group if it sets that option at every step.
+_SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "betas": "max_momentum"}
 
-def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
+
+def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
     """Turn any optimizer of torch.optim but LBFGS into this package's, at any point of a run.
 
     The object itself changes class and is returned, so its groups, state, hooks and schedulers
-    stay attached. `extras` are the keywords of `RuleOptimizer`, such as `compile`.
+    stay attached. With `fused=True` it goes on taking GradScaler's scale. A TypeError or
+    ValueError leaves it as it was.
+
+    Args:
+        optimizer: An instance of one of torch.optim's classes, with or without state.
+        **keywords: Those that every optimizer takes, such as `compile` (see `RuleOptimizer`), and
+            the class's own, such as `lr`. A value goes to every group. It is refused where the
+            groups differ in it, or a scheduler would overwrite it.
     """
     if hasattr(optimizer, "_hand_back"):  # `enable` has been here, and this call prevails
         optimizer._hand_back()
     cls = _equivalent(optimizer)
-    accepted = inspect.signature(cls).parameters
-    arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+    arguments = _arguments(optimizer, cls)
     # A stand-in on the same options does all the checking, before `optimizer` is touched.
-    model = cls([torch.zeros(1, 1, device="cpu")], **{**arguments, **extras})
-    added = {k: v for k, v in model.defaults.items() if k in extras or k not in optimizer.defaults}
-    groups = [{**model.defaults, **group} for group in optimizer.param_groups]
+    model = cls([torch.zeros(1, 1, device="cpu")], **arguments | keywords | {"compile": False})
+    # Only now, or kernels would be ordered for the stand-in's tensor.
+    model._compile = keywords.get("compile")
+    model._engine.set_compile(model._compile)
+    given = {key: model.defaults[key] for key in keywords if key in model.defaults}
+    changes = {key: value for key, value in given.items() if _is_for_all(optimizer, key, value)}
+    groups = [{**model.defaults, **group, **changes} for group in optimizer.param_groups]
     groups = [group | plain_options(group, model.defaults) for group in groups]
     for index, group in enumerate(groups):
         model._check_contents(index, group)
-    inputs = model._inputs({})._replace(groups=groups)
-    checkpoints.read_entries(model._engine, inputs, Optimizer.state_dict(optimizer), added)
+    model.param_groups, model.state = groups, optimizer.state
+    inputs = model._inputs({})
+    model._check_sharding(inputs)
+    _check_state(model, inputs, optimizer)
 
     private.change_class(optimizer, cls)
     ours = cast(RuleOptimizer, optimizer)
@@ -64,6 +82,55 @@ def convert(optimizer: Optimizer, **extras: Unpack[Extras]) -> RuleOptimizer:
         live.update(group)
     ours._start_engine()
     return ours
+
+
+def _arguments(optimizer: Optimizer, cls: type[RuleOptimizer]) -> dict[str, Any]:
+    """A later torch may have options that ours lacks, which must then be off."""
+    accepted = inspect.signature(cls).parameters
+    theirs = inspect.signature(getattr(torch.optim, cls.__name__)).parameters
+    for name in theirs.keys() - accepted.keys():
+        for group in optimizer.param_groups:
+            if not _is_same(value := group.get(name, theirs[name].default), theirs[name].default):
+                raise ValueError(f"cannot convert {cls.__name__} with {name}={value!r}")
+    return {name: value for name, value in optimizer.defaults.items() if name in accepted}
+
+
+def _is_for_all(optimizer: Optimizer, key: str, value: Any) -> bool:
+    """Whether a keyword replaces what the groups have. If only some have it, they keep theirs."""
+    groups = optimizer.param_groups
+    if not all(key in group for group in groups):
+        return False
+    if all(_is_same(group[key], value) for group in groups):
+        return True
+    if not all(_is_same(group[key], groups[0][key]) for group in groups):
+        if key in Extras.__annotations__:
+            return False
+        cause = f"its groups have different values, {[g[key] for g in groups]}: set each group's"
+    elif any(_SCHEDULED.get(key) in group for group in groups):
+        cause = "its scheduler would overwrite that: convert before making the scheduler"
+    elif key == "initial_accumulator_value" and optimizer.state:
+        cause = "its state has started from the old value"
+    else:
+        return True
+    raise ValueError(f"cannot give {key}={value!r} to this {type(optimizer).__name__}, as {cause}")
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    one, other = plain(one), plain(other)
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return bool(one == other)
+
+
+def _check_state(model: RuleOptimizer, inputs: StepInputs, optimizer: Optimizer) -> None:
+    """Not through `state_dict`, whose hooks may return any form."""
+    state = {id(p): optimizer.state[p] for p in inputs.params() if p in optimizer.state}
+    groups = [{**group, "params": [*map(id, group["params"])]} for group in inputs.groups]
+    try:
+        saved = {"state": state, "param_groups": groups}
+        checkpoints.check(model._engine, inputs, saved, (), model.defaults)
+    except ValueError as error:
+        raise ValueError(f"cannot convert this {type(optimizer).__name__}: {error}") from error
 
 
 def _equivalent(optimizer: Optimizer) -> type[RuleOptimizer]:

@@ -79,6 +79,7 @@ def create(
         _check_keywords(cls, options)
         groups = _groups(params, _usual_choices(cls, model, options, _keywords(cls)), own)
         optimizer = cls(groups, **options)  # type: ignore[call-arg]
+    optimizer._name_model(model)
     return optimizer
 
 

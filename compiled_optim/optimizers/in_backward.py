@@ -20,9 +20,13 @@ from .validation import check_number
 
 
 class Hooks(Protocol):
-    def remove(self) -> None: ...
+    """What `step_in_backward` returns."""
 
-    def accumulating(self) -> AbstractContextManager[None]: ...
+    def remove(self) -> None:
+        """Detach the hooks. The optimizer then steps in the ordinary way."""
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """A block in which backward passes only add up gradients."""
 
 
 _ever_hooked: weakref.WeakSet[BaseOptimizer] = weakref.WeakSet()
@@ -38,7 +42,11 @@ def step_in_backward(optimizer: Optimizer) -> Hooks:
 
     The hooks last until `remove()` is called on the result, or the optimizer is dropped.
     Inside `with result.accumulating():`, passes only add up gradients for the next one outside.
-    A second call returns the same handle.
+    A second call returns the same handle. The idea is LOMO's (arXiv:2306.09782).
+
+    Args:
+        optimizer: One of this package's, with no clipping, skipping or sum over tensors. Its model
+            may not be wrapped by DDP or FSDP, now or later.
     """
     if not isinstance(optimizer, BaseOptimizer):
         raise TypeError(f"{type(optimizer).__name__} is not from compiled_optim: see convert()")
@@ -55,7 +63,7 @@ def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
         cls = type(optimizer)
         _ever_hooked.add(optimizer)
         optimizer._backward_hooks = BackwardHooks(
-            optimizer, cls._engine_and_inputs, methodcaller("_check_ready")
+            optimizer, cls._engine_and_inputs, methodcaller("_begin_backward")
         )
     return optimizer._backward_hooks
 
@@ -94,6 +102,8 @@ class InBackwardOptimizer(BuiltIn):
 
         `lr` replaces every group's learning rate from now on.
         """
+        if loss is not None and closure is not None:
+            raise TypeError("step takes a loss or a closure, not both")
         if lr is not None:
             self._set_lr(lr)
         self._check_ready()
@@ -138,7 +148,14 @@ class OverlapSGD(InBackwardOptimizer):
 
         p ← p − lr·((sign(g) if sign else g) + decay·p)
 
-    Call `init()` once, then `step(loss, lr)`. It takes `compile`, `precision` and `seed`.
+    Call `init()` once, then `step(loss, lr)`. It cannot clip, skip or unscale, as those need every
+    gradient before the first update.
+
+    Args:
+        model: The module to train, or its parameters.
+        lr: The learning rate, unless each `step` gives one.
+        decay: The rate at which weights shrink.
+        sign: Step on the gradient's sign.
     """
 
     def __init__(
@@ -160,7 +177,20 @@ class Adalite(InBackwardOptimizer):
         u = g/√s, limited to an RMS of 1, then u·‖p‖/‖g‖ + Lambda·(p − p/‖p‖)
         p ← p − lr·(u + decay·p)
 
-    Call `init()` once, then `step(loss, lr)`. It takes `compile`, `precision` and `seed`.
+    Call `init()` once, then `step(loss, lr)`. It cannot clip, skip or unscale, as those need every
+    gradient before the first update.
+
+    Args:
+        model: The module to train, or its parameters.
+        lr: The learning rate, unless each `step` gives one.
+        decay: The rate at which weights shrink.
+        eps: Added to the second moment.
+        Lambda: The pull of each tensor towards a norm of 1.
+        beta_decay: How fast β approaches 1.
+        centralize: Subtract its mean from each slice `g[i]` of the gradient.
+        use_rms: Limit u to an RMS of 1.
+        momentum: Step on an average of u.
+        momentum_beta: The decay of that average.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules.lars import lars
 from ..runtime import Compile, Group, Transform
-from .rule_optimizer import Number
+from .keywords import Number, with_shared_keywords
 from .sgd import SGD
 from .validation import check_number
 from .wrapper import Wrapper
@@ -65,6 +65,7 @@ class LARS(Wrapper):
             raise
 
 
+@with_shared_keywords
 class SGDLARS(LARS):
     """`LARS` around `SGD`, taking the keywords of both."""
 

@@ -11,6 +11,7 @@ from ..rules.muon import SCALINGS, muon
 from ..rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
 from ..runtime import Group, parameter_name
 from .built_in import BuiltIn
+from .flat_shards import refuse_flattened
 from .regrouping import grouped_as_saved
 from .rule_optimizer import Extras, Number
 from .validation import ANY, POSITIVE, check_choice, check_options, plain
@@ -124,6 +125,8 @@ class Muon(BuiltIn, torch.optim.Muon):
 
     def _check_contents(self, index: int, group: Group) -> None:
         super()._check_contents(index, group)
+        # Such weights all look like vectors, and so get sorted into the groups of AdamW.
+        refuse_flattened(group["params"], type(self).__name__)
         for place, param in enumerate(group["params"] if group.get("use_muon", True) else ()):
             name = parameter_name(group, index, place)
             if param.ndim < 2:

@@ -1,3 +1,4 @@
+import copy
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeGuard, Unpack
 
@@ -19,10 +20,26 @@ _FLAT = ("s", "p0")
 
 
 class Prodigy(BuiltIn):
-    """Prodigy (arXiv:2306.06101) as in prodigyopt, with the keywords of `RuleOptimizer`.
+    """Prodigy (arXiv:2306.06101) as in prodigyopt.
 
     It is Adam at the rate d·lr, where d estimates the distance from the first weights to the
     solution. Leave lr at 1; a group may have that lr or 0.
+
+    Args:
+        params: Parameters, named parameters or groups, as for torch.optim.
+        lr: Multiplies d; a scheduler works on this.
+        betas: The decays of the averages of the gradient and of its square.
+        beta3: The decay of the sums that estimate d. None means √β₂.
+        eps: Times d, it is added to the root of the second moment.
+        weight_decay: The rate at which weights shrink.
+        decouple: Shrink the weights as AdamW does, and not through the gradient.
+        use_bias_correction: Apply Adam's bias correction.
+        safeguard_warmup: Leave lr out of the estimate's denominator, so warm-up cannot inflate d.
+        d0: The first estimate.
+        d_coef: Multiplies the estimate; tune this in place of lr.
+        growth_rate: The largest factor by which d grows in a step.
+        fsdp_in_use: Only False: `fully_shard` needs no flag.
+        slice_p: Only 1: the estimate uses every element.
     """
 
     _optional_keys = ("d_denom", "d_hat")
@@ -105,16 +122,13 @@ class Prodigy(BuiltIn):
         with self.register_state_dict_post_hook(_flattened, prepend=True):
             return super().state_dict()
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        state = dict(state_dict.get("state", {}))
-        # What does not match is left for the usual checks to name.
-        for group, saved in zip(
-            self.param_groups, state_dict.get("param_groups", ()), strict=False
-        ):
-            for param, number in zip(group["params"], saved.get("params", ()), strict=False):
+    def _translated(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        state = copy.copy(state_dict["state"])
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, number in zip(group["params"], saved["params"], strict=True):
                 if state.get(number):
                     state[number] = _shaped_like(param, state[number], saved)
-        super()._load(state_dict | {"state": state} if state else state_dict)
+        return {**state_dict, "state": state}
 
 
 def _differ(one: Any, other: Any) -> bool:
@@ -130,7 +144,7 @@ def _is_local(value: Any) -> TypeGuard[Tensor]:
 
 
 def _flattened(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    state = dict(saved["state"])
+    state = copy.copy(saved["state"])
     for number in (number for group in saved["param_groups"] for number in group["params"]):
         if entry := state.get(number):
             state[number] = entry | {

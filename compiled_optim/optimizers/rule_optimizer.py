@@ -1,10 +1,11 @@
 """The optimizer that runs a rule on the engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import Any, ClassVar, Literal, Protocol, TypedDict
+from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
@@ -23,37 +24,27 @@ from ..runtime import (
     SparseSupport,
     StepInputs,
     Transform,
+    check_counts,
     check_dtype,
     given_to,
     is_zero,
     parameter_name,
+    refuse_tracing,
 )
+from . import averages, flat_shards, origins
 from .base import BaseOptimizer, Closure, evaluate
+from .buffer_averages import BufferAverages
+from .keywords import Extras as Extras
+from .keywords import Number as Number
+from .keywords import Precision as Precision
+from .keywords import StateBits, with_shared_keywords
 from .validation import check_number, check_options, refuse_optimizer_wide
 
-Precision = Literal["native", "stochastic", "master"]
-StateBits = Literal[32, 16, 8]
-Number = float | Tensor
 SPARSE_ADVICE = (
     "; SGD, Adagrad, SparseAdam and the sparse=True groups of SparseLamb take torch.sparse_coo"
 )
 # The keys that torch's groups lack, with the values that their absence means.
 _UNSPOKEN = {"seed": 0}
-
-
-class Extras(TypedDict, total=False):
-    """The keywords that every optimizer takes; see `RuleOptimizer`."""
-
-    compile: Compile
-    max_grad_norm: Number | None
-    skip_nonfinite: bool
-    fused_unscale: bool
-    flatten: bool | None
-    precision: Precision | None
-    seed: int
-    state_bits: StateBits | None
-    ema_decay: Number | None
-    track_norms: bool
 
 
 class Wrapping(Protocol):
@@ -63,6 +54,7 @@ class Wrapping(Protocol):
     def _transform(self) -> tuple[Transform, dict[str, Any]]: ...
 
 
+@with_shared_keywords
 class RuleOptimizer(BaseOptimizer):
     """Runs `rule`, a function from a `Step` to the new weight, on every parameter.
 
@@ -70,22 +62,10 @@ class RuleOptimizer(BaseOptimizer):
         params: Parameters, named parameters or groups, as for torch.optim.
         rule: The update, in plain tensor maths. A group's own "rule" takes its place.
         defaults: The groups' numbers and options, which the rule reads by name.
-        compile: True compiles or raises, and False runs eagerly. "background" runs eagerly until
-            the kernels are built. None reads COMPILED_OPTIM_COMPILE, and else compiles, or warns
-            once and runs eagerly.
-        flatten: Whether small weights move into a flat buffer. None means only for eager steps.
-        max_grad_norm: Clip the gradients' total norm inside the step. 0 means not to.
-        skip_nonfinite: Write nothing in a step that has an inf or NaN gradient.
-        fused_unscale: Let GradScaler leave unscaling and skipping to the step, with no host sync.
-        precision: How bf16 and fp16 weights are kept: "stochastic" rounds at random, "master" keeps
-            the lost bits, and "native" rounds as torch does. None means "stochastic".
-        seed: Seeds stochastic rounding.
-        state_bits: Keep each element of state in 32, 16 or 8 bits. None follows the weight.
-        ema_decay: Keep an average of the weights, for `ema_weights`.
-        track_norms: Leave each tensor's gradient, update and weight norms in `norms`.
     """
 
     _allow_complex: ClassVar[bool] = False
+    _is_built_in: ClassVar[bool] = False
     # Options and state that checkpoints of the code that we replace do not have.
     _optional_keys: ClassVar[tuple[str, ...]] = ()
     _SETTINGS = (
@@ -94,8 +74,15 @@ class RuleOptimizer(BaseOptimizer):
         "_flatten",
         "max_grad_norm",
         "skip_nonfinite",
-        "fused_unscale",
+        "_fused_unscale",
+        "_buffer_averages",
     )
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__module__.startswith(f"{__package__}."):
+            with_shared_keywords(cls)
+            cls._is_built_in = True
 
     def __init__(
         self,
@@ -115,14 +102,19 @@ class RuleOptimizer(BaseOptimizer):
         track_norms: bool = False,
     ) -> None:
         given = dict(precision=precision, state_bits=state_bits, ema_decay=ema_decay)
-        defaults = {**defaults, "seed": seed, **({"track_norms": True} if track_norms else {})}
+        defaults = {**defaults, "seed": seed or defaults.get("seed", seed)}
+        defaults.update({"track_norms": True} if track_norms else {})
         defaults.update({name: value for name, value in given.items() if value is not None})
         self._check_group(defaults, defaults, read=True)
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, read=True)
         self._rule, self._compile, self._flatten = rule, compile, flatten
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
-        self.fused_unscale = fused_unscale
+        self._fused_unscale, self._buffer_averages = fused_unscale, BufferAverages()
+        params = list(params) if isinstance(params, Iterator) else params
+        # torch takes time that grows with the square of the number of groups.
+        if isinstance(params, list | tuple) and params and isinstance(params[0], dict):
+            check_counts(0, len(params))
         # Not `super()`: a subclass may also derive from the torch class that it replaces.
         Optimizer.__init__(self, params, defaults)
         self._start_engine()
@@ -134,7 +126,7 @@ class RuleOptimizer(BaseOptimizer):
         algorithm = Algorithm(
             *(
                 cls.__name__,
-                Programs(self._rule, observe),
+                Programs(self._rule, observe, self.defaults.get("precision")),
                 check,
                 sparse_support,
                 cls._allow_complex,
@@ -145,14 +137,28 @@ class RuleOptimizer(BaseOptimizer):
         self._engine = Engine(algorithm, self._compile)
         # The wrappers whose steps are under way.
         self._joined: dict[object, Wrapping] = {}
-        setattr(self, private.AMP_SCALING_FLAG, self.fused_unscale)
-        if self.skip_nonfinite or self.fused_unscale:
+        self._averages = averages.Averages(self._buffer_averages)
+        if averages.is_kept(self.param_groups):
+            self._averages.restart(self.param_groups, self.state)
+        self.fused_unscale = self._fused_unscale
+        if self.skip_nonfinite or self._fused_unscale:
             skipped = next((group.get("skipped_steps", 0) for group in self.param_groups), 0)
             self._engine.carry("skipped_steps").fill_(skipped)
         if self._clips():
             self._engine.carry("grad_norm")
         self._stamp_groups()
+        self._check_sharding(self._inputs({}))
         self._anticipate()
+
+    @property
+    def fused_unscale(self) -> bool:
+        """Whether steps have GradScaler's unscaling and skipping in their kernels."""
+        return self._fused_unscale
+
+    @fused_unscale.setter
+    def fused_unscale(self, value: bool) -> None:
+        self._fused_unscale = value
+        setattr(self, private.AMP_SCALING_FLAG, bool(value or self.defaults.get("fused")))
 
     @classmethod
     def _check_group(cls, group: Group, defaults: Mapping[str, Any], read: bool = False) -> None:
@@ -165,6 +171,8 @@ class RuleOptimizer(BaseOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
+            groups = self.param_groups
+            check_counts(sum(len(group["params"]) for group in groups), len(groups))
             refuse_optimizer_wide(param_group, self._compile)
             self._check_contents(len(self.param_groups) - 1, param_group)
         except Exception:
@@ -184,11 +192,66 @@ class RuleOptimizer(BaseOptimizer):
         return loss
 
     def _update(self, **arguments: Any) -> None:
+        if is_averaged := averages.is_kept(self.param_groups):
+            self._averages.note_idle(self.param_groups)
         self._check_ready()
-        self._engine.step(self._inputs(arguments))
+        # With `fused=True`, steps keep their plain kernels until a scaler takes one.
+        if self.defaults.get("fused") and hasattr(self._outermost(), "found_inf"):
+            self._fused_unscale = True
+        inputs = self._inputs(arguments)
+        if flattened := self._check_sharding(inputs):
+            self._judge_on_all_ranks(inputs, flattened, arguments)
+        skipped = self._count_skips() if is_averaged else None
+        self._engine.step(inputs)
+        if is_averaged or averages.is_kept(self.param_groups):
+            if (count := self._count_skips()) is not None:
+                count = count != (0 if skipped is None else skipped.to(count.device))
+            self._averages.after_step(self.param_groups, self.state, count)
+
+    def _count_skips(self) -> Tensor | None:
+        """For the average of buffers, which a skipped step leaves alone too."""
+        count = self._engine.carried.get("skipped_steps")
+        return count.clone() if count is not None and self._buffer_averages.in_use else None
+
+    def _outermost(self) -> object:
+        """GradScaler sets its numbers on the object that it is given, for the length of a step."""
+        return max([*self._joined.values()], key=attrgetter("_depth")) if self._joined else self
+
+    def _check_sharding(self, inputs: StepInputs) -> flat_shards.Flatteners:
+        if flattened := flat_shards.flatteners(inputs.groups):
+            flat_shards.refuse_sums(
+                self._engine, inputs, flattened, type(self._outermost()).__name__
+            )
+        return flattened
+
+    def _judge_on_all_ranks(
+        self, inputs: StepInputs, flattened: flat_shards.Flatteners, arguments: dict[str, Any]
+    ) -> None:
+        """Give the guard the sums that it cannot take of flattened parameters."""
+        if inputs.transforms and inputs.transforms[0].function is guard:
+            found_inf, scale = arguments.get("0.found_inf", 0.0), arguments.get("0.grad_scale", 1.0)
+            norm, found_inf = flat_shards.judge_gradients(
+                inputs.params(), flattened, found_inf, bool(self.skip_nonfinite)
+            )
+            arguments.update(given_to(0, {"total_norm": norm / scale, "found_inf": found_inf}))
 
     def _check_ready(self) -> None:
-        self._engine.check_ready()
+        self._averages.refuse_if_lent("a step")
+        self._follow_averages()
+
+    def _get_averages(self) -> averages.Averages:
+        return self._averages
+
+    def _follow_averages(self) -> None:
+        if averages.is_kept(self.param_groups):
+            self._averages.follow(self.param_groups, self.state, self._engine)
+
+    def _begin_backward(self) -> None:
+        self._check_ready()
+        if averages.is_kept(self.param_groups):
+            # The forward pass has left the buffers as they will be, and any tensor may stay idle.
+            self._averages.after_step(self.param_groups, self.state, None)
+            self._averages.doubt(self.param_groups)
 
     def _clips(self) -> bool:
         """A limit that has been in use stays in the kernels at 0, where a graph can follow it."""
@@ -201,7 +264,7 @@ class RuleOptimizer(BaseOptimizer):
 
     def _inputs(self, arguments: dict[str, Any]) -> StepInputs:
         clips = self._clips()
-        is_guarded = clips or self.skip_nonfinite or self.fused_unscale
+        is_guarded = clips or self.skip_nonfinite or self._fused_unscale
         if not (is_guarded or self._joined):
             return StepInputs(self.param_groups, self.state, (), {}, arguments)
         wrappers = [*self._joined.values()]
@@ -212,14 +275,18 @@ class RuleOptimizer(BaseOptimizer):
         if clips:
             check_number("max_grad_norm", self.max_grad_norm)
             limits["max_grad_norm"] = self.max_grad_norm
-        if self.fused_unscale:
-            # GradScaler sets these on the object that it is given, for the length of one step.
-            scaled = wrappers[0] if wrappers else self
+        if self._fused_unscale:
+            scaled = self._outermost()
             scale = getattr(scaled, "grad_scale", None)
             scaling["grad_scale"] = 1.0 if scale is None else scale
             scaling["found_inf"] = getattr(scaled, "found_inf", 0.0)
         if is_guarded:
-            options = (("skip_nonfinite", bool(self.skip_nonfinite)),)
+            scans = bool(self.skip_nonfinite)
+            if flat_shards.flatteners(self.param_groups):
+                # A step fills these in, from the gradients of all ranks.
+                scaling.update({"total_norm": 0.0} if clips else {})
+                scaling, scans = ({"found_inf": 0.0} if scans else {}) | scaling, False
+            options = (("skip_nonfinite", scans),)
             parts.insert(0, (Transform(guard, options, (*limits, *scaling)), limits))
             arguments.update(given_to(0, scaling))
             guards = "global clipping or skipping (max_grad_norm, skip_nonfinite, fused_unscale)"
@@ -242,32 +309,69 @@ class RuleOptimizer(BaseOptimizer):
             groups[0]["skipped_steps"] = int(self._engine.carried["skipped_steps"])
         # It also demands them all, so a group that torch's class could have has just torch's keys.
         is_as_torch = any(c.__module__.startswith("torch.optim") for c in type(self).__mro__[:-2])
-        is_as_torch &= not any("precision" in group for group in groups)
+        # The programs know the constructor's precision, so torch's own rounding needs no key.
+        precision = self.defaults.get("precision")
+        unspoken = {**_UNSPOKEN, "precision": "native" if precision == "native" else None}
         is_as_torch &= all(
             group.get(key, usual) == usual
             for group in (self.defaults, *groups)
-            for key, usual in _UNSPOKEN.items()
+            for key, usual in unspoken.items()
         )
         for group in groups:
             group[checkpoints.VERSION_KEY] = checkpoints.FORMAT_VERSION
-            for key in (*_UNSPOKEN, checkpoints.VERSION_KEY) if is_as_torch else ():
+            for key in (*unspoken, checkpoints.VERSION_KEY) if is_as_torch else ():
                 group.pop(key, None)
 
     @private.untraced
     def state_dict(self) -> dict[str, Any]:
         """The state in torch.optim's form. As there, its tensors are the live ones."""
         with self._engine.lock:
-            self._stamp_groups()
+            self._get_ready_to_save()
             with self.register_state_dict_post_hook(_with_saved_groups, prepend=True):
                 return super().state_dict()
 
+    def _get_ready_to_save(self) -> None:
+        self._averages.refuse_saving_if_lent()
+        self._stamp_groups()
+        self._follow_averages()
+
     def _load(self, state_dict: dict[str, Any]) -> None:
-        optional = ("seed", "ema_decay", *self._optional_keys)
+        refuse_tracing()
+        self._averages.refuse_if_lent("a load")
         with self._engine.lock:
-            checkpoints.load(self._engine, self._inputs({}), state_dict, optional)
+            inputs = self._inputs({})
+            try:
+                checked, buffers = self._read(inputs, state_dict)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                cause = str(error) if isinstance(error, ValueError | TypeError) else repr(error)
+                raise ValueError(
+                    f"{type(self).__name__} cannot load this checkpoint: {cause}."
+                    + origins.describe(type(self), state_dict)
+                ) from error
+            checkpoints.load(self._engine, inputs, checked)
+            with torch.inference_mode(False):
+                self._buffer_averages.load(buffers)
+                self._averages.restart(self.param_groups, self.state)
+
+    def _read(
+        self, inputs: StepInputs, state_dict: Mapping[str, Any]
+    ) -> tuple[checkpoints.Checked, list[Tensor | None]]:
+        checkpoints.check_outline(state_dict, inputs.groups)
+        state_dict, buffers = self._averages.take_from(self._translated(state_dict))
+        optional = ("seed", "ema_decay", *self._optional_keys)
+        checked = checkpoints.check(self._engine, inputs, state_dict, optional, self.defaults)
+        is_built_in = self._is_built_in and not any("rule" in g for g in self.param_groups)
+        origins.refuse_foreign(type(self), self.defaults, checked, is_built_in)
+        return checked, buffers
+
+    def _translated(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For a class whose checkpoints have another package's layout: the rule's own."""
+        return state_dict
 
     def __getstate__(self) -> dict[str, Any]:
-        self._stamp_groups()
+        self._get_ready_to_save()
         settings = {name: vars(self)[name] for name in self._SETTINGS}
         return {
             **super().__getstate__(),
@@ -287,6 +391,7 @@ def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:
     engine = optimizer._engine
     saved["state"] = rounding.with_count(engine, saved["state"])
     saved["param_groups"] = [checkpoints.saved_group(engine, g) for g in saved["param_groups"]]
+    optimizer._averages.add_to(saved["param_groups"])
 
 
 def _sparse_support_of(of_rule: Callable[[Group], SparseSupport], group: Group) -> SparseSupport:

@@ -5,21 +5,34 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..rules.schedule_free import adamw_schedule_free
+from .averages import drop_copies
 from .built_in import BuiltIn
 from .rule_optimizer import Extras, Number
 from .validation import ANY, FRACTION, ZERO_TO_ONE, Range, Ranges, check_pair
 
 
 class AdamWScheduleFree(BuiltIn):
-    """Schedule-free AdamW (arXiv:2405.15682), with the keywords of `RuleOptimizer`.
+    """Schedule-free AdamW (Defazio et al., arXiv:2405.15682), as in the schedulefree package.
 
         z ← z − lr·(g / (√(v/(1−β₂ᵗ)) + eps) + weight_decay·y)
         x ← a weighted average of every z so far          y = β₁·x + (1−β₁)·z
 
     Call `train()` before stepping, which makes the weights y, and `eval()` before evaluating or
-    saving them, which makes them x. `foreach` changes nothing.
+    saving them, which makes them x.
+
+    Args:
+        params: Parameters, named parameters or groups, as for torch.optim.
+        lr: The rate of z, which needs no schedule.
+        betas: Where y lies between z and x, and the decay of the average of g².
+        eps: Added to the root of the second moment.
+        weight_decay: The rate at which z follows −y.
+        warmup_steps: The steps over which lr rises from 0.
+        r: Step t weighs tʳ in the average.
+        weight_lr_power: It also weighs the largest lr so far, to this power.
+        foreach: Changes nothing.
     """
 
+    _optional_keys = ("scheduled_lr",)
     _ranges: ClassVar[Ranges] = {
         "betas": [ZERO_TO_ONE, FRACTION],
         **dict.fromkeys(("weight_decay", "warmup_steps", "r", "weight_lr_power"), ANY),
@@ -69,10 +82,8 @@ class AdamWScheduleFree(BuiltIn):
 
     @torch.no_grad()
     def _move_towards_z(self, group: dict[str, Any], share: Number) -> None:
-        if self._engine.are_weights_lent:
-            raise RuntimeError(
-                "a change of mode inside `with optimizer.ema_weights()` would be lost"
-            )
+        self._averages.refuse_if_lent("a change of mode")
+        drop_copies(group["params"])
         for param in group["params"]:
             state = self.state.get(param, {})
             if state.get("z") is None:
@@ -80,7 +91,7 @@ class AdamWScheduleFree(BuiltIn):
             z, master = state["z"].to(param.device), state.get("master_weight")
             # While every step so far was skipped, z has yet to take the weight's value.
             has_z = state.get("z_written")
-            exact: Tensor = param.to(z.dtype)
+            exact: Tensor = param.to(torch.promote_types(z.dtype, param.dtype))
             if master is not None:
                 exact = torch.where(master.to(param.dtype) == param, master, param)
             moved = exact.lerp(z.to(exact.dtype), float(share))
@@ -91,7 +102,10 @@ class AdamWScheduleFree(BuiltIn):
 
     def _check_ready(self) -> None:
         super()._check_ready()
-        if not all(group["train_mode"] for group in self.param_groups):
+        if all(group["train_mode"] for group in self.param_groups):
+            return
+        # torch.distributed.checkpoint gets the first state by a step at lr 0, where x = y = z.
+        if any(self.state.values()) or any(group["lr"] != 0 for group in self.param_groups):
             raise RuntimeError("the weights are in eval mode: call optimizer.train() before step()")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

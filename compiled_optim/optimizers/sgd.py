@@ -16,7 +16,8 @@ class SGD(BuiltIn, torch.optim.SGD):
         b ← momentum·b + (1 − dampening)·g        (b = g at first)
         p ← p − lr·(g + momentum·b if nesterov else b)
 
-    `foreach`, `fused` and `capturable` change nothing. Gradients may be sparse.
+    `foreach` and `capturable` change nothing. `fused` takes the scale of a GradScaler, as in torch.
+    Gradients may be sparse.
     """
 
     _allow_complex = True

@@ -21,12 +21,16 @@ from ..runtime import (
     Transform,
     given_to,
 )
+from . import flat_shards
+from .averages import Averages
 from .base import BaseOptimizer, Closure, evaluate
 from .rule_optimizer import SPARSE_ADVICE, RuleOptimizer
 from .validation import check_number
 
 # The settings that hold for a whole step, and so belong to the optimizer that takes it.
-_FORWARDED = ("max_grad_norm", "skip_nonfinite")
+_FORWARDED = ("max_grad_norm", "skip_nonfinite", "fused_unscale", private.AMP_SCALING_FLAG)
+# Frameworks call these if they find them, and would else evaluate at the wrong weights.
+_MODES = ("train", "eval")
 
 
 class Wrapper(BaseOptimizer):
@@ -45,6 +49,7 @@ class Wrapper(BaseOptimizer):
         if self._core is not None and compile is not None:
             self._core._engine.set_compile(compile)
             self._core._compile = compile
+        self._check_sharding(*self._engine_and_inputs())
         self._anticipate()
 
     def _transform(self) -> tuple[Transform, dict[str, Any]]:
@@ -86,6 +91,8 @@ class Wrapper(BaseOptimizer):
     def __getattr__(self, name: str) -> Any:
         if name in _FORWARDED and (core := vars(self).get("_core")) is not None:
             return getattr(core, name)
+        if name in _MODES and hasattr(inner := vars(self).get("optim"), name):
+            return getattr(inner, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -126,8 +133,14 @@ class Wrapper(BaseOptimizer):
     ) -> Any:
         loss = evaluate(closure)
         engine, inputs = self._engine_and_inputs()
-        engine.step(inputs if groups is None else inputs._replace(groups=groups))
+        inputs = inputs if groups is None else inputs._replace(groups=groups)
+        self._check_sharding(engine, inputs)
+        engine.step(inputs)
         return loss
+
+    def _check_sharding(self, engine: Engine, inputs: StepInputs) -> None:
+        if flattened := flat_shards.flatteners(inputs.groups):
+            flat_shards.refuse_sums(engine, inputs, flattened, type(self).__name__)
 
     @contextmanager
     def _joined(self) -> Iterator[None]:
@@ -157,6 +170,23 @@ class Wrapper(BaseOptimizer):
     def _check_ready(self) -> None:
         if isinstance(self.optim, BaseOptimizer):
             self.optim._check_ready()
+
+    def _begin_backward(self) -> None:
+        self._check_ready()
+        if isinstance(self.optim, BaseOptimizer):
+            self.optim._begin_backward()
+
+    def _follow_averages(self) -> None:
+        if self._core is not None:
+            self._core._follow_averages()
+
+    def _get_averages(self) -> Averages:
+        if self._core is None:
+            raise RuntimeError(
+                "an average is kept only with ema_decay, by an optimizer of compiled_optim inside "
+                f"{type(self).__name__}: see convert()"
+            )
+        return self._core._averages
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)
@@ -198,7 +228,6 @@ class Wrapper(BaseOptimizer):
             )
             self._engine = Engine(algorithm, self._compile)
             self._no_state: dict[Tensor, Any] = {}
-        setattr(self, private.AMP_SCALING_FLAG, self._core is not None and self._core.fused_unscale)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.optim!r})"

@@ -13,8 +13,9 @@ def guard(
     max_grad_norm: Tensor | None = None,
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
+    total_norm: Tensor | None = None,
 ) -> Tensor:
-    """Return the gradient that the rule steps on."""
+    """Return the gradient that the rule steps on. `total_norm` stands in for the sum here."""
     g = x.unclipped = x.grad if grad_scale is None else x.grad * (1 / grad_scale)
 
     faults = [] if found_inf is None else [found_inf]
@@ -24,7 +25,7 @@ def guard(
         faults.append(x.sum_over_tensors(nonfinite))
 
     if max_grad_norm is not None:
-        norm = x.sum_over_tensors(x.sum(g * g)).sqrt()
+        norm = x.sum_over_tensors(x.sum(g * g)).sqrt() if total_norm is None else total_norm
         x.carry("grad_norm", norm)
         g = g * torch.where(max_grad_norm == 0, 1.0, (max_grad_norm / (norm + 1e-6)).clamp(max=1))
 

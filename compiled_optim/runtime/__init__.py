@@ -1,17 +1,17 @@
 """Plans and launches, behind one `Engine`. The public classes use only the names below."""
 
 from ..compiler.keeper import NARROW_FROM
-from ..compiler.operands import GRAD
+from ..compiler.operands import GRAD, Role
 from ..compiler.precision import PRECISIONS, STATE_BITS
 from ..compiler.program import AnyRule, Programs, Transform, given_to
 from ..storage.hypers import Group, is_zero
 from ..storage.sharding import is_distributed
 from ..storage.slot import check_dtype, parameter_name
 from ..storage.watch import Contents, Forms
-from .arrangement import check_counts
+from .arrangement import check_counts, program_for
 from .backward import BackwardHooks
 from .compile_mode import Compile
-from .engine import Engine
+from .engine import Engine, refuse_tracing
 from .explain import explain
 from .inputs import Algorithm, SparseSupport, StepInputs
 
@@ -29,6 +29,7 @@ __all__ = [
     "Forms",
     "Group",
     "Programs",
+    "Role",
     "SparseSupport",
     "StepInputs",
     "Transform",
@@ -39,4 +40,6 @@ __all__ = [
     "is_distributed",
     "is_zero",
     "parameter_name",
+    "program_for",
+    "refuse_tracing",
 ]

@@ -1,12 +1,14 @@
 """Refuses to step in backward under DDP and FSDP, however late they wrap the model."""
 
+import functools
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .._torch import parallel
+from .._torch import fsdp, parallel
 from ..storage.sharding import is_distributed
 
 
@@ -22,55 +24,61 @@ class WrappedError(ValueError, RuntimeError):
 
 class WrapperGuard:
     def __init__(self, params: Sequence[Tensor]) -> None:
-        # The modules that hold the parameters, and under which names. FSDP puts others there.
-        self._owners: list[tuple[weakref.ref[nn.Module], str]] | None = None
-        parallel.watch_wrappers()
+        self.params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        _watch()
         self.check(params)
         _guards.add(self)
 
     def check(self, params: Sequence[Tensor]) -> None:
-        if not parallel.is_initialized():
-            return
+        if len(params) != len(self.params):
+            self.params = weakref.WeakValueDictionary({id(param): param for param in params})
         if parallel.wrappers_of(params):
             gc.collect()  # a wrapper that has been dropped may only be waiting for this
             for wrapper in parallel.wrappers_of(params):
                 raise WrappedError(type(wrapper).__name__)
-        if self._owners is None:
-            ours = set(map(id, params))
-            self._owners = [
-                (weakref.ref(module), name)
-                for module in parallel.all_modules()
-                for name, param in parallel.own_parameters(module).items()
-                if id(param) in ours
-            ]
-        for reference, name in self._owners:
-            if (module := reference()) is not None and _is_sharded(module, name):
-                raise WrappedError(
-                    f"FSDP or DTensors, which have replaced {type(module).__name__}.{name}"
-                )
 
     def close(self) -> None:
         _guards.discard(self)
 
 
-def _is_sharded(module: nn.Module, name: str) -> bool:
-    # Between forward and backward FSDP2 shows plain tensors, but it has also changed the class.
-    is_fsdp = any(cls.__name__ == "FSDPModule" for cls in type(module).__bases__)
-    return is_fsdp or is_distributed(parallel.own_parameters(module).get(name))
+@functools.cache
+def _watch() -> None:
+    """Once parameters have been replaced no gradient reaches the hooks, so no pass could refuse."""
+    parallel.watch_wrappers()
+    parallel.on_flattening.append(_refuse_flattening)
+    fsdp.before_sharding(_refuse_sharding)
+    register_module_parameter_registration_hook(_refuse_distributing)
 
 
-def _refuse_flattening(wrapped: nn.Module) -> None:
-    """After FSDP1 no gradient reaches the hooks, so no backward pass could say this."""
-    inside = set(map(id, wrapped.modules()))
-
+def _refuse(wrapper: str, is_affected: Callable[[Tensor], bool]) -> None:
     def clashes() -> bool:
-        return any(id(owner()) in inside for guard in _guards for owner, _ in guard._owners or ())
+        return any(is_affected(param) for guard in _guards for param in guard.params.values())
 
     if clashes():
-        gc.collect()
+        gc.collect()  # their optimizer may only be waiting for this
     if clashes():
-        raise WrappedError("FullyShardedDataParallel")
+        raise WrappedError(wrapper)
+
+
+def _refuse_sharding(module: nn.Module) -> None:
+    inside = set(map(id, module.parameters()))
+    _refuse("FSDP's fully_shard", lambda param: id(param) in inside)
+
+
+def _refuse_distributing(module: nn.Module, name: str, new: Tensor | None) -> None:
+    if is_distributed(new):
+        _refuse("DTensors", lambda param: param is parallel.own_parameters(module).get(name))
+
+
+def _refuse_flattening(wrapper: nn.Module) -> None:
+    """FSDP1 has marked its parameters by now, or else taken them out of their modules."""
+    modules = parallel.all_modules() if _guards else ()
+    held = {id(p) for module in modules for p in parallel.own_parameters(module).values()}
+    shapes = set(fsdp.flattened_shapes(wrapper))
+    _refuse(
+        "FullyShardedDataParallel",
+        lambda param: fsdp.is_flattened(param) or (id(param) not in held and param.shape in shapes),
+    )
 
 
 _guards: weakref.WeakSet[WrapperGuard] = weakref.WeakSet()
-parallel.on_flattening.append(_refuse_flattening)

@@ -36,11 +36,11 @@ class Engine:
         # Kernels run without the GIL, so whoever replaces their memory or tables holds this.
         self.lock = threading.RLock()
         forks.register(self)
-        self.are_weights_lent = False
+        self._numbers = numbers
 
-    def check_ready(self) -> None:
-        if self.are_weights_lent:
-            raise RuntimeError("a step inside `with optimizer.ema_weights()` would be lost")
+    def cell_of(self, name: str) -> torch.Tensor | None:
+        """The memory of a number that the groups list a copy of, for a graph to read."""
+        return next((cell.tensor for cell in self._numbers.cells if cell.name == name), None)
 
     @property
     def compiled(self) -> bool:
@@ -143,7 +143,6 @@ class Engine:
         return f"{self.algorithm.name}'s sum over tensors" if takes_sum else None
 
     def _begin(self, plan: Plan, inputs: StepInputs) -> None:
-        self.check_ready()
         self.planner.mode.count_step()
         plan.hypers.write(inputs.arguments, self.carried)
 

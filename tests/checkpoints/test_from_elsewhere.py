@@ -53,6 +53,32 @@ def test_state_dict_has_the_form_of_torch(config):
     torch.testing.assert_close(ours["state"], theirs["state"])
 
 
+@over(["adamw", "lion", "lamb"])
+@pytest.mark.parametrize(
+    ("saved", "given", "expected"),
+    [
+        ("native", None, "stochastic"),  # as the first release wrote its default
+        ("native", "master", "master"),
+        ("master", "native", "native"),
+        ("master", "stochastic", "stochastic"),
+        ("master", None, "master"),
+    ],
+)
+def test_a_load_keeps_the_constructors_precision(config, saved, given, expected):
+    params = [torch.nn.Parameter(torch.ones(512, dtype=torch.bfloat16))]
+    grads, options = [torch.ones(512)], dict(lr=1e-4, weight_decay=0)
+    source = config.build(params, precision=saved, **options)
+    config.step(source, params, grads)
+    checkpoint = through_file(source.state_dict())
+    checkpoint["param_groups"][0]["precision"] = saved
+    opt = config.build(params, precision=given, **options)
+    opt.load_state_dict(checkpoint)
+    for _ in range(10):
+        config.step(opt, params, grads)
+    assert ("master_weight" in opt.state[params[0]]) == (expected == "master")
+    assert (len(params[0].unique()) > 1) == (expected == "stochastic")
+
+
 @over(["adamw"])
 @pytest.mark.parametrize("precision", ["stochastic", "master"])
 def test_a_torch_checkpoint_keeps_the_precision_asked_for(config, device, precision):

@@ -1,10 +1,17 @@
-import pytest
-import torch
+import copy
 
+import lion_pytorch
+import prodigyopt
+import pytest
+import pytorch_optimizer
+import torch
+from torch.utils._pytree import tree_map_only
+
+import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.engine.models import mixed_params, refused
-from tests.support import Pair, make_params, run_steps
-from tests.table import BY_NAME, over
+from tests.engine.models import refused
+from tests.support import Pair, make_grads, make_params, run_steps
+from tests.table import BY_NAME, MAIN, over, set_grads
 
 
 def entry(**values):
@@ -15,7 +22,25 @@ def group(**values):
     return lambda saved: saved["param_groups"][-1].update(values)
 
 
+class Unreadable(torch.Tensor):
+    """Like quantized state that supports only its own package's operations."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func in (torch.Tensor.copy_, torch.Tensor.to):
+            raise NotImplementedError(func)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 DAMAGE = {
+    "'exp_avg_sq'.* Unreadable": entry(exp_avg_sq=torch.ones(5, 3).as_subclass(Unreadable)),
+    "'exp_avg'.* dtype torch.uint8": entry(exp_avg=torch.ones(5, 3, dtype=torch.uint8)),
+    "'slow'.* meta tensor": entry(slow=torch.ones(3, device="meta")),
+    "none of this optimizer's keys": lambda saved: saved["state"].update({5: {"m": torch.ones(1)}}),
+    "is a list, not a dict": lambda saved: saved["state"].update({5: [torch.ones(1)]}),
+    r"state for \['5'\]": lambda saved: saved["state"].update({"5": saved["state"].pop(5)}),
+    "not a list of dicts": lambda saved: saved.update(param_groups=None),
+    "lr must be a number": group(lr=None),
     r"'exp_avg' for parameter 2 of group 1 has shape \(3, 5\)": entry(exp_avg=torch.ones(3, 5)),
     "'exp_avg'.* must be a tensor": entry(exp_avg=0.0),
     "'step'.* must be one number": entry(step=torch.ones(2)),
@@ -42,27 +67,137 @@ def test_a_damaged_checkpoint_is_refused_by_name(config, device, message):
     DAMAGE[message](saved)
     pair.run([3])
     options = pair.ours.state_dict()["param_groups"]
-    with refused(pair.ours, ValueError, message):
+    with refused(pair.ours, ValueError, f"cannot load this checkpoint: .*{message}"):
         pair.ours.load_state_dict(saved)
     assert pair.ours.state_dict()["param_groups"] == options
     pair.run([2])
 
 
+def stepped(build, params):
+    opt = build(params)
+    getattr(opt, "train", lambda: None)()
+    set_grads(params, make_grads(params, 0))
+    opt.step()
+    return opt
+
+
+# Configurations that keep the same state for the same update, but for a flag or a wrapper.
+FAMILIES = [
+    {"adam", "adamw", "lars-adamw", "radam", "nadam", "sparse-adam"},
+    {"sgd", "sgdlars", "agc-sgd"},
+    {"lamb", "sparse-lamb"},
+    {"adagrad", "delta-adagrad"},
+]
+
+
+@pytest.fixture(scope="module")
+def checkpoints():
+    saved = {}
+    for config in MAIN:
+        params = make_params([(4, 3)])
+        opt = config.build(params)
+        run_steps(config, opt, params, [1])
+        saved[config.name] = through_file(opt.state_dict())
+    return saved
+
+
+@pytest.mark.parametrize("config", MAIN, ids=lambda config: config.name)
+def test_the_checkpoint_of_every_other_algorithm_is_refused(config, checkpoints):
+    params = make_params([(4, 3)])
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    options = opt.state_dict()["param_groups"]
+    family = next((names for names in FAMILIES if config.name in names), {config.name})
+    for name in sorted(checkpoints.keys() - family):
+        with refused(opt, ValueError, "cannot load this checkpoint"):
+            opt.load_state_dict(checkpoints[name])
+            pytest.fail(f"it took the checkpoint of {name}")
+    assert opt.state_dict()["param_groups"] == options
+
+
+def transformers_adafactor(params):
+    from transformers.optimization import Adafactor
+
+    return Adafactor(params)
+
+
 @pytest.mark.parametrize(
-    ("source", "target"),
+    ("source", "target", "message"),
     [
-        ("sgd", "adamw"),
-        ("adamw", "sgd"),
-        ("adamax", "adamw"),
-        ("adamw", "adagrad"),
-        ("adamw", "rescale-adam"),
-        ("overlap-sgd", "adalite"),
+        (prodigyopt.Prodigy, co.AdamW, "seems to be from Prodigy"),
+        (pytorch_optimizer.Lamb, co.AdamW, "seems to be from Lamb"),
+        (lion_pytorch.Lion, co.AdamW, "seems to be from Lion"),
+        (torch.optim.AdamW, co.Lion, "seems to be from Adam"),
+        (torch.optim.RAdam, co.Lamb, "seems to be from Adam"),
+        (transformers_adafactor, co.Adafactor, "seems to be from .*transformers"),
+        # The same algorithms, whose counts these keep under other names.
+        (pytorch_optimizer.Prodigy, co.Prodigy, "has no '"),
+        (pytorch_optimizer.ScheduleFreeAdamW, co.AdamWScheduleFree, "has no '"),
+        (lambda p: lion_pytorch.Lion([{"params": p, "maximize": True}]), co.Lion, "maximize=True"),
     ],
 )
-def test_a_checkpoint_of_another_optimizer_is_refused(source, target):
-    params = mixed_params("cpu")
-    other = BY_NAME[source].build(params)
-    run_steps(BY_NAME[source], other, params, [1])
-    opt = BY_NAME[target].build(mixed_params("cpu"))
-    with refused(opt, ValueError, "checkpoint"):
-        opt.load_state_dict(other.state_dict())
+def test_another_packages_checkpoint_is_refused_with_what_it_seems_to_be(source, target, message):
+    saved = stepped(source, make_params([(4, 3)], torch.float32)).state_dict()
+    opt = target(make_params([(4, 3)], torch.float32), compile=False)
+    with refused(opt, ValueError, f"checkpoint.*{message}"):
+        opt.load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    ("kept", "message"),
+    [
+        ({"step": 20, "__bnb_optimizer_quant_state__": {"state1": torch.ones(4)}}, "bitsandbytes"),
+        ({"momentum": torch.ones(4)}, r"keys \['momentum'\]"),
+        ({"step": 20}, r"keys \['step'\]"),
+    ],
+)
+def test_state_with_none_of_the_optimizers_keys_is_refused(kept, message):
+    opt = co.Lion(make_params([(4,)]), compile=False)
+    with refused(opt, ValueError, f"none of this optimizer's keys.*{message}"):
+        opt.load_state_dict(opt.state_dict() | {"state": {0: kept}})
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("schedule-free", "k"), ("prodigy", "d"), ("adalite", "steps_taken")]
+)
+def test_state_without_its_groups_count_is_refused(name, key, checkpoints):
+    saved, opt = copy.deepcopy(checkpoints[name]), BY_NAME[name].build(make_params([(4, 3)]))
+    del saved["param_groups"][0][key]
+    with refused(opt, ValueError, f"has state, but its group 0 has no '{key}'"):
+        opt.load_state_dict(saved)
+    opt.load_state_dict(saved | {"state": {}})
+
+
+def test_a_models_state_dict_is_told_apart():
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="seems to be a model's"):
+        co.AdamW(model.parameters(), compile=False).load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("Adam", "AdamW"), ("AdamW", "RAdam"), ("RAdam", "Adam"), ("NAdam", "AdamW")],
+)
+def test_what_torchs_classes_exchange_still_loads(source, target):
+    saved = stepped(getattr(torch.optim, source), make_params()).state_dict()
+    runs = make_params(), make_params()
+    theirs, ours = (
+        getattr(torch.optim, target)(runs[0]),
+        getattr(co, target)(runs[1], compile=False),
+    )
+    for opt, params in zip((theirs, ours), runs, strict=True):
+        opt.load_state_dict(copy.deepcopy(saved))
+        set_grads(params, make_grads(params, 1))
+        opt.step()
+    torch.testing.assert_close(*runs)
+
+
+def test_a_subclass_that_gives_its_values_loads_as_plain_state(checkpoints):
+    class Tagged(torch.Tensor):
+        pass
+
+    (param,) = params = make_params([(4, 3)])
+    opt, saved = co.AdamW(params, compile=False), checkpoints["adamw"]
+    opt.load_state_dict(tree_map_only(torch.Tensor, lambda t: t.as_subclass(Tagged), saved))
+    assert type(opt.state[param]["exp_avg"]) is torch.Tensor
+    torch.testing.assert_close(opt.state[param], saved["state"][0])

@@ -131,6 +131,18 @@ def test_a_checkpoint_costs_only_its_own_bytes(config, device):
     assert len(to_bytes(state[0])) <= len(to_bytes(clones[0])) + 128
 
 
+@over(["prodigy-growing"])
+def test_a_load_leaves_a_logged_number_as_it_was(config):
+    params = make_params()
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    saved = through_file(opt.state_dict())
+    run_steps(config, opt, params, [3, 5])
+    logged = opt.param_groups[0]["k"]
+    opt.load_state_dict(saved)
+    assert (logged, opt.param_groups[0]["k"]) == (3, 1)
+
+
 @over(["adamw"])
 def test_groups_that_share_a_tensor_lr_each_get_their_own_value(config, device):
     lr = torch.tensor(0.5, device=device)

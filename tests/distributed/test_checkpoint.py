@@ -159,6 +159,44 @@ def test_asking_a_new_optimizer_for_its_state_moves_no_weight(config):
     assert_identical(params, make_params(seed=0))
 
 
+@pytest.mark.parametrize("name", sorted({config.optimizer for config in MAIN}))
+@pytest.mark.parametrize("lr", [0.5, torch.tensor(0.5)], ids=["float", "tensor"])
+def test_an_optimizer_straight_from_its_constructor_gives_its_state(name, lr):
+    model = nn.Linear(4, 4, bias=False)
+    before = model.weight.detach().clone()
+    opt = getattr(co, name)(model.parameters(), lr=lr, compile=False)
+    _, saved = get_state_dict(model, opt)
+    assert saved["param_groups"][0]["lr"] == 0.5
+    assert saved["state"].keys() == {"weight"} or "SGD" in name
+    assert_identical(model.weight.detach(), before)
+
+
+@pytest.mark.parametrize("flatten", [False, True], ids=["nested", "flattened"])
+@pytest.mark.parametrize("had_buffers", [True, False], ids=["with-buffers", "without"])
+def test_an_average_resumes_with_or_without_that_of_buffers(flatten, had_buffers, tmp_path):
+    def start(with_buffers):
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        opt = co.AdamW(model.parameters(), ema_decay=0.5, compile=False)
+        if with_buffers:
+            opt.average_buffers(model)
+        return model, opt
+
+    def averaged(model, opt):
+        with opt.ema_weights():
+            return {key: value.clone() for key, value in model.state_dict().items()}
+
+    options, (model, opt) = (
+        StateDictOptions(flatten_optimizer_state_dict=flatten),
+        start(had_buffers),
+    )
+    for _ in range(3):
+        model(torch.randn(4, 3)).square().sum().backward()
+        opt.step()
+    save(model, opt, tmp_path, options)
+    load(*(resumed := start(True)), tmp_path, options)
+    assert_identical(averaged(*resumed), averaged(model, opt))
+
+
 @each(["adamw"])
 def test_the_count_of_skipped_steps_resumes(config, tmp_path):
     params, model, opt = start_alone(config, seed=0, skip_nonfinite=True)
@@ -222,6 +260,13 @@ def resume_torchs_run(config, path, options=None, planner=None, **extras):
 def test_a_checkpoint_of_torchs_optimizer_resumes(config, flatten, tmp_path):
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
     resume_torchs_run(config, tmp_path, options, max_grad_norm=1e6)
+
+
+@pytest.mark.parametrize("flatten", [False, True], ids=["nested", "flattened"])
+@each(["adamw"])
+def test_asking_for_torchs_rounding_adds_no_key(config, flatten, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    resume_torchs_run(config, tmp_path, options, precision="native")
 
 
 @each(["adamw"])

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import distribute_module
 from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
@@ -61,6 +62,18 @@ def shard_first_layer(model):
     return model
 
 
+def shard_whole(model):
+    return fully_shard(model, mesh=mesh(WORLD))
+
+
+def replicate(model):
+    return distribute_module(model, mesh(WORLD))
+
+
+def flatten_keeping_parameters(model):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
 def flatten(model):
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 
@@ -76,7 +89,8 @@ def wrap_after_attaching(name, wrap, passes):
         wrapped = wrap(inner)
         loss = loss_on(wrapped, 0, split=True)
         loss.backward() if name == "AdamW" else opt.step(loss)
-    assert_identical([whole(param) for param in held], before)
+    if wrap is not flatten_keeping_parameters:  # whose constructor has cut them into shards
+        assert_identical([whole(param) for param in held], before)
     return str(caught.value)
 
 
@@ -89,6 +103,9 @@ def wrap_after_attaching(name, wrap, passes):
         ("AdamW", flatten, "under FullyShardedDataParallel"),
         ("AdamW", shard_first_layer, "under FSDP"),
         ("OverlapSGD", shard_model, "under FSDP"),
+        ("AdamW", shard_whole, "under FSDP"),
+        ("AdamW", flatten_keeping_parameters, "under FullyShardedDataParallel"),
+        ("AdamW", replicate, "under DTensors"),
     ],
 )
 def test_refused_when_the_wrapper_comes_after_the_hooks(ranks, name, wrap, named, passes):

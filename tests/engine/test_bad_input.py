@@ -146,3 +146,17 @@ def test_delta_adagrad_needs_one_loss():
         opt.step(loss=torch.ones(2))
     with refused(opt, TypeError, "loss=loss"):
         opt.step(torch.ones(()))
+
+
+def test_too_many_tensors_or_groups_are_refused_as_they_are_given(monkeypatch):
+    monkeypatch.setattr("compiled_optim.runtime.arrangement.MOST_TENSORS", 4)
+    monkeypatch.setattr("compiled_optim.runtime.arrangement.MOST_GROUPS", 2)
+    params = make_params([(2,)] * 5)
+    with pytest.raises(ValueError, match="at most 4 tensors, not 5"):
+        co.SGD(params, compile=False)
+    with pytest.raises(ValueError, match="at most 2 groups, not 5"):
+        co.SGD(({"params": [param]} for param in params), compile=False)
+    opt = co.SGD(params[:3], compile=False)
+    with pytest.raises(ValueError, match="at most 4 tensors, not 5"):
+        opt.add_param_group({"params": params[3:]})
+    assert len(opt.param_groups) == 1

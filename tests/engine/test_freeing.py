@@ -111,3 +111,29 @@ def test_a_new_parameter_at_a_freed_ones_address_starts_afresh(tracked):
             opt.step()
         runs.append(opt)
     assert_matches(*runs)
+
+
+@pytest.mark.parametrize("way", ["created", "converted", "wrapped", "in-backward"])
+def test_a_model_whose_buffers_are_averaged_is_freed(way):
+    def trial():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+        if way == "converted":
+            opt = co.convert(torch.optim.AdamW(model.parameters()), ema_decay=0.5, compile=False)
+        else:
+            opt = co.create("adamw", model, ema_decay=0.5, compile=False)
+        # As in a LightningModule, the model refers to its optimizer.
+        model.optimizer = opt = co.LARS(opt) if way == "wrapped" else opt
+        opt.average_buffers(model)
+        scheduler = torch.optim.lr_scheduler.StepLR(opt, 1)
+        if way == "in-backward":
+            co.step_in_backward(opt)
+        model(torch.randn(4, 3)).sum().backward()
+        opt.step()
+        scheduler.step()
+        with opt.ema_weights():
+            pass
+        opt.load_state_dict(opt.state_dict())
+        return [*map(weakref.ref, (opt, *model.parameters(), *model.buffers()))]
+
+    trial()  # torch's first call of a function can keep its frames
+    assert not any(reference() is not None for reference in trial())

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 import compiled_optim as co
 from tests.engine.models import large_shape, mixed_params, refused
 from tests.support import assert_matches, make_grads, make_params, params_of, run_steps
-from tests.table import TABLE, over
+from tests.table import BY_NAME, TABLE, over
 
 
 @over([config for config in TABLE if config.in_torch])
@@ -91,6 +91,73 @@ def test_a_refused_conversion_leaves_the_optimizer_alone(config):
     with refused(opt, ValueError, "exp_avg"):
         co.convert(opt)
     assert type(opt) is torch.optim.AdamW and opt.state_dict()["param_groups"] == options
+
+
+def two_groups(**second):
+    first, *others = make_params()
+    return [{"params": [first]}, {"params": others, **second}]
+
+
+def test_a_keyword_of_the_class_goes_to_every_group():
+    options = dict(lr=0.3, betas=(0.5, 0.6), weight_decay=0.0, maximize=True)
+    ours = co.convert(torch.optim.AdamW(two_groups(eps=0.1)), compile=False, **options)
+    theirs = torch.optim.AdamW(two_groups(eps=0.1), **options)
+    for opt in (ours, theirs):
+        run_steps(BY_NAME["adamw"], opt, params_of(opt), range(3))
+    assert_matches(ours, theirs)
+
+
+def scheduled(params):
+    return torch.optim.lr_scheduler.OneCycleLR(torch.optim.AdamW(params), 0.1, 10).optimizer
+
+
+@pytest.mark.parametrize(
+    ("build", "keywords", "message"),
+    [
+        (torch.optim.AdamW, dict(weight_decay=0.1), "groups have different values"),
+        (scheduled, dict(lr=0.5), "scheduler would overwrite"),
+        (scheduled, dict(betas=(0.5, 0.5)), "scheduler would overwrite"),
+        (torch.optim.Adagrad, dict(initial_accumulator_value=1), "started from the old value"),
+        (torch.optim.AdamW, dict(momentum=0.5), "momentum"),
+    ],
+)
+def test_a_keyword_that_could_not_hold_is_refused(build, keywords, message):
+    opt = build(two_groups(weight_decay=0.5))
+    options = opt.state_dict()["param_groups"]
+    with refused(opt, (TypeError, ValueError), message):
+        co.convert(opt, compile=False, **keywords)
+    assert not isinstance(opt, co.RuleOptimizer) and opt.state_dict()["param_groups"] == options
+
+
+FUSED = {
+    "torch": lambda params, **options: torch.optim.SGD(params, **options),
+    "converted": lambda *a, **options: co.convert(torch.optim.SGD(*a, **options), compile=False),
+    "built": lambda params, **options: co.SGD(params, compile=False, **options),
+    "wrapped": lambda params, **options: co.AGC(
+        params, co.SGD(params, compile=False, **options), 9
+    ),
+}
+
+
+@pytest.mark.parametrize("build", FUSED.values(), ids=FUSED)
+def test_fused_takes_the_scale_of_a_grad_scaler(build):
+    p = torch.ones(8, dtype=torch.float16, requires_grad=True)
+    opt, scaler = build([p], lr=0.25, fused=True), torch.amp.GradScaler("cpu", init_scale=16.0)
+    for factor, expected in ((1, 0.75), (torch.inf, 0.75), (1, 0.5)):
+        opt.zero_grad()
+        scaler.scale(p.float().sum() * factor).backward()
+        scaler.step(opt)
+        scaler.update()
+        assert p.tolist() == [expected] * 8
+    p.grad = torch.ones_like(p)
+    opt.step()
+    assert p.tolist() == [0.25] * 8
+
+
+def test_without_a_scaler_fused_runs_the_plain_step():
+    opt = co.convert(torch.optim.AdamW(params := make_params(), fused=True), compile=False)
+    run_steps(BY_NAME["adamw"], opt, params, [1])
+    assert not opt._engine_and_inputs()[1].transforms
 
 
 @over(["adamw", "sgdlars"])

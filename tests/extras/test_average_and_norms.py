@@ -6,7 +6,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import compiled_optim as co
-from tests.capture.replay import Recording, StaticRun
+from compiled_optim.capture.rehearsal import Rehearsal
+from tests.capture.replay import StaticRun
 from tests.checkpoints.files import through_file
 from tests.engine.models import mixed_params, refused
 from tests.support import (
@@ -101,7 +102,7 @@ def test_a_replay_advances_the_average_and_a_skipped_step_leaves_it():
         runs.append(StaticRun(ADAMW, opt, params))
         runs[-1].step()
     replayed, ordinary = runs
-    with Recording() as recording:
+    with (recording := Rehearsal()).recording():
         replayed.step()
     recording.replay()
     ordinary.step(), ordinary.step()

@@ -1,0 +1,47 @@
+"""The format that is written, and the way to it from each earlier one."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from torch import Tensor
+
+from ..runtime.engine import Engine
+from ..storage.hypers import Group
+
+FORMAT_VERSION = 1
+VERSION_KEY = "format_version"
+
+
+def saved_group(engine: Engine, group: Group) -> Group:
+    """A group as `torch.load` takes it with `weights_only`: plain numbers, and no rule."""
+    saved = {key: value for key, value in group.items() if not (key == "rule" and callable(value))}
+    for name, is_count in engine.numbers.items():
+        if isinstance(saved.get(name), Tensor):
+            saved[name] = (int if is_count else float)(saved[name])
+    return saved
+
+
+def upgrade(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The checkpoint in today's format, before anything else reads it. The original stays as it is.
+
+    A new format adds its step here, under `if version < ...`. One with no version is format 1.
+    """
+    version = max((_version(group) for group in checkpoint["param_groups"]), default=1)
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has {VERSION_KEY} {version}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade compiled_optim"
+        )
+    # Format 1 says "native" for that choice and for what was the default, so it says nothing.
+    groups = [
+        {key: value for key, value in group.items() if key != "precision" or value != "native"}
+        for group in checkpoint["param_groups"]
+    ]
+    return {**checkpoint, "param_groups": groups}
+
+
+def _version(group: Group) -> int:
+    if not isinstance(version := group.get(VERSION_KEY, 1), Integral):
+        raise ValueError(f"its {VERSION_KEY} is not a whole number: {version!r}")
+    return int(version)

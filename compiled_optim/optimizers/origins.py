@@ -1,0 +1,108 @@
+"""Tells which algorithm a checkpoint is from, so that another one does not continue it."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from .. import checkpoints
+
+
+class _Origin(NamedTuple):
+    name: str
+    # Keys of a group, and of a parameter's state, that give it away.
+    options: str
+    state: str
+    # Our classes that continue it.
+    heirs: str = ""
+
+
+# torch's classes of this family load each other's checkpoints wherever the keys suffice.
+_ADAMS = "Adam RAdam NAdam Adamax SparseAdam"
+# An earlier row wins, so the keys that many share come last.
+_ORIGINS = (
+    _Origin("bitsandbytes", "", "__bnb_optimizer_quant_state__ state1 state2 qmap1 absmax1"),
+    _Origin("Prodigy", "d0 d_coef", "p0", "Prodigy"),
+    _Origin("D-Adaptation", "numerator_weighted gsq_weighted", ""),
+    _Origin("a schedule-free optimizer", "train_mode weight_sum", "z", "AdamWScheduleFree"),
+    _Origin("Lamb", "clamp_value trust_clip", "trust_ratio adam_norm", "Lamb SparseLamb"),
+    _Origin("RescaleAdam", "min_scale", "init_norm cons_exp_avg", "RescaleAdam"),
+    _Origin("Adalite", "Lambda", "", "Adalite"),
+    _Origin("the Adafactor of transformers or fairseq", "relative_step", "exp_avg_sq_row RMS"),
+    _Origin("Adafactor", "beta2_decay", "row_var col_var", "Adafactor"),
+    _Origin("SOAP", "shampoo_beta", "GG", "SOAP"),
+    _Origin("GaLore", "update_proj_gap", "projector"),
+    _Origin("AdEMAMix", "", "exp_avg_slow", "AdEMAMix"),
+    _Origin("Adan", "", "exp_avg_diff neg_pre_grad pre_grad"),
+    _Origin("AdaBelief", "", "exp_avg_var"),
+    _Origin("AdamP", "wd_ratio", ""),
+    _Origin("AdaBound", "final_lr", ""),
+    _Origin("Muon", "ns_steps", "", "Muon"),
+    _Origin("NAdam", "momentum_decay", "mu_product", _ADAMS),
+    _Origin("Adamax", "", "exp_inf", "Adamax"),
+    _Origin("Adadelta", "rho", "acc_delta", "Adadelta"),
+    _Origin("RMSprop", "centered", "square_avg", "RMSprop"),
+    _Origin("Adagrad", "initial_accumulator_value", "sum", "Adagrad DeltaAdaGrad"),
+    _Origin("ASGD", "lambd", "ax", "ASGD"),
+    _Origin("Rprop", "etas", "", "Rprop"),
+    _Origin("SGD", "dampening", "momentum_buffer", "SGD"),
+    _Origin("Adam or AdamW", "amsgrad capturable", "exp_avg_sq", _ADAMS),
+    _Origin("Lion", "", "exp_avg", "Lion"),
+)
+# Switches that change the update in other packages, and the setting at which they do not.
+_NEUTRAL = {
+    **dict.fromkeys(("maximize", "cautious", "rectify", "adanorm", "ams_bound"), False),
+    **dict.fromkeys(("use_gc", "adam_debias", "fixed_decay", "corrected_weight_decay"), False),
+    **dict.fromkeys(("correct_bias", "bias_correction"), True),
+}
+# A checkpoint of the same class may lack these of its defaults.
+_SHARED = {"seed", "precision", "state_bits", "ema_decay", "track_norms", "caution"}
+
+
+def refuse_foreign(
+    cls: type, defaults: Mapping[str, Any], read: checkpoints.Checked, is_built_in: bool
+) -> None:
+    """Raise if the keys that the optimizer does not know are those of another algorithm.
+
+    Any others are a wrapper's or the user's. A user's rule may continue whatever it has the state
+    for, and so may a class whose every option the checkpoint has.
+    """
+    state, options = read.unknown_state, read.unknown_options
+    if not is_built_in or all(defaults.keys() - _SHARED <= g.keys() for g in read.options):
+        options = {}
+    lineage, own = {base.__name__ for base in cls.__mro__}, {"max_exp_avg_sq"}
+    for origin in _ORIGINS:
+        if not lineage.isdisjoint(origin.heirs.split()):
+            own.update(origin.options.split(), origin.state.split())
+    marks = [key for key in sorted(state) if re.match(r"exp_avg(_sq)?_[a-z]+$", key)]
+    for origin in _ORIGINS:
+        marks += _marks(origin, options, state)
+    if marks := [key for key in dict.fromkeys(marks) if key not in own]:
+        raise ValueError(f"it has {', '.join(map(repr, marks))}, of another algorithm")
+    for key, value in options.items():
+        if key in _NEUTRAL and bool(value) != _NEUTRAL[key]:
+            raise ValueError(f"it was trained with {key}={value!r}, which {cls.__name__} lacks")
+
+
+def describe(cls: type, checkpoint: Mapping[str, Any]) -> str:
+    """A sentence on what the checkpoint seems to be, unless that is the class's own."""
+    groups, state = checkpoint.get("param_groups"), checkpoint.get("state")
+    if not (isinstance(groups, list | tuple) and isinstance(state, Mapping)):
+        is_model = checkpoint and all(hasattr(value, "shape") for value in checkpoint.values())
+        return " It seems to be a model's state dict." if is_model else ""
+    options, kept = (
+        {key for each in dicts if isinstance(each, Mapping) for key in each}
+        for dicts in (groups, state.values())
+    )
+    for origin in _ORIGINS:
+        if _marks(origin, options, kept):
+            own = origin.name.split(" or ") if origin.heirs == _ADAMS else origin.heirs.split()
+            if cls.__name__ not in own:
+                return f" It seems to be from {origin.name}."
+            break
+    return f" Its state has the keys {sorted(map(str, kept))}." if kept else ""
+
+
+def _marks(origin: _Origin, options: Collection[Any], state: Collection[Any]) -> list[str]:
+    return [key for key in origin.options.split() if key in options] + [
+        key for key in origin.state.split() if key in state
+    ]

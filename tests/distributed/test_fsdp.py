@@ -1,0 +1,146 @@
+"""FSDP's gathered copies, and the flat shards of FullyShardedDataParallel (FSDP1)."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+import compiled_optim as co
+from tests.distributed.common import loss_on, make_model, shard_model, train
+from tests.distributed.ranks import one_worker
+from tests.table import BY_NAME, MAIN
+
+pytestmark = one_worker
+ADAMW = BY_NAME["adamw"]
+
+
+def flatten(model, **options):
+    options = dict(device_id=torch.device("cpu"), use_orig_params=True) | options
+    model[2] = FullyShardedDataParallel(model[2], **options)
+    return FullyShardedDataParallel(model, **options)
+
+
+def with_layer_left_out(model):
+    return FullyShardedDataParallel(
+        model, device_id=torch.device("cpu"), use_orig_params=True, ignored_modules=[model[4]]
+    )
+
+
+WRAPPERS = {
+    "FSDP2": shard_model,
+    "FSDP1": flatten,
+    "FSDP1-flat-parameters": lambda model: flatten(model, use_orig_params=False),
+    "FSDP1-grad-op": lambda m: flatten(m, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
+    "FSDP1-no-shard": lambda m: flatten(m, sharding_strategy=ShardingStrategy.NO_SHARD),
+    "FSDP1-ignoring": with_layer_left_out,
+    None: lambda model: model,
+}
+FLATTENING = [name for name in WRAPPERS if name and name.startswith("FSDP1")]
+
+
+@contextlib.contextmanager
+def in_eval_mode(opt):
+    opt.eval()
+    yield
+    opt.train()
+
+
+def losses_around_an_evaluation(name, wrapper):
+    config, model = BY_NAME[name], WRAPPERS[wrapper](make_model())
+    opt = config.build(list(model.parameters()), ema_decay=0.9)
+    train(config, model, opt, range(3))
+    with torch.no_grad():
+        losses = [loss_on(model, 5, split=False)]
+        with opt.ema_weights() if name == "adamw" else in_eval_mode(opt):
+            losses.append(loss_on(model, 5, split=False))
+    train(config, model, opt, [3])
+    with torch.no_grad():
+        return [*losses, loss_on(model, 5, split=False)]
+
+
+@pytest.mark.parametrize("wrapper", ["FSDP2", *FLATTENING[:3]])
+@pytest.mark.parametrize("name", ["adamw", "schedule-free"])
+def test_the_average_is_evaluated_and_training_goes_on_without_it(ranks, name, wrapper):
+    for losses in ranks.run(losses_around_an_evaluation, name, wrapper):
+        torch.testing.assert_close(losses, losses_around_an_evaluation(name, None))
+
+
+def guarded_run(wrapper, scaled):
+    config, model = BY_NAME["sgd"], WRAPPERS[wrapper](make_model())
+    guards = dict(fused=True) if scaled else dict(skip_nonfinite=True)
+    opt = config.build(list(model.parameters()), max_grad_norm=0.1, **guards)
+    scaler, norms = torch.amp.GradScaler("cpu", 16.0, enabled=scaled), []
+    for step in range(3):
+        opt.zero_grad()
+        scaler.scale(loss_on(model, step, split=False)).backward()
+        is_whole = wrapper in (None, "FSDP1-no-shard")
+        if step == 1 and (is_whole or dist.get_rank() == 1):
+            next(p.grad for p in model.parameters() if p.grad is not None).view(-1)[0] = torch.inf
+        scaler.step(opt)
+        scaler.update(16.0)
+        norms += [opt.grad_norm] * (step != 1)
+    with torch.no_grad():
+        return norms, opt.skipped_steps, loss_on(model, 5, split=False)
+
+
+@pytest.mark.parametrize("scaled", [False, True], ids=["skipping", "scaler"])
+@pytest.mark.parametrize("wrapper", FLATTENING)
+def test_fsdp1_clips_and_skips_by_the_gradients_of_all_ranks(ranks, wrapper, scaled):
+    expected = guarded_run(None, scaled)
+    assert expected[1] == 1
+    for result in ranks.run(guarded_run, wrapper, scaled):
+        torch.testing.assert_close(result, expected)
+
+
+def loss_or_refusal(config, wrapper, wraps_late=False, **extras):
+    model = make_model()
+    try:
+        wrapped = model if wraps_late else WRAPPERS[wrapper](model)
+        opt = config.build(list(wrapped.parameters()), **extras)
+        wrapped = WRAPPERS[wrapper](model) if wraps_late else wrapped
+        train(config, wrapped, opt, range(2))
+    except ValueError as error:
+        return str(error)
+    with torch.no_grad():
+        return loss_on(wrapped, 5, split=False)
+
+
+# Under FSDP1 the table would give Muon only vectors.
+@pytest.mark.parametrize(
+    "name", [c.name for c in MAIN if not c.in_backward and "Muon" not in c.optimizer]
+)
+def test_under_fsdp1_a_rule_is_right_or_refused(ranks, name):
+    config = BY_NAME[name]
+    for result in ranks.run(loss_or_refusal, config, "FSDP1"):
+        if isinstance(result, str):
+            assert "FSDP1" in result and (name == "adafactor" or not config.in_torch)
+        else:
+            torch.testing.assert_close(result, loss_or_refusal(config, None))
+
+
+@pytest.mark.parametrize("wraps_late", [False, True])
+@pytest.mark.parametrize(
+    ("name", "extras", "named"),
+    [
+        ("adamw", dict(track_norms=True), "AdamW with track_norms=True"),
+        ("adamw-cautious", {}, "AdamW with caution=True"),
+        ("lars-adamw", {}, "LARS"),
+        ("lars-torch-sgd", {}, "LARS"),
+        ("muon", {}, "Muon"),
+    ],
+)
+def test_fsdp1_refuses_sums_whenever_it_wraps_the_model(ranks, name, extras, named, wraps_late):
+    if name == "muon" and not wraps_late:
+        messages = ranks.run(create_muon)
+    else:
+        messages = ranks.run(loss_or_refusal, BY_NAME[name], "FSDP1", wraps_late, **extras)
+    for message in messages:
+        assert message.startswith(named) and "fully_shard" in message
+
+
+def create_muon():
+    with pytest.raises(ValueError) as caught:
+        co.create("muon", flatten(make_model()), compile=False)
+    return str(caught.value)
