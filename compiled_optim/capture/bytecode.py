@@ -31,7 +31,7 @@ class Access(NamedTuple):
     scope: Literal["global", "local"]
     name: str
     hops: tuple[Hop, ...]
-    # Whether the code only assigns to something in the object that the hops lead to.
+    # Whether the code assigns to the place that the hops lead to, instead of reading it.
     is_store: bool
 
 
@@ -63,6 +63,9 @@ def mentions(code: CodeType) -> Mentions:
             hops, is_store, at = _hops_from(steps, at)
             found.accesses.extend(Access(scope, name, (), False) for name in names[:-1])
             found.accesses.append(Access(scope, names[-1], hops, is_store))
+        elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            scope = "global" if step.opname == "STORE_GLOBAL" else "local"
+            found.accesses.append(Access(scope, step.argval, (), True))
         elif step.opname in (*_ATTRIBUTE, "LOAD_SUPER_ATTR"):
             found.names.add(step.argval)
     for constant in code.co_consts:
@@ -93,7 +96,10 @@ def _hops_from(steps: list[dis.Instruction], at: int) -> tuple[tuple[Hop, ...], 
         elif has_key and (after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"):
             hops.append((step.argval,))
             at += 2
+        elif step.opname == "STORE_ATTR":
+            return (*hops, step.argval), True, at
+        elif has_key and after.opname == "STORE_SUBSCR":
+            return (*hops, (step.argval,)), True, at
         else:
-            is_store = step.opname == "STORE_ATTR" or (has_key and after.opname == "STORE_SUBSCR")
-            return tuple(hops), is_store, at
+            break
     return tuple(hops), False, at

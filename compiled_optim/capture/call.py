@@ -20,7 +20,7 @@ class Call:
         self.held: list[Any] = []
         self.form: list[Any] = [self._structure, torch.is_grad_enabled()]
         for leaf in self._leaves:
-            if _is_data(leaf):
+            if not leaf.requires_grad if type(leaf) is Tensor else _is_data(leaf):
                 self.tensors.append(leaf)
                 self.form.append((leaf.shape, leaf.dtype))
             elif batch.is_plain(leaf):
@@ -59,8 +59,7 @@ class Call:
 
 
 def _is_data(leaf: Any) -> bool:
-    kind = type(leaf)
-    is_tensor = kind is Tensor or (isinstance(leaf, Tensor) and kind is not torch.nn.Parameter)
+    is_tensor = isinstance(leaf, Tensor) and type(leaf) is not torch.nn.Parameter
     return is_tensor and not leaf.requires_grad
 
 

@@ -1,11 +1,12 @@
 """A graphed function for one form of arguments, and one set of the values that it reads."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import repeat
-from operator import is_
+from operator import is_, ne
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch import private
@@ -15,7 +16,7 @@ from ..optimizers.wrapper import Wrapper
 from .call import Call
 from .frozen import Frozen, distinct, params_of
 from .graph import Graph, get_grad
-from .reads import Place, Reads, read
+from .reads import Place, Reads, changed_among, is_modules_own, read
 from .recorders import Recorder
 from .search import Search
 from .trial import Trial
@@ -23,13 +24,18 @@ from .variants import Variant
 
 
 class Before(NamedTuple):
-    """Each weight's gradient by its id, and the states of Python's and NumPy's generators."""
+    """Gradients by their weight's id, and the states of Python's and NumPy's generators."""
 
     grads: dict[int, Tensor | None]
     random_states: dict[str, bytes]
+    addresses: list[int]
 
 
 class Case(Variant):
+    search: Search
+    reads: Reads
+    # All that the search has found, with the weights and buffers of its modules and optimizers.
+    tensors: list[Tensor]
     # What the last call before the capture has shown.
     trial: Trial
 
@@ -44,6 +50,9 @@ class Case(Variant):
         self._fed: list[Tensor] = []
         # Those whose `grad` a call sets.
         self._trained: list[Tensor] = []
+        # Where a call leaves tensors, as in `self.loss = loss`, and the graph's own of those.
+        self._stores: list[Place] = []
+        self._stored: list[tuple[Place, Tensor]] = []
 
     def applies(self) -> bool:
         return (
@@ -57,7 +66,7 @@ class Case(Variant):
         """Why it does not suit a call, and what to do about that."""
         if call.form != self.form:
             return call.difference(self.form)
-        if not (changed := self.reads.changed()):
+        if not (changed := changed_among(self.reads.places)):
             return "which weights have a `grad` or require one, or autocast, keeps changing"
         if ".param_groups" in changed[0].name:
             return (
@@ -72,14 +81,17 @@ class Case(Variant):
 
     def before_call(self) -> Before:
         grads = {id(tensor): tensor.grad for tensor in self.tensors if tensor.is_leaf}
-        return Before(grads, self._random_states())
+        return Before(grads, self._random_states(), _addresses(self.tensors))
 
     def follow(self, search: Search, before: Before, trial: Trial) -> list[str]:
         """Adopt the values that a call has left. Return the names of those that it has changed."""
-        changed = self.reads.changed()
-        results = {_address(place) for place in changed if _is_result(place, trial)}
+        changed = changed_among(self.search.places.values())
+        results = {_address(place): place for place in changed if _is_result(place, trial)}
+        self._stores = [place for place in results.values() if not is_modules_own(place)]
         names = [place.name for place in changed if _address(place) not in results]
         names += dict(self._random_states().items() - before.random_states.items())
+        if any(map(ne, _addresses(self.tensors), before.addresses)):
+            names.append("tensor.data")
         self._adopt(search, results)
         return names + search.iterators
 
@@ -90,6 +102,7 @@ class Case(Variant):
         trial.forget(grads.values())
         tensors = [*self.tensors, *trial.used.values()]
         frozen = Frozen(trial.device, self.search.modules, _steps_of(trial), tensors)
+        frozen.leave_out_training()  # which `reads` has
         stepped = {*map(id, params_of(trial.steps))}
         for param in frozen.params:
             grad = before.grads.get(id(param))
@@ -119,9 +132,16 @@ class Case(Variant):
         self.graph = Graph(
             recorder, engines, run, arguments, self._trained, self._fed, written, generators
         )
+        self._stored = [(p, p.get(p.owner, p.key).detach()) for p in self._stores]
+        self.store()
         return self.graph
 
-    def _adopt(self, search: Search, left_out: set[tuple[int, Any]]) -> None:
+    def store(self) -> None:
+        """Repeat the function's assignments, with copies that the next replay leaves alone."""
+        for place, tensor in self._stored:
+            place.put(tensor.clone())
+
+    def _adopt(self, search: Search, left_out: Container[tuple[int, Any]]) -> None:
         places = [place for place in search.places.values() if _address(place) not in left_out]
         own = [t for m in search.modules for t in (*m.parameters(False), *m.buffers(False))]
         others = [tensor for _, tensor in search.tensors]
@@ -140,6 +160,10 @@ def _steps_of(trial: Trial) -> dict[BaseOptimizer, int]:
             steps.setdefault(optimizer, 1)
     joined = [each.optim for each in steps if isinstance(each, Wrapper) and each._core is not None]
     return {each: count for each, count in steps.items() if each not in joined}
+
+
+def _addresses(tensors: list[Tensor]) -> list[int]:
+    return [t.data_ptr() for t in map(private.local_shard, tensors) if t.layout == torch.strided]
 
 
 def _address(place: Place) -> tuple[int, Any]:

@@ -29,7 +29,9 @@ class Engines:
     """
 
     def __init__(self, steps: Mapping[BaseOptimizer, int]) -> None:
-        self._optimizers, self._counts = [*steps], [*steps.values()]
+        self._optimizers = [*steps]
+        # For each step in the graph, the index of its optimizer.
+        self._steps = [index for index, count in enumerate(steps.values()) for _ in range(count)]
         layers = [layer for optimizer in steps for layer in layers_of(optimizer)]
         self._layers = [layer for layer in layers if isinstance(layer, BaseOptimizer)]
         self._attributes = [*map(vars, self._layers)]
@@ -68,9 +70,9 @@ class Engines:
             private.note_step_for_schedulers(optimizer)
 
     def after_replay(self) -> None:
-        for (engine, inputs), count in zip(self._pairs, self._counts, strict=True):
-            for _ in range(count):
-                engine.after_replay(inputs)
+        for index in self._steps:
+            engine, inputs = self._pairs[index]
+            engine.after_replay(inputs)
 
     def _snapshot_holds(self) -> bool:
         return (

@@ -54,6 +54,11 @@ class Frozen:
         self._wrappers = parallel.wrappers_of(self.params)
         self._switches = self._read_switches()
 
+    def leave_out_training(self) -> None:
+        """For a caller that watches the `training` in each module's own attributes."""
+        self._modules = [module for module in self._modules if "training" not in vars(module)]
+        self._switches = self._read_switches()
+
     def applies(self) -> bool:
         """Whether all is set as it was: train() or eval(), autocast, and the like."""
         return self._read_switches() == self._switches

@@ -39,6 +39,10 @@ UPLOAD = Obstacle(
     "Make the tensor outside the function, or pass it as an argument. For a constant, use "
     "torch.full, fill_ or index_fill_.",
 )
+PASSING_NUMBER = Obstacle(
+    "it steps an optimizer with hyper-parameters that it then changes",
+    "Set them outside the function, or make them tensors on the device and change those in place.",
+)
 _ON_HOST = Obstacle(
     "it changes a tensor on the CPU, or draws random numbers there, anew at each call",
     "Keep that tensor on the model's device, or pass it as an argument.",
@@ -55,6 +59,9 @@ _TORCH_OPTIMIZER = Obstacle(
 # Better advice, where the obstacle lies in one of torch's files.
 _BY_FILE = {
     "torch/optim/lr_scheduler.py": Obstacle(READ.cause, "Step the scheduler after the call."),
+    "torch/optim/swa_utils.py": Obstacle(
+        READ.cause, "Give the optimizer ema_decay=, or average with lerp_() in the function."
+    ),
     "torch/optim/": _TORCH_OPTIMIZER,
     "torch/amp/grad_scaler.py": Obstacle(
         "it lets GradScaler read a tensor's value on the host",
@@ -129,7 +136,9 @@ def of_operation(
     if name == "_to_copy" and args[0].device != device:
         return UPLOAD
     is_dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-    return SHAPE if is_dynamic or name == "_pack_padded_sequence" else None
+    # Adding up a sparse tensor's entries, or adding to them, changes how many there are.
+    is_dynamic |= any(t.is_sparse for t in modes.written_by(op, args, kwargs)) and name == "add_"
+    return SHAPE if is_dynamic or name in ("_pack_padded_sequence", "_coalesce") else None
 
 
 def _of_indexing(args: Any, is_on_host: Callable[[Tensor], bool]) -> Obstacle | None:

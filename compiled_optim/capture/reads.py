@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import compress, count, filterfalse
-from operator import call, getitem, is_, is_not
+from operator import call, getitem, is_, is_not, setitem
 from typing import Any, NamedTuple
 
 from ..runtime import Contents
@@ -21,22 +21,22 @@ class Place(NamedTuple):
     name: str
     value: Any
 
+    def put(self, value: Any) -> None:
+        (setitem if self.get is getitem else setattr)(self.owner, self.key, value)
+
 
 class Reads:
     def __init__(self, places: Iterable[Place]) -> None:
         self.places = list(places)
         # Most are modules' settings, in dicts that never change. One native call confirms those.
-        settled = [place for place in self.places if _is_modules_own(place)]
+        settled = [place for place in self.places if is_modules_own(place)]
         self._dicts = list({id(place.owner): place.owner for place in settled}.values())
         self._contents, self._settled = Contents(self._dicts), _Columns(settled)
-        self._others = _Columns([*filterfalse(_is_modules_own, self.places)])
+        self._others = _Columns([*filterfalse(is_modules_own, self.places)])
 
     def hold(self) -> bool:
         """Whether every place has the value that it had."""
         return self._others.hold() and (self._contents.hold(self._dicts) or self._settled.hold())
-
-    def changed(self) -> list[Place]:
-        return [p for p in self.places if not _is_same(read(p.get, p.owner, p.key), p.value)]
 
 
 class _Columns:
@@ -57,7 +57,12 @@ class _Columns:
         return all(_is_same(now[index], self._values[index]) for index in others)
 
 
-def _is_modules_own(place: Place) -> bool:
+def changed_among(places: Iterable[Place]) -> list[Place]:
+    return [p for p in places if not _is_same(read(p.get, p.owner, p.key), p.value)]
+
+
+def is_modules_own(place: Place) -> bool:
+    """Whether it is a setting of a library's module, or a module's `training`."""
     return place.get is getitem and type(place.owner) is dict and "training" in place.owner
 
 

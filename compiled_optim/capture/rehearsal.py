@@ -36,7 +36,7 @@ class Rehearsal(modes.DispatchMode):
 
     def replay(self) -> None:
         self._random_states.clear()
-        with private.undisturbed():
+        with private.undisturbed(), torch.inference_mode():
             for work in self._work:
                 work()
 
@@ -89,5 +89,7 @@ def _repeat(call: partial[Any], targets: dict[int, Tensor], had_grad: bool) -> N
         result = call()
     modes.wait_for_collective(call.func, result)
     for at, tensor in enumerate(modes.tensors_in(result)):
-        if at in targets:
+        if at in targets and tensor.is_sparse:  # `copy_` would give it other memory
+            modes.copy_each(*map(private.sparse_entries, (targets[at], tensor)))
+        elif at in targets:
             targets[at].copy_(tensor)

@@ -84,6 +84,8 @@ class Search:
     def _follow(self, name: str, value: Any, hops: tuple[Hop, ...], is_store: bool = False) -> None:
         for at, hop in enumerate(hops):
             if (inner := self._hop(name, value, hop)) is MISSING:
+                if is_store and at == len(hops) - 1 and not isinstance(value, Tensor):
+                    return  # it is not there yet
                 self._names.update(each for each in hops[at:] if isinstance(each, str))
                 break
             name, value = name + (f".{hop}" if isinstance(hop, str) else f"[{hop[0]!r}]"), inner

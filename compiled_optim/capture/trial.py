@@ -1,8 +1,8 @@
 """Looks at one real step, to learn what it uses and whether a graph can hold it."""
 
-import linecache
 import sys
 import threading
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,8 +24,10 @@ from ..optimizers.base import BaseOptimizer
 from . import obstacles
 from .bytecode import is_library
 from .frozen import params_of
+from .reads import is_constant
 
 _HERE = Path(__file__).parent
+_ENTRY = str(_HERE / "call.py")
 _ENGINE = tuple(str(_HERE.parent / layer) for layer in ("runtime", "storage", "backends"))
 
 
@@ -43,6 +45,7 @@ class Trial:
         self._thread, self._is_checking = threading.get_ident(), False
         self._new_memory: set[int] = set()
         self._new_tensors: set[int] = set()
+        self._numbers_at_steps: list[tuple[Optimizer, list[Any], str]] = []
         self._from_python: dict[int, Tensor] = {}
 
     @contextmanager
@@ -64,6 +67,9 @@ class Trial:
         ):
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             yield
+        for optimizer, numbers, where in self._numbers_at_steps:
+            if not self.obstacle and numbers != _numbers_of(optimizer):
+                self.obstacle = _message(obstacles.PASSING_NUMBER, where)
 
     def weights(self) -> list[Tensor]:
         used = [tensor for tensor in self.used.values() if tensor.requires_grad and tensor.is_leaf]
@@ -86,6 +92,8 @@ class Trial:
         if not self._is_checking:
             return
         if isinstance(optimizer, BaseOptimizer):
+            where = _users_line([*_frames_of_the_step()])
+            self._numbers_at_steps.append((optimizer, _numbers_of(optimizer), where))
             # Kernels read gradients by address, which is no operation.
             grads = [p.grad for p in params_of([optimizer]) if p.grad is not None]
             self.used.update((id(g), g) for g in map(private.local_shard, grads) if self._is_old(g))
@@ -132,14 +140,8 @@ class Trial:
         if obstacle is obstacles.UPLOAD and any(map(modes.is_compiled_call, frames)):
             return
         files = [frame.f_code.co_filename for frame in frames]
-        cause, advice = obstacles.explained(obstacle, [*takewhile(is_library, files)])
-        where = ""
-        if frames:
-            frame = next((f for f in frames if not is_library(f.f_code.co_filename)), frames[-1])
-            file, number = frame.f_code.co_filename, frame.f_lineno
-            where = f'  File "{file}", line {number}, in {frame.f_code.co_name}\n'
-            where += f"    {linecache.getline(file, number).strip()}\n"
-        self.obstacle = f"{cause}, which a CUDA graph cannot do:\n{where}{advice}"
+        obstacle = obstacles.explained(obstacle, [*takewhile(is_library, files)])
+        self.obstacle = _message(obstacle, _users_line(frames))
 
 
 class _Operations(modes.DispatchMode):
@@ -172,10 +174,25 @@ class _Calls(TorchFunctionMode):
         return result
 
 
+def _message(obstacle: obstacles.Obstacle, where: str) -> str:
+    return f"{obstacle.cause}, which a CUDA graph cannot do:\n{where}{obstacle.advice}"
+
+
+def _users_line(frames: list[FrameType]) -> str:
+    """As a traceback shows it. If all the code is installed, the outermost is the user's."""
+    own = [frame for frame in frames if not is_library(frame.f_code.co_filename)]
+    return "".join(traceback.format_stack((own or frames[::-1])[0], limit=1)) if frames else ""
+
+
+def _numbers_of(optimizer: Optimizer) -> list[Any]:
+    groups = optimizer.param_groups
+    return [value for group in groups for value in group.values() if is_constant(value)]
+
+
 def _frames_of_the_step() -> Iterator[FrameType]:
     """From the innermost outward, without this package's own."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename != str(_HERE / "update.py"):
+    while frame is not None and frame.f_code.co_filename != _ENTRY:
         if frame.f_code.co_filename != __file__:
             yield frame
         frame = frame.f_back

@@ -21,7 +21,8 @@ from .search import Search
 from .trial import Trial
 from .variants import KEPT, Variants, check_count
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 # A function that was found to change what it reads is looked at again after this many calls.
 _PAUSE = 100
 _is_inside: ContextVar[bool] = ContextVar("is_inside_graphed", default=False)
@@ -101,7 +102,9 @@ class _Update:
         case = self._cases.choose(call.form)
         if case is not None and case.graph is not None:
             self._starts_since_replay = 0
-            return case.graph.replay(call.tensors)
+            result = case.graph.replay(call.tensors)
+            case.store()
+            return result
         case = case or self._start(call)
         on_devices = (t for t in (*case.tensors, *call.tensors) if not (t.is_cpu or t.is_meta))
         recorder = self._cases.recorder(next((t.device for t in on_devices), torch.device("cpu")))

@@ -291,11 +291,54 @@ def test_what_it_does_not_read_may_change_at_every_call(device, counts):
 
     @rehearsed
     def update(x, y):
-        log["loss"] = schedule.last = loop.update(x * weight_of(schedule) * log["scale"], y)
-        return log["scale"]
+        return loop.update(x * weight_of(schedule) * log["scale"], y)
 
     loop.run(update, before=lambda n: (log.update(step=n), setattr(schedule, "unread", n)))
     assert counts == {"captures": 1, "replays": 2}
+
+
+@pytest.mark.parametrize("warmup", [2, 3])
+def test_tensors_that_it_assigns_are_this_calls_and_stay_valid(warmup, device, counts):
+    def scenario(wrap):
+        loop, log, last, kept = Loop(device), {}, None, []
+
+        def update(x, y, scale):
+            nonlocal last
+            log["loss"] = loop.loss = last = loop.update(x * scale, y)
+
+        update = wrap(update, warmup=warmup) if wrap is rehearsed else update
+        for number in range(16):
+            update(*batch(number, device), number % 2)
+            kept += log["loss"], loop.loss, last
+        return kept
+
+    assert_as_plain(scenario)
+    assert counts["captures"] == 2 and counts["replays"] >= 4
+
+
+def test_a_hyperparameter_that_lasts_for_one_step_is_refused(device):
+    loop = Loop(device)
+
+    def update(x, y):
+        for lr in (0.1, 0.01):
+            loop.opt.param_groups[0]["lr"] = lr
+            loop.update(x, y)
+
+    with pytest.raises(RuntimeError, match=r"(?s)hyper-parameters that it then.*self\.opt\.step"):
+        loop.run(rehearsed(update), 8)
+
+
+def test_sparse_gradients_and_inference_are_replayed(device, counts):
+    def scenario(wrap):
+        loop = Loop(device, functools.partial(co.SGD, lr=0.1, momentum=0.9, compile=False))
+        table = nn.Embedding(6, 6, sparse=True).to(device)
+        loop.opt.add_param_group({"params": table.parameters()})
+        update = wrap(lambda x, y: loop.update(table(x.argmax(1)), y))
+        act = wrap(torch.inference_mode()(lambda x: loop.model(x).softmax(1).multinomial(1)))
+        return loop.run(lambda x, y: (update(x, y), act(x)))
+
+    assert_as_plain(scenario, exact=False)
+    assert counts == {"captures": 2, "replays": 4}
 
 
 def test_each_value_of_a_flag_keeps_its_graph(device, counts):
@@ -335,7 +378,12 @@ def side_effect(kind, loop):
         average = average + 1
         return average
 
+    def move():
+        average.data = average + 1
+        return average
+
     return {
+        "tensor.data": move,
         "state.count": count,
         "average": rebind,
         "history": lambda: history.append(1) or 1,
@@ -348,7 +396,11 @@ def side_effect(kind, loop):
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 @pytest.mark.parametrize(
-    "kind", ["state.count", "average", "history", "scheduler", "numbers", "random", "np.random"]
+    "kind",
+    [
+        *("state.count", "average", "tensor.data", "history"),
+        *("scheduler", "numbers", "random", "np.random"),
+    ],
 )
 def test_python_state_that_it_changes_itself_is_never_frozen(kind, device, counts):
     def scenario(wrap):

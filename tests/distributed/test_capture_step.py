@@ -272,3 +272,18 @@ def test_graphed_ranks_warm_up_and_capture_together(ranks, wrap, first):
     sizes = [(4, 4)] * (first + 3) + [(4, 2)] * 5 + [(4, 4)] * (first + 3)
     expected = [1] * (first + 1) + [0, 0] + [1, 1, 1, 1, 0] + [0] + [1] * (first + 1) + [0]
     assert ranks.run(train_graphed, wrap, sizes, first + 9) == [expected] * WORLD
+
+
+def rehearse_shards():
+    model = shard_model(make_model())
+    opt = co.AdamW(model.parameters(), lr=0.01, compile=False)
+    step = co.graphed(lambda x: plain_step(lambda x: loss_of(model, x), opt, x), rehearse=True)
+    # One call more than usual, since only the last shows the gathered weights.
+    for number in range(4):
+        step(data(number))
+    with pytest.raises(RuntimeError, match=r"cannot replay code that frees.*FSDP"):
+        step(data(4))
+
+
+def test_fsdp_warms_up_to_a_capture_that_a_rehearsal_refuses(ranks):
+    ranks.run(rehearse_shards)
