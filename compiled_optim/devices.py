@@ -1,10 +1,28 @@
 """One record for each kind of device, with all in which they differ. Tuning goes here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+
+
+class Tiling(NamedTuple):
+    """How one kind of loop is cut into tiles. A GPU gives each tile one thread block."""
+
+    # The most elements: in all, along the innermost axis, and along any other that is summed.
+    size: int
+    width: int
+    height: int = 2**12
+    # The elements that a thread block takes at a time along each of Inductor's axes, and its warps.
+    blocks: tuple[tuple[str, int], ...] = ()
+    warps: int = 0
+    # Whether a lane gets too many terms to add them in float32.
+    adds_in_float64: bool = False
+
+
+def _on_gpu(size: int, width: int, height: int = 2**12, *, warps: int = 4, **blocks: int) -> Tiling:
+    return Tiling(size, width, height, tuple(blocks.items()), warps)
 
 
 @dataclass(eq=False)
@@ -22,6 +40,13 @@ class DeviceKind:
     has_float64: bool
     # Whether it multiplies bf16 matrices itself, instead of imitating that.
     has_bf16: Callable[[torch.device], bool]
+    # Rows with fewer elements get kernels without vectors.
+    short_row: int
+    # Stacks of these matrices, as in most convolutions, get kernels without inner loops.
+    unrolled: tuple[tuple[int, int], ...]
+    # By the kind of loop; see `backends.tiles.loops_of`. The stages that decide each tensor's
+    # numbers have one tile for a tensor, in which they add up what its tiles have left of a sum.
+    tilings: Mapping[str, Tiling]
 
 
 CPU = DeviceKind(
@@ -32,6 +57,16 @@ CPU = DeviceKind(
     has_streams=False,
     has_float64=True,
     has_bf16=lambda _: bool(torch.cpu.get_capabilities().get("avx512_bf16")),
+    short_row=6,
+    unrolled=((3, 3),),
+    tilings={
+        **dict.fromkeys(("tensor", "tensor_with_sums"), Tiling(2**18, 2**18)),
+        **dict.fromkeys(("flat", "rows", "short_row_sum"), Tiling(2**12, 2**12)),
+        "sum": Tiling(2**10, 2**10),
+        "row_sum": Tiling(2**12, 2**12, adds_in_float64=True),
+        "column_sum": Tiling(2**16, 2**10, 64),
+        "short_column_sum": Tiling(2**12, 2**12, 64),
+    },
 )
 CUDA = DeviceKind(
     why_eager=None,
@@ -41,6 +76,19 @@ CUDA = DeviceKind(
     has_streams=True,
     has_float64=True,
     has_bf16=lambda device: torch.cuda.get_device_capability(device) >= (8, 0),
+    short_row=32,
+    unrolled=(),
+    tilings={
+        "tensor": _on_gpu(1, 1, XBLOCK=1, warps=1),
+        "tensor_with_sums": _on_gpu(2**14, 2**14, XBLOCK=1, R0_BLOCK=512),
+        "flat": _on_gpu(2**11, 2**11, XBLOCK=1024),
+        "rows": _on_gpu(2**12, 256, YBLOCK=8, XBLOCK=128),
+        "sum": _on_gpu(2**12, 2**12, XBLOCK=1, R0_BLOCK=1024),
+        "row_sum": _on_gpu(2**15, 2**12, XBLOCK=8, R0_BLOCK=128),
+        "short_row_sum": _on_gpu(2**12, 2**12, XBLOCK=128, R0_BLOCK=4),
+        "column_sum": _on_gpu(2**15, 128, 256, XBLOCK=128, R0_BLOCK=8),
+        "short_column_sum": _on_gpu(2**12, 2**12, 256, XBLOCK=64, R0_BLOCK=4, warps=2),
+    },
 )
 # torch calls an AMD GPU "cuda", and gives it the same streams.
 ROCM = replace(CUDA, why_eager="there are no kernels for ROCm")

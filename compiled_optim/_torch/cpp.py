@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
-from torch._inductor.codegen.cpp import CppVecOverrides
+from torch._inductor.codegen.cpp import CppKernel, CppVecOverrides
 from torch._inductor.virtualized import V
 
 PREFIX_HEADER = "torch/csrc/inductor/cpp_prefix.h"
@@ -23,6 +23,8 @@ def choose_instructions(capability: str, compiler: str) -> list[str]:
         "AVX2": (cpu_vec_isa.VecAVX2, "-march=haswell"),
     }
     _vectorise_bit_casts()
+    # A tile bounds the terms of a sum, so none needs Inductor's cascade.
+    CppKernel.need_use_acc_helper = lambda *_, **__: False  # type: ignore[method-assign]
     kind, *march = known.get(capability, [None])
     if kind is not None:
         kind.__bool__ = lambda self: True  # type: ignore[method-assign,assignment]

@@ -1,15 +1,20 @@
 """Gets Inductor's code for a function from torch.compile. Only the worker imports this.
 
-It teaches Inductor two operations, `load` and `store`, whose every row starts where a table says.
-Indexing would do that too, but only for whole, aligned lines of a fixed length.
+It teaches Inductor two operations, `load` and `store`, on memory with any strides. `as_strided`
+would do that too, but with guards on the strides, and with a copy for each store.
 """
 
 import ast
 import itertools
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import sympy
 import torch
 from torch import Tensor, _dynamo
 from torch._functorch import config as aot_config
@@ -17,10 +22,10 @@ from torch._inductor import ir
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import register_lowering
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-# Every argument is as long as an address space, so offsets have 64 bits and no length is passed.
+# Every argument is as long as an address space, so no length is passed.
 _EVERYTHING = 2**48
 _OPTIONS: dict[str, Any] = {
     # Choices made by timing would let two runs, or two ranks, sum in different orders.
@@ -39,7 +44,8 @@ _OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,
     "use_pre_grad_passes": False,
     "use_joint_graph_passes": False,
-    "cpp.dynamic_threads": True,
+    # The threads share out the tiles.
+    "cpp.threads": 1,
     # Inductor would keep a long expression's parts in whole tensors between separate loops.
     **{f"realize_{limit}_threshold": 1000 for limit in ("reads", "opcount", "acc_reads")},
     "max_fusion_size": 1000,
@@ -48,49 +54,37 @@ _OPTIONS: dict[str, Any] = {
     "score_fusion_memory_threshold": 0,
 }
 
-_PLACE = "Tensor? first, int granule, int offset, SymInt[] strides"
 _library = torch.library.Library("compiled_optim", "DEF")
-_library.define(f"load(Tensor memory, {_PLACE}, SymInt[] shape) -> Tensor")
-_library.define(f"store(Tensor(a!) memory, {_PLACE}, Tensor value) -> ()")
+_library.define("load(Tensor memory, SymInt[] strides, SymInt[] shape) -> Tensor")
+_library.define("store(Tensor(a!) memory, SymInt[] strides, Tensor value) -> ()")
 torch.library.register_fake("compiled_optim::load", lambda *a: a[0].new_empty(a[-1]), lib=_library)
 torch.library.register_fake("compiled_optim::store", lambda *_: None, lib=_library)
 load, store = torch.ops.compiled_optim.load, torch.ops.compiled_optim.store
 
 
-def _indexer(first: Any, granule: int, offset: int, strides: Sequence[Any]) -> Callable[..., Any]:
-    """`granule·first[i] + offset + i·strides[0] + j·strides[1] + …`"""
-    read_first = None if first is None else first.make_loader()
-
-    def index(at: Sequence[Any]) -> list[Any]:
-        place = offset + sum(i * stride for i, stride in zip(at, strides, strict=True))
-        if read_first is not None:
-            start = ops.indirect_indexing(read_first(at[:1]), _EVERYTHING, False, False)
-            place += granule * start
-        return [place]
-
-    return index
+def _indexer(strides: Sequence[Any]) -> Callable[..., Any]:
+    return lambda at: [sympy.Add(*(i * stride for i, stride in zip(at, strides, strict=True)))]
 
 
 @register_lowering(load, type_promotion_kind=None)
-def _lower_load(memory: Any, *arguments: Any) -> Any:
-    index, read = _indexer(*arguments[:-1]), memory.make_loader()
+def _lower_load(memory: Any, strides: Sequence[Any], shape: Sequence[Any]) -> Any:
+    index, read = _indexer(strides), memory.make_loader()
     return ir.Pointwise.create(
         device=memory.get_device(),
         dtype=memory.get_dtype(),
         inner_fn=lambda at: read(index(at)),
-        ranges=arguments[-1],
+        ranges=shape,
     )
 
 
 @register_lowering(store, type_promotion_kind=None)
-def _lower_store(memory: Any, *arguments: Any) -> None:
-    value = arguments[-1]
+def _lower_store(memory: Any, strides: Sequence[Any], value: Any) -> None:
     scatter = ir.Scatter(
         device=memory.get_device(),
         dtype=memory.get_dtype(),
         inner_fn=value.make_loader(),
         ranges=value.get_size(),
-        output_indexer=_indexer(*arguments[:-1]),
+        output_indexer=_indexer(strides),
     )
     layout = ir.MutationLayoutSHOULDREMOVE(memory)
     buffer = ir.ComputedBuffer(name=None, layout=layout, data=scatter)
@@ -99,11 +93,12 @@ def _lower_store(memory: Any, *arguments: Any) -> None:
 
 
 class Generated(NamedTuple):
-    # The source of `call(args)`, and for each of its args our argument's index or a size's name.
-    call: str
-    order: list[int | str | None]
-    # The C++ or Triton source of each kernel that it calls.
+    # The C++ or Triton source of each kernel.
     kernels: dict[str, str]
+    # The kernels to call, each with expressions of the pointers, sizes and temporaries.
+    calls: list[tuple[str, list[str]]]
+    # An expression for each one's number of elements, and its dtype.
+    temporaries: dict[str, tuple[str, torch.dtype]]
 
 
 class _Finished(Exception):
@@ -112,21 +107,22 @@ class _Finished(Exception):
 
 def generate(
     function: Callable[..., None],
-    dtypes: Sequence[torch.dtype],
+    pointers: Sequence[tuple[str, torch.dtype]],
     sizes: Mapping[str, tuple[int, int]],
-    aliases: Mapping[int, int],
     device: torch.device,
     *,
     vectorise: bool = True,
     is_told: bool = False,
 ) -> Generated:
-    """Compile `function(*arguments, *sizes)`, where a size is the length of an unused vector.
+    """Compile `function(*pointers, *sizes)`, where a size is the length of an unused vector.
 
-    `sizes` gives each one's typical and largest value. `aliases` maps arguments that are read
-    to those through which the same memory is written. Inductor is told of that only if the
-    function cannot be one loop, for it then keeps whole temporaries.
+    `sizes` gives each one's typical and largest value. Of two pointers with one name, the first
+    reads what the second writes. Inductor is told of that only if the function cannot be one
+    loop, for it then keeps whole temporaries.
     """
-    mode = FakeTensorMode()
+    mode, dtypes = FakeTensorMode(), [dtype for _, dtype in pointers]
+    writers = {name: index for index, (name, _) in enumerate(pointers)}
+    aliases = {i: writers[name] for i, (name, _) in enumerate(pointers) if writers[name] != i}
     lengths = [(_EVERYTHING, dtype) for dtype in dtypes]
     lengths += [(typical, torch.uint8) for typical, _ in sizes.values()]
     examples = [
@@ -173,11 +169,10 @@ def generate(
     ((source, graph),) = written
     _account_for_guards(graph, order, sizes)
     arguments = dict(zip(order, graph.graph_input_names, strict=True))
-    hidden = {arguments[read]: arguments[to] for read, to in aliases.items() if not is_told}
+    hidden = {arguments.get(read): arguments[to] for read, to in aliases.items() if not is_told}
     if _reads_after_writing(graph, hidden):
-        return generate(function, dtypes, sizes, aliases, device, vectorise=vectorise, is_told=True)
-    call, kernels = _take_apart(source)
-    return Generated(call, order, kernels)
+        return generate(function, pointers, sizes, device, vectorise=vectorise, is_told=True)
+    return _take_apart(source, [pointers[at][0] if isinstance(at, int) else at for at in order])
 
 
 def _account_for_guards(
@@ -200,7 +195,7 @@ def _account_for_guards(
                 )
 
 
-def _reads_after_writing(graph: Any, aliases: Mapping[str, str]) -> bool:
+def _reads_after_writing(graph: Any, aliases: Mapping[Any, str]) -> bool:
     """One loop reads an element before it writes it. A later loop would read the new value."""
     written: set[str] = set()
     for loop in graph.scheduler.nodes:
@@ -210,8 +205,8 @@ def _reads_after_writing(graph: Any, aliases: Mapping[str, str]) -> bool:
     return False
 
 
-def _take_apart(source: str) -> tuple[str, dict[str, str]]:
-    """The `call` of Inductor's module, without its choice of device and stream, and its kernels."""
+def _take_apart(source: str, names: Sequence[str | None]) -> Generated:
+    """Run the `call` of Inductor's module on symbols with these names, and note what it does."""
     call, kernels = None, {}
     for node in ast.parse(source).body:
         match node:
@@ -229,4 +224,32 @@ def _take_apart(source: str) -> tuple[str, dict[str, str]]:
     flat = [s for node in call.body for s in (node.body if isinstance(node, ast.With) else [node])]
     needless = ("del ", "args.clear", "torch.cuda.set_device")
     call.body = [s for s in flat if not ast.unparse(s).startswith(needless)]
-    return ast.unparse(call), kernels
+    if found := re.search(r"\baten\.(\w+)", text := ast.unparse(call)):
+        raise RuntimeError(f"Inductor has no code of its own for the operation `{found[1]}`")
+    result = Generated(kernels, [], {})
+
+    def allocate(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:
+        name = f"temporary{len(result.temporaries)}"
+        result.temporaries[name] = str(math.prod(shape)), dtype
+        return sympy.Symbol(name)
+
+    def view(memory: Any, shape: Any, strides: Any, offset: Any) -> Any:
+        if offset != 0:
+            raise RuntimeError("Inductor has written a wrapper of an unknown form")
+        return memory
+
+    def note(name: str, *arguments: Any, stream: None = None) -> None:
+        result.calls.append((name, [*map(str, arguments)]))
+
+    namespace: dict[str, Any] = {
+        **{name: partial(note, name) for name in kernels},
+        **{name: SimpleNamespace(run=partial(note, name)) for name in kernels if "triton" in name},
+        **dict.fromkeys(("empty_strided_cpu", "empty_strided_cuda"), allocate),
+        **dict.fromkeys(("copy_if_misaligned", "copy_misaligned"), lambda memory: memory),
+        "reinterpret_tensor": view,
+        "get_raw_stream": lambda index: None,
+        "torch": torch,
+    }
+    exec(text, namespace)
+    namespace["call"]([name and sympy.Symbol(name) for name in names])
+    return result

@@ -38,8 +38,6 @@ _scale_each = _find("torch:_foreach_mul", lambda tensors, by: [t * by for t in t
 tree_flatten = _find("torch.utils._pytree:tree_flatten")
 tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
 without_modes = _find("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
-# What the wrappers that Inductor writes call `reinterpret_tensor`.
-reinterpret = _find("torch:_C._dynamo.guards._reinterpret_tensor")
 
 # GradScaler hands its scale to an optimizer that has this attribute, instead of reading it.
 AMP_SCALING_FLAG = "_step_supports_amp_scaling"

@@ -152,12 +152,10 @@ PyObject* identities(PyObject*, PyObject* containers) {
 }
 
 struct Row {
-  // Where its two addresses go, in elements, and its status: idle, aligned or misaligned.
+  // Where its two addresses go, in elements, and its status: 1 if it has a gradient.
   uint64_t *weight, *grad;
   // Null for a parameter that has no buffers, and so must have no gradient.
   uint8_t* status;
-  // The address bits that make it misaligned, and whether its state is.
-  uint64_t low_bits, is_misaligned;
   uint64_t form, digest;
   c10::StorageImpl* grad_storage;
 };
@@ -191,11 +189,10 @@ Outcome visit(c10::TensorImpl* param, Row& row) {
   const int shift = __builtin_ctzll(size);
   const bool has_moved = std::exchange(*row.weight, at >> shift) != at >> shift;
   *row.grad = grad_at >> shift;
-  const uint8_t status = 1 + (row.is_misaligned || ((at | grad_at) & row.low_bits));
   row.grad_storage = storage_of(grad);
   // Kernels write by address, so autograd must be told of the change.
   if (param->version_counter().enabled()) param->bump_version();
-  return (std::exchange(*row.status, status) != status) | has_moved ? kChanged : kSame;
+  return !std::exchange(*row.status, 1) | has_moved ? kChanged : kSame;
 }
 
 // The arguments of `enrol` and `take`: the parameters, and the address and number of the rows.

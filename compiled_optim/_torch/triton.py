@@ -1,11 +1,12 @@
 """Gets a cubin out of Inductor and Triton with no GPU in sight. Only the worker imports this."""
 
+import ast
 import importlib.util
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -13,11 +14,12 @@ import triton
 from torch._dynamo import device_interface
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.runtime import triton_helpers, triton_heuristics
+from torch._inductor.runtime import triton_helpers
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 
-WARPS = 4
+if TYPE_CHECKING:
+    from .inductor import Generated
 
 
 def pretend_device(capability: int) -> None:
@@ -33,7 +35,8 @@ def pretend_device(capability: int) -> None:
     torch.cuda.get_device_properties = lambda device=None: card  # type: ignore
     torch.cuda.get_device_capability = lambda device=None: (major, minor)
     cuda.get_device_properties = staticmethod(torch.cuda.get_device_properties)
-    cuda.is_bf16_supported = staticmethod(lambda **_: major >= 8)
+    # Kernels only load and store bf16, which Triton does by its bits on an older card.
+    cuda.is_bf16_supported = staticmethod(lambda **_: True)
     device_interface.caching_worker_device_properties["cuda"] = [card]
     device_interface.caching_worker_current_devices["cuda"] = 0
     with mock.patch.object(cuda, "is_available", lambda: True):
@@ -48,6 +51,8 @@ def pretend_device(capability: int) -> None:
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
     triton_helpers.set_driver_to_gpu = lambda: None  # type: ignore[assignment]
+    # A tile is small. Its pitches are passed with 64 bits, and so widen whatever they multiply.
+    SIMDScheduling.can_use_32bit_indexing = staticmethod(lambda *_: True)  # type: ignore
     # We build each kernel from its own text, which torch 2.16 would merge into the wrapper's.
     PythonWrapperCodegen.defines_triton_kernels_as_code = lambda _: False  # type: ignore
 
@@ -55,7 +60,7 @@ def pretend_device(capability: int) -> None:
 def tile_by_rows(enabled: bool) -> None:
     """Give the last dimension an axis of its own in every elementwise kernel.
 
-    A thread then looks its tile up once, instead of once an element, and divides nothing.
+    A thread then reads what belongs to a row once, and divides nothing.
     """
 
     def choose(cls: Any, schedule: Any, numel: Any, reduced: Any = 1, *rest: Any) -> Any:
@@ -68,11 +73,47 @@ def tile_by_rows(enabled: bool) -> None:
     SIMDScheduling.get_tiling_and_scores = classmethod(choose)  # type: ignore
 
 
-def load_function(name: str, source: str) -> tuple[Any, dict[str, Any]]:
-    """A kernel's Triton function, and what Inductor would tell its autotuner."""
-    kinds = ("pointwise", "reduction", "persistent_reduction")
-    keep: Any = dict.fromkeys(kinds, lambda **meta: lambda function: (function, meta))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(triton_heuristics, **keep):
+def for_one_block(generated: "Generated", blocks: Mapping[str, int]) -> tuple[str, list[str]]:
+    """Inductor's kernels as functions, and the lines by which one thread block does all their work.
+
+    `blocks` gives the elements that it takes at a time along each of Inductor's axes.
+    """
+    statements: list[ast.stmt] = []
+    signatures = {}
+    for name, text in generated.kernels.items():
+        module = ast.parse(text)
+        statements += [s for s in module.body if isinstance(s, (ast.Import, ast.ImportFrom))]
+        (function,) = (s for s in module.body if isinstance(s, ast.FunctionDef) and s.name == name)
+        # The caller says where a block starts, in place of the grid.
+        offsets = [s for s in function.body if "tl.program_id" in ast.unparse(s)]
+        axes = [ast.unparse(s).partition("offset = ")[0] for s in offsets]
+        if not axes or not {*axes} <= {"x", "y"}:
+            raise RuntimeError("Inductor has written a Triton kernel of an unknown form")
+        signatures[name] = axes, [argument.arg for argument in function.args.args]
+        function.body = [s for s in function.body if s not in offsets]
+        function.args.args[:0] = [ast.arg(f"{axis}offset") for axis in axes]
+        function.decorator_list = function.decorator_list[-1:]
+        statements.append(function)
+
+    lines: list[str] = []
+    for name, arguments in generated.calls:
+        axes, parameters = signatures[name]
+        lines += ["tl.debug_barrier()"] * bool(lines)
+        values, starts, indent = dict(zip(parameters, arguments, strict=False)), [], ""
+        for axis in axes:
+            starts.append("0" if (length := values[f"{axis}numel"]) == "1" else axis)
+            if length != "1":
+                lines.append(
+                    f"{indent}for {axis} in range(0, {length}, {blocks[f'{axis.upper()}BLOCK']}):"
+                )
+                indent += "    "
+        sizes = [str(blocks[parameter]) for parameter in parameters[len(arguments) :]]
+        lines.append(f"{indent}{name}({', '.join([*starts, *arguments, *sizes])})")
+    return "\n".join(map(ast.unparse, statements)), lines
+
+
+def load_function(name: str, source: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "kernel.py")  # Triton reads a function's source from its file
         file.write_text(source, encoding="utf-8")
         spec: Any = importlib.util.spec_from_file_location(name, file)
@@ -81,31 +122,13 @@ def load_function(name: str, source: str) -> tuple[Any, dict[str, Any]]:
     return getattr(module, name)
 
 
-def build(name: str, source: str, blocks: Mapping[str, int]) -> tuple[dict[str, Any], bytes]:
-    """How to launch the kernel, and its cubin. `blocks` gives the length of each axis's block."""
-    function, meta = load_function(name, source)
-    signature, fixed = meta["triton_meta"]["signature"], meta["triton_meta"]["constants"]
-    sizes = {axis: size for axis, size in blocks.items() if axis in signature}
+def build(name: str, source: str, warps: int, capability: int) -> tuple[dict[str, Any], bytes]:
+    """How to launch the kernel, all of whose parameters have 64 bits, and its cubin."""
+    function = load_function(name, source)
     built = triton.compile(
-        triton.compiler.ASTSource(
-            function, signature, {**fixed, **sizes}, meta["triton_meta"]["configs"][0]
-        ),
-        target=triton.runtime.driver.active.get_current_target(),
-        options={"num_warps": WARPS, "num_stages": 1, "sanitize_overflow": False},
+        triton.compiler.ASTSource(function, dict.fromkeys(function.arg_names, "i64")),
+        target=GPUTarget("cuda", capability, 32),
+        options={"num_warps": warps, "num_stages": 1, "sanitize_overflow": False},
     )
-    grid = triton_heuristics.GridExpr.from_meta(meta["inductor_meta"], sizes)
-    arguments = [argument for argument in signature if argument not in sizes]
-    passed = [argument for argument in arguments if signature[argument] != "constexpr"]
-    lines = [
-        f"def arrange({', '.join(arguments)}):",
-        *grid.prefix,
-        f"return ({grid.x_grid}, {grid.y_grid}, {grid.z_grid}), ({', '.join(passed)},)",
-    ]
-    launch = {
-        "arrange": "\n    ".join(lines),
-        "threads": 32 * WARPS,
-        "shared": built.metadata.shared,
-        "blocks": sizes,
-        "ptx": built.asm["ptx"],
-    }
-    return launch, built.asm["cubin"]
+    meta = dict(name=name, source=source, threads=32 * warps, shared=built.metadata.shared)
+    return meta, built.asm["cubin"]

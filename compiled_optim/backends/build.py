@@ -1,6 +1,7 @@
 """Builds one entry of the store. This runs in the worker's threads, and nowhere else."""
 
 import functools
+import math
 import os
 import subprocess
 import tempfile
@@ -11,13 +12,16 @@ from typing import Any
 
 import torch
 
-from .loops import library_source
-from .source import Source, TileKind
+from .drivers import cpp_driver, triton_driver
+from .loops import edited
+from .source import Source
 from .store import Entry, Store, make_private
 from .target import Target, cpp_compiler, key_of
 
 # Dynamo and Inductor work on one function at a time. The C++ compiler runs beside them.
 _tracing = threading.Lock()
+# Inductor chooses the order of loops and their vectors by the first sizes that it sees.
+_TYPICAL_SIZES = (5, 17, 768)
 _TORCH_LIBRARIES = Path(torch.__file__).parent / "lib"
 
 
@@ -33,21 +37,20 @@ def build(what: Source | str, target: Target) -> Entry:
 def _generate(source: Source, device: torch.device) -> Any:
     from .._torch import inductor
 
-    arguments = source.arguments
-    places = {argument: index for index, argument in enumerate(arguments)}
-    aliases = {
-        places[read]: index
-        for index, written in enumerate(arguments)
-        if written.is_written and (read := written._replace(is_written=False)) in places
-    }
+    typical, sizes = _TYPICAL_SIZES[-len(source.loops.axes) :], {}
+    for place, name in enumerate(source.sizes):
+        hint = math.prod(typical[int(axis)] for axis in name if axis.isdigit())
+        # They all differ, which tells them apart.
+        is_size = name.startswith("size")
+        sizes[name] = (
+            (hint, source.loops.tiling.size) if is_size else (2 * hint + 40 + place, 2**48)
+        )
     return inductor.generate(
         source.function(inductor.load, inductor.store),
-        [argument.dtype for argument in arguments],
-        source.sizes,
-        aliases,
+        [(f"at{pointer.operand}", pointer.dtype) for pointer in source.pointers],
+        sizes,
         device,
-        # Vector code for a tensor stage is all gathers: no faster, and slow to build.
-        vectorise=not source.kind.short and source.kind != TileKind(),
+        vectorise=source.is_vectorised,
     )
 
 
@@ -55,22 +58,27 @@ def _build_triton(source: Source, target: Target) -> Entry:
     with _tracing:
         from .._torch import triton
 
+        tiling = source.loops.tiling
         triton.pretend_device(int(target.architecture))
-        triton.tile_by_rows(source.kind.aligned or source.kind.last is not None)
-        call, order, kernels = _generate(source, torch.device("cuda", 0))
-        built = {name: triton.build(name, text, source.blocks) for name, text in kernels.items()}
-    launches = {name: {**launch, "source": kernels[name]} for name, (launch, _) in built.items()}
-    cubins = {name: cubin for name, (_, cubin) in built.items()}
-    return Entry({"call": call, "order": order, "kernels": launches}, cubins)
+        triton.tile_by_rows("YBLOCK" in dict(tiling.blocks))
+        generated = _generate(source, torch.device("cuda", 0))
+        functions, calls = triton.for_one_block(generated, dict(tiling.blocks))
+        types = {f"at{pointer.operand}": pointer.dtype for pointer in source.pointers}
+        types.update((name, dtype) for name, (_, dtype) in generated.temporaries.items())
+        name = f"{next(iter(generated.kernels))}_tiles"
+        driver, scratch = triton_driver(source, name, calls, types)
+        meta, cubin = triton.build(name, functions + driver, tiling.warps, int(target.architecture))
+    return Entry({**meta, "scratch": scratch}, {"cubin": cubin})
 
 
 def _build_cpp(source: Source, target: Target) -> Entry:
     with _tracing:
         command, header = _cpp_command(target), _precompiled_header(target)
-        call, order, kernels = _generate(source, torch.device("cpu"))
-    library = _link([*command, *header.result()], library_source(kernels), "-ltorch_cpu")
-    sources = {name: {"source": code} for name, code in kernels.items()}
-    return Entry({"call": call, "order": order, "kernels": sources}, {"library": library})
+        generated = _generate(source, torch.device("cpu"))
+    codes, edits = zip(*(edited(*item) for item in generated.kernels.items()), strict=True)
+    text = "\n".join([*codes, cpp_driver(source, generated)])
+    library = _link([*command, *header.result()], text, "-ltorch_cpu")
+    return Entry({"source": text, "edits": [n for own in edits for n in own]}, {"library": library})
 
 
 @functools.cache

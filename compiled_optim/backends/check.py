@@ -1,84 +1,100 @@
 """Holds a new kernel to the eager function, at sizes other than those it was compiled for."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compiler.operands import WITHIN_TILE
 from .launch import Kernel
-from .source import ALIGNMENT, Access, Source
+from .source import Source
+from .tiles import Cut
 
-# Tiles, rows, middle, last and groups. Inductor takes every size to be at least 2.
-_SIZES = ((5, 3, 2, 37, 3), (1, 1, 1, 1, 1))
+# Tiles of odd sizes, of one element (Inductor takes every size to be at least 2), and of vectors.
+_CUTS = (
+    Cut((3, 3, 45), (2, 2, 37), (2, 2, 2)),
+    Cut((1, 1, 1), (1, 1, 1), (1, 1, 1)),
+    Cut((2, 3, 48), (2, 3, 48), (1, 1, 1)),
+)
+# The elements that each tensor has of an operand. Those that no tile covers must stay as they are.
+_ROOM = 1024
+_CPU = torch.device("cpu")
 
 
 def check(kernel: Kernel, source: Source, device: torch.device) -> None:
-    for tiles, *free, groups in _SIZES:
-        if source.kind.aligned:
-            free[-1] = min(free[-1], 3) * ALIGNMENT
-        rows, middle, last = (fixed or n for fixed, n in zip(source.kind, free, strict=False))
-        sizes = source.size_values(tiles, (rows, middle, last), groups)
-        expected = _scratch(source, tiles, rows, middle * last, groups)
-        # What is read and written through different arguments is still the same memory.
-        copies = {id(tensor): _copy(tensor, device) for tensor in expected}
-        actual = [copies[id(tensor)] for tensor in expected]
-
-        lengths = [torch.empty(sizes[name]) for name in source.sizes]
-        source.function(_load, _store)(*expected, *lengths)
-        for launch in kernel.bind([tensor.data_ptr() for tensor in actual], sizes, False):
-            launch()
-        for argument, found, wanted in zip(source.arguments, actual, expected, strict=True):
-            if not _agree(_copy(found, torch.device("cpu")), wanted):
-                raise RuntimeError(
-                    f"a kernel differs from the eager rule in its {argument.ref.role} "
-                    f"at the sizes {tiles, rows, middle, last}"
-                )
-
-
-def _scratch(source: Source, tiles: int, rows: int, row: int, groups: int) -> list[Tensor]:
-    """Two tiles a tensor, in a jumbled order, with gaps that must stay as they are."""
+    rank = len(source.loops.axes)
+    cuts = [Cut(*(part[-rank:] for part in cut)) for cut in _CUTS]
+    if source.is_per_tensor:
+        cuts = [Cut(cut.lengths, cut.lengths, (1,)) for cut in cuts]
+    elif fixed := source.loops.fixed:
+        cuts = [Cut((a[0], *fixed), (b[0], *fixed), (c[0], *[1] * len(fixed))) for a, b, c in cuts]
+    counts = [math.prod(cut.counts) for cut in cuts]
+    rows = (cut.row(first) for cut, first in zip(cuts, accumulate([0, *counts]), strict=False))
+    tables = [
+        ([tensor for tensor, count in enumerate(counts) for _ in range(count)], torch.int32),
+        ([cell for row in rows for cell in row], torch.int64),
+        ([1, 1, 1], torch.int8),
+        ([1, 0, 1], torch.int64),
+    ]
     generator = torch.Generator().manual_seed(0)
-    pitch = -(-rows * row // ALIGNMENT) * ALIGNMENT + ALIGNMENT
-    shift = 0 if source.kind.aligned else 1
-    numbers = torch.arange(tiles)
-    # A column stage has one tile for each tensor.
-    is_split = any(ref and ref.unit in ("element", *WITHIN_TILE) for _, ref, *_ in source.arguments)
-    owners, starts = (numbers // 2, numbers % 2 * pitch) if is_split else (numbers, numbers * 0)
-    made: dict[Any, Tensor] = {}
-    for access, ref, dtype, _ in source.arguments:
-        if access is Access.TILES:
-            tensor = torch.stack(
-                [owners, starts, numbers.flip(0), starts // pitch * rows], 1
-            ).flatten()
-        elif access is Access.ADDRESSES:
-            tensor = numbers.flip(0) * 2 * pitch + shift
-        elif dtype.is_floating_point:
-            # Values that every dtype holds exactly, and that a logarithm or a power can take.
-            steps = torch.randint(16, 120, (2 * pitch * tiles + groups,), generator=generator)
-            tensor = (steps / 128).to(dtype)
+    dtypes = {pointer.operand: pointer.dtype for pointer in source.pointers}
+    expected = [_random(dtypes[operand], generator) for operand in sorted(dtypes)]
+    actual = [_copy(tensor, device) for tensor in expected]
+
+    passed = [_upload(*table, device) for table in tables]
+    parameters: list[Any] = [values for values, _ in tables]
+    for operand, tensor in enumerate(actual):
+        starts = [2 * _ROOM, 0, _ROOM]
+        if f"read64(operand{operand}," in dict(source.lookups)[f"at{operand}"]:
+            first = tensor.data_ptr() // tensor.itemsize
+            passed.append(_upload([first + start for start in starts], torch.int64, device))
+            parameters.append(starts)
         else:
-            most = 100 if access is Access.MEMORY and dtype != torch.bool else min(2, groups)
-            tensor = torch.randint(most, (2 * pitch * tiles,), generator=generator).to(dtype)
-        made.setdefault((access, ref), tensor)
-    return [made[argument.access, argument.ref] for argument in source.arguments]
+            passed.append(tensor)
+            parameters.append(0)
+    kernel.bind([tensor.data_ptr() for tensor in passed], sum(counts), False)()
+    _run_eagerly(source, parameters, sum(counts), expected)
+    for operand, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if not _agree(_copy(found, _CPU), wanted):
+            raise RuntimeError(f"a kernel differs from the eager rule in its operand {operand}")
 
 
-def _places(first: Any, granule: int, offset: int, strides: Sequence[int], shape: Any) -> Tensor:
-    places = torch.full((), offset)
-    for size, stride in zip(shape, strides, strict=True):
-        places = places.unsqueeze(-1) + torch.arange(size) * stride
-    return places if first is None else places + granule * first.view(-1, *[1] * (len(shape) - 1))
+def _run_eagerly(source: Source, parameters: list[Any], tiles: int, memory: list[Tensor]) -> None:
+    """Tables are lists here, and each operand's addresses count from the start of its memory."""
+    names = dict(zip(source.parameters, parameters, strict=True))
+    names.update(
+        dict.fromkeys(("read8", "read32", "read64"), list.__getitem__), narrow=int, least=min
+    )
+    lookups = compile("\n".join(map(" = ".join, source.lookups)), "lookups", "exec")
+    function = source.function(_load, _store)
+    for names["tile"] in range(tiles):
+        exec(lookups, names)
+        pointers = [
+            memory[i][names[f"at{i}"] // dtype.itemsize :] for i, dtype, *_ in source.pointers
+        ]
+        function(*pointers, *(torch.empty(names[size], device=_CPU) for size in source.sizes))
 
 
-def _load(memory: Tensor, *where: Any) -> Tensor:
-    return memory[_places(*where)]
+def _random(dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    if not dtype.is_floating_point:
+        most = 2 if dtype == torch.bool else 100
+        return torch.randint(most, (3 * _ROOM,), generator=generator, device=_CPU).to(dtype)
+    # Values that every dtype holds exactly, and that a logarithm or a power can take.
+    return torch.randint(16, 120, (3 * _ROOM,), generator=generator, device=_CPU).to(dtype) / 128
 
 
-def _store(memory: Tensor, *where: Any) -> None:
-    *where_to, value = where
-    memory[_places(*where_to, value.shape)] = value  # type: ignore[call-arg]
+def _load(memory: Tensor, strides: Sequence[int], shape: Sequence[int]) -> Tensor:
+    return memory.as_strided(shape, strides).clone()
+
+
+def _store(memory: Tensor, strides: Sequence[int], value: Tensor) -> None:
+    memory.as_strided(value.shape, strides).copy_(value)
+
+
+def _upload(values: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _copy(torch.tensor(values, dtype=dtype, device=_CPU), device)
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:

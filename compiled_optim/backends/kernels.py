@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,20 +20,7 @@ class KernelSpec(NamedTuple):
     device: torch.device
 
     def key(self) -> str:
-        source = self.source
-        dtypes = [argument.dtype for argument in source.arguments]
-        described = (source.text, dtypes, source.kind, source.sizes, source.blocks)
-        return target.key_of(target.target_of(self.device), *described)
-
-
-class _Rehearsable(Kernel):
-    def bind(self, *args: Any, **kwargs: Any) -> list[cuda.Launch]:
-        launches = super().bind(*args, **kwargs)
-        return (
-            [*map(cuda.recorded, launches)]
-            if cuda.is_rehearsing() or cuda.is_beside_capture()
-            else launches
-        )
+        return target.key_of(target.target_of(self.device), self.source)
 
 
 _loaded: dict[KernelSpec, Kernel] = {}
@@ -74,7 +61,7 @@ def _load(need: KernelSpec) -> Kernel:
         entry, is_checked = orders.take(key)
         with private.undisturbed(), cuda.outside_capture(device):
             try:
-                kernel = _Rehearsable(entry, device)  # a driver may reject its code
+                kernel = Kernel(entry, device)  # a driver may reject its code
                 if not is_checked:
                     check(kernel, source, device)
                     Store.open().conclude(key, passed=True)

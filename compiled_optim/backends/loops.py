@@ -1,76 +1,82 @@
-"""Edits to Inductor's C++. They change how it is called and how data moves: no arithmetic."""
+"""Edits to Inductor's C++. They change how data moves, and no arithmetic."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 
-_DEFINITION = re.compile(r"(\s*)auto (tmp\d+) =(.*)")
-# A read of one value, or a part of the index for one.
-_LOOKUP = re.compile(
-    r" (in_ptr\d+\[[^\]]*\]|int64_t\(tmp\d+ [+*] tmp\d+\)|static_cast<int64_t>\(\d+\)|tile\d+);"
-)
+_LOOP = re.compile(r"\s*for\(int64_t (x\d+)=")
+_READ = re.compile(r"(\s*auto tmp\d+ = )(in_ptr\d+\[[^\]]*\]);")
 _VARIABLE = re.compile(r"\b(?:x\d+\w*|tmp\w+)\b")
 _VECTOR_LOAD = re.compile(
     r"^(\s*)(?=auto tmp\d+ = ([\w:<>,]+)::loadu\("
-    r"(in_ptr\d+ \+ static_cast<int64_t>\(.*\btmp\d+\b.*?\)), "
-    r"static_cast<int64_t>\(\d+\)\);$)",
+    r"(in_ptr\d+ \+ static_cast<int64_t>\(.*\)), static_cast<int64_t>\(\d+\)\);$)",
     re.MULTILINE,
 )
 _RAMP = re.compile(r"(at::vec::VectorizedN?<int32_t(?:,\d)?>)::arange\((tmp\d+), 1\)")
 _MASKED_TO_BF16 = re.compile(
-    r"(auto (tmp\d+) = tmp\d+ & (?P<mask>tmp\d+);\s*"
-    r"auto (tmp\d+) = .* std::memcpy\(&to, &\2, .*\s*"
-    r"auto tmp\d+ = )at::vec::convert<at::BFloat16,1,float,2>(?=\(\4\);)"
+    r"(auto (tmp\d+) = (?P<bits>tmp\d+) & (?P<mask>tmp\d+);\s*"
+    r"auto (?P<wide>tmp\d+) = .* std::memcpy\(&to, &\2, .*\s*"
+    r"auto tmp\d+ = )at::vec::convert<at::BFloat16,1,float,2>\((?P=wide)\);"
 )
-# In bytes. A core's own prefetcher stops at the end of each page, and a tile is about a page long.
+# In bytes. A core's own prefetcher stops at the end of each page.
 _AHEAD = 1024
-_HELPERS = """
+# In a template, g++ would not take these types for vectors.
+_UPPER_HALVES = """
 #include <cstdint>
 #include <cstring>
-#include <tuple>
-template <class... Arguments>
-static void unpack(void (*kernel)(Arguments...), const int64_t* cells) {
-    // The elements of a braced list are evaluated in order.
-    std::apply(kernel, std::tuple<Arguments...>{(Arguments)*cells++...});
-}
-// In a template, g++ would not take these types for vectors.
+#ifdef CPU_CAPABILITY_AVX2
+#define UPPER_HALVES(wide) at::vec::Vectorized<at::BFloat16>(_mm256_permute4x64_epi64( \
+    _mm256_packus_epi32(_mm256_srli_epi32(wide[0], 16), _mm256_srli_epi32(wide[1], 16)), 0xd8))
+#else
 #define UPPER_HALVES(wide) ({ \
     uint32_t __attribute__((vector_size(sizeof wide))) words; \
     typedef uint16_t Halves __attribute__((vector_size(sizeof wide / 2))); \
     std::memcpy(&words, &wide, sizeof words); \
     const Halves halves = __builtin_convertvector(words >> 16, Halves); \
     at::vec::Vectorized<at::BFloat16>::loadu(&halves); })
+#endif
 """
 
 
-def library_source(kernels: Mapping[str, str]) -> str:
-    """Each kernel under its name, taking one array: whether to use threads, then its arguments."""
-    parts = [_HELPERS]
-    for name, code in kernels.items():
-        code = _with_lookups_hoisted(_with_thread_switch(f"{name}_loops", code), "tile", ["x0"])
-        code = _with_lookups_hoisted(code, "row", ["x0", "x1"])
-        code = _with_prefetch(_without_second_rounding(code))
-        # ATen fills a ramp lane by lane, unless it is a constant.
-        code = _RAMP.sub(r"\1(\2) + \1::arange(0, 1)", code)
-        parts += [code, f'extern "C" void {name}(const int64_t* a) {{ unpack({name}_loops, a); }}']
-    return "\n".join(parts)
+def edited(name: str, code: str) -> tuple[str, list[str]]:
+    """The kernel under `name`, and the edits that found something to do.
 
-
-def _with_thread_switch(name: str, code: str) -> str:
-    """Let the caller keep a small launch on its own thread: Inductor always starts a team."""
-    code, found = re.subn(r"\bvoid\s+kernel\(", f"void {name}(int64_t threaded, ", code)
-    if found != 1:
+    Code is right without them, so a miss is an error only in the tests.
+    """
+    code, found = re.subn(r'extern "C"\s+void\s+kernel\(', f"static inline void {name}(", code)
+    # Each call would point one global variable at its own stack, while other threads do the same.
+    code = re.sub(r"^.*\binductor_cpu_integer_div_error\w*\b.*\n", "", code, flags=re.MULTILINE)
+    if found != 1 or "_flag" in code:
         raise RuntimeError("Inductor has written a C++ kernel of an unknown form")
-    return re.sub(r"(#pragma omp parallel)$", r"\1 if(threaded)", code, flags=re.MULTILINE)
+    made = []
+    for edit in EDITS:
+        before, code = code, edit(code)
+        made += [edit.__name__] * (code != before)
+    return _UPPER_HALVES + code, made
 
 
-def _with_prefetch(code: str) -> str:
-    """Ask early for what a load by address will need. A prefetch is a hint, and never faults."""
-    lines = r"for (size_t at = 0; at < sizeof(\2); at += 64)"
-    prefetch = rf"__builtin_prefetch((const char*)(\3) + {_AHEAD} + at);"
-    return _VECTOR_LOAD.sub(rf"\1{lines} {prefetch}\n\1", code)
+def hoist_reads(code: str) -> str:
+    """Read a tensor's or a row's numbers once, not for every vector.
+
+    The C++ compiler may not do that, as it cannot tell them from the memory being written.
+    """
+    lines = code.split("\n")
+    # The counter of each loop that is open, and the line of its brace; first the function's own.
+    loops = [("", lines.index("{"))] if "{" in lines else []
+    for number, line in enumerate(lines):
+        if loop := _LOOP.match(line):
+            loops.append((loop[1], number + 1))
+        elif len(loops) > 1 and line == lines[loops[-1][1]].partition("{")[0] + "}":
+            loops.pop()
+        elif read := _READ.fullmatch(line):
+            for depth, (_, brace) in enumerate(loops[:-1]):
+                if {*_VARIABLE.findall(read[2])} <= dict(loops[: depth + 1]).keys():
+                    lines[brace] += f" const auto read_{number} = {read[2]};"
+                    lines[number] = f"{read[1]}read_{number};"
+                    break
+    return "\n".join(lines)
 
 
-def _without_second_rounding(code: str) -> str:
+def skip_second_rounding(code: str) -> str:
     """A float whose lower half has just been cleared is a bf16 as it stands."""
 
     def replace(cast: re.Match[str]) -> str:
@@ -80,35 +86,26 @@ def _without_second_rounding(code: str) -> str:
             return found[1] if found else ""
 
         is_exact = argument_of(argument_of(cast["mask"])) == str(-0x10000)
-        return f"{cast[1]}UPPER_HALVES" if is_exact else cast[0]
+        return f"{cast[1]}UPPER_HALVES({cast['bits']});" if is_exact else cast[0]
 
     return _MASKED_TO_BF16.sub(replace, code)
 
 
-def _with_lookups_hoisted(code: str, unit: str, counters: Sequence[str]) -> str:
-    """Look the addresses and numbers of a tile or row up once, not for every vector.
+def prefetch(code: str) -> str:
+    """Ask early for what a load will need. A prefetch is a hint, and never faults."""
+    lines = r"for (size_t at = 0; at < sizeof(\2); at += 64)"
+    hint = rf"__builtin_prefetch((const char*)(\3) + {_AHEAD} + at);"
+    return _VECTOR_LOAD.sub(rf"\1{lines} {hint}\n\1", code)
 
-    The C++ compiler may not do that, as it cannot tell the tables from the memory being written.
-    """
-    lines: list[str] = []
-    hoisted: dict[str, str] = {}
-    known: dict[str, str] = {}
-    top = None
-    for line in code.splitlines():
-        if lines and lines[-1].lstrip().startswith(f"for(int64_t {counters[-1]}="):
-            top, hoisted, known = len(lines), {}, {}
-        elif top is not None and line == lines[top].partition("{")[0] + "}":
-            top = None
-        elif top is not None and (definition := _DEFINITION.match(line)):
-            indent, name, value = definition.groups()
-            known.pop(name, None)
-            lookup = _LOOKUP.fullmatch(value)
-            if lookup and {*_VARIABLE.findall(value)} <= {*counters, *known}:
-                read = _VARIABLE.sub(lambda found: known.get(found[0], found[0]), lookup[1])  # noqa: B023
-                if read not in hoisted:
-                    hoisted[read] = f"{unit}{len(hoisted)}"
-                    lines[top] += f" const auto {hoisted[read]} = {read};"
-                known[name] = hoisted[read]
-                line = f"{indent}auto {name} = {known[name]};"
-        lines.append(line)
-    return "\n".join(lines) + "\n"
+
+def add_constant_ramps(code: str) -> str:
+    """ATen fills a ramp lane by lane, unless it is a constant."""
+    return _RAMP.sub(r"\1(\2) + \1::arange(0, 1)", code)
+
+
+EDITS: list[Callable[[str], str]] = [
+    hoist_reads,
+    skip_second_rounding,
+    prefetch,
+    add_constant_ramps,
+]

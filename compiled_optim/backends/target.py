@@ -18,7 +18,7 @@ from ..devices import kind_of
 
 # The files that hold the compile options, and all else of ours that shapes a built kernel.
 _BUILDERS = ("_torch/inductor.py", "_torch/cpp.py", "_torch/triton.py", "backends/build.py")
-_FORMAT = ("backends/loops.py", "backends/launch.py", "backends/store.py")
+_FORMAT = ("backends/loops.py", "backends/drivers.py", "backends/launch.py", "backends/store.py")
 
 
 class Target(NamedTuple):

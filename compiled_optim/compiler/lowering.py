@@ -64,7 +64,7 @@ class _Context:
         if node.target is shared_sum:
             return Operand(Ref(Role.SHARED, second, first), self.widest)
         dtype = self.widest if scope(node) == "tensor" else self.compute
-        return Operand(Ref(Role.SUM, self._number(node), first), dtype)
+        return Operand(Ref(Role.SUM, (second, self._number(node)), first), dtype)
 
     def _number(self, node: fx.Node) -> int:
         return self.numbers.setdefault(node, len(self.numbers))

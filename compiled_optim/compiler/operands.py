@@ -45,6 +45,11 @@ class Ref(NamedTuple):
         roles = (Role.WEIGHT, Role.GRAD, Role.STATE, Role.MATRIX)
         return self.role in roles or self.unit == "column"
 
+    @property
+    def is_max(self) -> bool:
+        """Whether what is called a sum is a maximum. A sum's name starts with its kind."""
+        return self.role is Role.SUM and self.name[0] == "max"
+
 
 class Operand(NamedTuple):
     ref: Ref

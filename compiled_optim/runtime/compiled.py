@@ -1,62 +1,79 @@
-"""Runs a cohort's stages as kernels that follow a table of addresses: a few launches a pass."""
+"""Runs a cohort's stages as kernels that follow tables, with about one launch a stage.
 
+The launches are the same in every step. All that changes is one table with a few numbers for each
+tensor: its addresses, and whether it has a gradient.
+"""
+
+import math
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._torch import cuda
-from ..backends import target
-from ..backends.source import ALIGNMENT
-from ..compiler.operands import GRAD, WEIGHT, Ref
+from ..backends import kernels
+from ..backends.launch import Launch
+from ..backends.tiles import Cut
+from ..compiler.operands import ACTIVE, GRAD, GROUP, WEIGHT, Ref, Role
 from ..storage import memory
 from ..storage.slot import Slot
-from .launches import Launches, work_of
-from .partials import Partials
+from .launches import LaunchPlan, PlannedLaunch
 from .passes import Passes
-from .tiles import ALIGNED, IDLE, MISALIGNED, Tiling
+from .sums import Sums, no_terms
 
-# Launches are kept for this many different sets of gradients.
-_SETS_KEPT = 4
+# Fewer elements than this are not worth waking other threads for.
+_THREADED_FROM = 2**15
+# A tile costs about as much as this many elements, however small it is.
+_TILE_COST = 64
+
+
+class _Tiles(NamedTuple):
+    """Each tile's slot, and each slot's row of a `Cut`."""
+
+    owners: Tensor
+    cuts: Tensor
+    is_threaded: bool
 
 
 class CompiledPasses(Passes):
     def __init__(self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], label: str) -> None:
         super().__init__(slots, vectors)
-        self._label, kind = label, target.target_of(self.device).kind
-        self._tiling = Tiling(slots, kind)
-        self._low_bits = ALIGNMENT - 1 if kind == "cuda" else 0
-        # Even lengths keep every row of a table aligned.
-        width = memory.round_up(len(slots), 2)
-        addressed = [ref for ref in self.program.dtypes if ref.is_addressed]
-        self._rows = {ref: index * width for index, ref in enumerate(addressed)}
-        self._cells = array("q", bytes(8 * width * len(addressed)))
+        self._label, self._plan = label, LaunchPlan(slots)
+        self._sums = sums = Sums(slots, self._plan, vectors)
+        places = memory.upload([*sums.addresses.values()], torch.int64, self.device)
+        self._sum_rows = dict(zip(sums.addresses, places, strict=True))
+        planned = [launch for stage in self._plan.by_stage for launch in stage]
+        self._tiles = {cuts: _tiles_of(cuts, self.device) for cuts in {p.cuts for p in planned}}
+        self.launches = len(planned)
+
+        # The table has a row of addresses for each operand, and then a byte for each status.
+        refs = [r for r in self.program.dtypes if r.is_addressed and r.role is not Role.SUM]
+        self._rows = {ref: index * len(slots) for index, ref in enumerate([*refs, ACTIVE])}
+        self._cells = array("q", [0]) * (self._rows[ACTIVE] + -(-len(slots) // 8))
+        self._statuses = memoryview(self._cells).cast("B")[8 * self._rows[ACTIVE] :][: len(slots)]
         self._table = self._host_table = torch.frombuffer(self._cells, dtype=torch.int64)
         self._sent = b""
         if self.device.type != "cpu":
             self._table = torch.empty_like(self._host_table, device=self.device)
-        self._statuses = array("B", bytes(len(slots)))
-        self._kept: dict[bytes, Launches] = {}
-        self._partials = Partials(slots, self._tiling)
+        self._usual: list[list[Launch]] = []
         self.follow_buffers()
 
     def follow_buffers(self) -> None:
-        self._odd_state = [False] * len(self.slots)
         for index, slot in enumerate(self.slots):
             for ref, buffer in slot.buffers.items():
-                self._cells[self._rows[ref] + index] = buffer.data_ptr() // buffer.itemsize
-                if ref.unit in ("element", "column") and buffer.data_ptr() & self._low_bits:
-                    self._odd_state[index] = True
+                if ref in self._rows:
+                    self._cells[self._rows[ref] + index] = buffer.data_ptr() // buffer.itemsize
 
     def tracked_cells(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For a `Tracker`, which then does the work of `point_at`."""
-        cells, statuses = self._cells.buffer_info()[0], self._statuses.buffer_info()[0]
+        weights, grads, statuses = (
+            self._host_table.data_ptr() + 8 * self._rows[ref] for ref in (WEIGHT, GRAD, ACTIVE)
+        )
         for index, slot in enumerate(self.slots):
-            weight, grad = (cells + 8 * (self._rows[ref] + index) for ref in (WEIGHT, GRAD))
-            fields = weight, grad, statuses + index, self._low_bits, self._odd_state[index]
-            yield slot.param_index, fields
+            yield slot.param_index, (weights + 8 * index, grads + 8 * index, statuses + index)
 
     @property
     def statuses(self) -> bytes:
@@ -65,46 +82,63 @@ class CompiledPasses(Passes):
     def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
         cells, weight_row, grad_row = self._cells, self._rows[WEIGHT], self._rows[GRAD]
         for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
-            if grad is None:
-                self._statuses[index] = IDLE
-                continue
-            at, grad_at = weight.data_ptr(), grad.data_ptr()
-            cells[weight_row + index] = at // weight.itemsize
-            cells[grad_row + index] = grad_at // grad.itemsize
-            is_odd = (at | grad_at) & self._low_bits or self._odd_state[index]
-            self._statuses[index] = MISALIGNED if is_odd else ALIGNED
+            self._statuses[index] = grad is not None
+            if grad is not None:
+                cells[weight_row + index] = weight.data_ptr() // weight.itemsize
+                cells[grad_row + index] = grad.data_ptr() // grad.itemsize
 
     def open(self, is_capturing: bool) -> object:
-        statuses = self.statuses
         if is_capturing:
             # A graph gets a table of its own, which nothing rewrites.
             with cuda.outside_capture(self.device):
                 table = memory.upload(self._host_table.clone(), torch.int64, self.device)
-                self._current = self._bind(statuses, table)
-        else:
-            if statuses not in self._kept:
-                if len(self._kept) == _SETS_KEPT:
-                    del self._kept[next(iter(self._kept))]
-                self._kept[statuses] = self._bind(statuses, self._table)
-            self._current = self._kept[statuses]
-            if (
-                self._table is not self._host_table
-                and (cells := self._cells.tobytes()) != self._sent
-            ):
-                self._sent = b""
-                memory.overwrite(self._table, self._host_table)
-                self._sent = cells
-        self.launches = self._current.count
-        return self._current
+                self._current = [[*map(cuda.recorded, stage)] for stage in self._bind(table)]
+            return self._current, table, self._tiles, self._sums, self._sum_rows, self.vectors
+        self._current = self._usual = self._usual or self._bind(self._table)
+        if self._table is not self._host_table and (cells := self._cells.tobytes()) != self._sent:
+            self._sent = b""
+            memory.overwrite(self._table, self._host_table)
+            self._sent = cells
+        return None
 
     def run(self, number: int) -> Tensor | None:
-        if takes_sums := number in self._partials.stages:
-            self._partials.open(number)
-        for launch in self._current.by_stage[number]:
+        totals = self._sums.totals.get(number) if self._plan.is_sharded else None
+        if totals is not None:  # an empty shard has no tile to overwrite the last exchange
+            totals.fill_(no_terms(self.program.stages[number].is_max))
+        for launch in self._current[number]:
             launch()
-        return self._partials.add_up(number, self._statuses, self.vectors) if takes_sums else None
+        for ref, terms in self._sums.terms[number].items():
+            torch.sum(terms, 1, out=self.vectors[ref])
+        return totals
 
-    def _bind(self, statuses: bytes, table: Tensor) -> Launches:
-        work = work_of(self.slots, self._tiling, statuses)
-        rows = dict(zip(self._rows, table.view(len(self._rows), -1), strict=True))
-        return Launches(work, self._label, statuses, rows, self.vectors, self._partials)
+    def _bind(self, table: Tensor) -> list[list[Launch]]:
+        needs = [launch.kernel for stage in self._plan.by_stage for launch in stage]
+        loaded = dict(zip(needs, kernels.load(needs, self._label), strict=True))
+        rows = {ref: table.data_ptr() + 8 * row for ref, row in self._rows.items()}
+
+        def address(ref: Ref, launch: PlannedLaunch) -> int:
+            if ref.role is Role.SUM or (
+                ref in self._sum_rows and ref in dict(launch.stage.outputs)
+            ):
+                return self._sum_rows[ref].data_ptr()
+            return rows[ref] if ref in rows else self.vectors[ref].data_ptr()
+
+        def bind(launch: PlannedLaunch) -> Launch:
+            owners, cuts, is_threaded = self._tiles[launch.cuts]
+            addresses = [address(ref, launch) for ref in (ACTIVE, GROUP, *launch.refs)]
+            addresses[:0] = owners.data_ptr(), cuts.data_ptr()
+            return loaded[launch.kernel].bind(addresses, len(owners), is_threaded)
+
+        return [[*map(bind, stage)] for stage in self._plan.by_stage]
+
+
+def _tiles_of(cuts: Sequence[Cut | None], device: torch.device) -> _Tiles:
+    counts = [math.prod(cut.counts) if cut else 0 for cut in cuts]
+    some = next(filter(None, cuts))
+    firsts = accumulate(counts[:-1], initial=0)
+    rows = [(cut or some).row(first) for cut, first in zip(cuts, firsts, strict=True)]
+    # Only this grows with the elements, so the device makes it.
+    tiles = sum(counts)
+    owners = torch.repeat_interleave(memory.upload(counts, torch.int32, device), output_size=tiles)
+    cost = sum(math.prod(cut.extents) for cut in cuts if cut) + _TILE_COST * tiles
+    return _Tiles(owners, memory.upload(rows, torch.int64, device), cost >= _THREADED_FROM)

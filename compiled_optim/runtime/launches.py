@@ -1,131 +1,115 @@
-"""The launches of a step for one set of gradients: which kernels, and with which addresses."""
+"""Which kernels a cohort's step launches, and over which tiles. Nothing here allocates."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import fx
 
-from ..backends import kernels, target
+from ..backends import target
 from ..backends.kernels import KernelSpec
-from ..backends.launch import Launch
-from ..backends.source import ALIGNMENT, Access, Argument, TileKind, source_of
-from ..compiler.operands import ACTIVE, Ref, Role, shape_in_tile
-from ..storage import memory
+from ..backends.source import operands_of, source_of
+from ..backends.tiles import Cut, Loops, Shape, loops_of
+from ..compiler.lowering import Stage
+from ..compiler.operands import Operand, Ref, Role, shape_in_tile
+from ..devices import KINDS
+from ..storage.sharding import is_distributed
 from ..storage.slot import Slot
-from .partials import Late, Partials
-from .tiles import ALIGNED, MISALIGNED, TileSet, Tiling
-
-# Fewer elements than this are not worth waking other threads for.
-_THREADED_FROM = 2**15
-# A tensor stage spends on each tensor about what a pass does on this many elements.
-_DECISION_COST = 64
-
-# A kernel, and its tiles. A tensor stage has none.
-Work = tuple[KernelSpec, TileSet | None]
 
 
-def work_of(slots: Sequence[Slot], tiling: Tiling, statuses: bytes) -> list[list[Work]]:
-    """For each stage, one item a launch."""
-    program, device = slots[0].program, slots[0].device
-    sets: dict[str, Sequence[TileSet | None]] = {
-        "tensor": [None],
-        "column": list(tiling.select_columns(statuses)) if program.form.columns else [],
-        "element": list(tiling.select(statuses)),
-        "matrix": [],
-    }
-    return [
-        [(KernelSpec(source_of(s, t.kind if t else TileKind()), device), t) for t in sets[s.scope]]
-        for s in program.stages
-    ]
+class PlannedLaunch(NamedTuple):
+    stage: Stage
+    kernel: KernelSpec
+    # What stands for each of the stage's operands, and each slot's tiles, if it has any.
+    refs: list[Ref]
+    cuts: tuple[Cut | None, ...]
+
+
+class LaunchPlan:
+    """A tile that holds only some terms of a sum leaves a part. Further launches add those up.
+
+    The last few parts of a sum over a whole tensor are left to the stage that reads it.
+    """
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._device, stages = slots[0].device, slots[0].program.stages
+        self._kind = KINDS[target.target_of(self._device).kind]
+        self._shapes = [slot.folded if slot.numel else None for slot in slots]
+        # Ranks exchange whole totals.
+        self.is_sharded = is_distributed(slots[0].param)
+        self._most_left = 1 if self.is_sharded else self._kind.tilings["tensor_with_sums"].size
+        # For each slot, the number of those parts, to which all of its sums are padded.
+        self.parts_left = [1] * len(slots)
+        # By a sum and its level: how many numbers each slot leaves there. 0 means the total.
+        self.parts: dict[Ref, tuple[Operand, list[int]]] = {}
+
+        passes = {s: [*self._pass(s)] for s in stages if s.scope in ("element", "column")}
+        shapes = [(1, 1, count) for count in self.parts_left]
+        decisions = {s: [*self._launches(s, shapes)] for s in stages if s.scope == "tensor"}
+        self.by_stage = [passes.get(stage) or decisions.get(stage, []) for stage in stages]
+
+    def _pass(self, stage: Stage) -> Iterator[PlannedLaunch]:
+        launches = [*self._launches(stage, self._shapes)]
+        yield from launches
+        for total in stage.outputs:
+            if total.ref.role is Role.SUM:
+                yield from self._add_up(total, launches, total.ref, 0)
+
+    def _add_up(
+        self, total: Operand, writers: list[PlannedLaunch], written: Ref, level: int
+    ) -> Iterator[PlannedLaunch]:
+        """Give the parts that `writers` leave a place, and launch what adds them."""
+        ref, is_whole = total.ref, total.ref.unit == "tensor"
+        shapes: list[Shape | None] = [None] * len(self._shapes)
+        for launch in writers:
+            summed = launch.kernel.source.loops.summed
+            for index, cut in enumerate(launch.cuts):
+                count = math.prod(cut.counts[axis] for axis in summed) if cut else 0
+                if is_whole and count > self._most_left:
+                    shapes[index] = 1, 1, count
+                elif is_whole:
+                    self.parts_left[index] = max(self.parts_left[index], count)
+                elif count > 1:
+                    shapes[index] = count, 1, values_in(ref.unit, self._shapes[index])
+        place = ref._replace(name=(*ref.name, level)) if any(shapes) else ref
+        for launch in writers:
+            launch.refs[launch.refs.index(written)] = place
+        if any(shapes):
+            self.parts[place] = total, [math.prod(shape) if shape else 0 for shape in shapes]
+            stage = _adder(ref.name[0], "tensor" if is_whole else "column", total.dtype)
+            adders = [*self._launches(stage, shapes)]
+            for launch in adders:
+                launch.refs[0] = place
+            yield from adders
+            yield from self._add_up(total, adders, stage.outputs[0].ref, level + 1)
+
+    def _launches(self, stage: Stage, shapes: Sequence[Shape | None]) -> Iterator[PlannedLaunch]:
+        distinct = [shape for shape in dict.fromkeys(shapes) if shape]
+        has_middle = any(middle > 1 for _, middle, _ in distinct)
+        cuts: dict[Loops, dict[Shape | None, Cut]] = {}
+        for shape in distinct:
+            loops = loops_of(stage, shape, has_middle, self._kind)
+            cuts.setdefault(loops, {})[shape] = loops.cut(shape)
+        for loops, own in cuts.items():
+            kernel = KernelSpec(source_of(stage, loops), self._device)
+            refs = [ref for ref, _ in operands_of(stage)]
+            yield PlannedLaunch(stage, kernel, refs, tuple(map(own.get, shapes)))
 
 
 def needs_of(slots: Sequence[Slot]) -> list[KernelSpec]:
-    """The kernels of a step in which every slot has a gradient that is aligned as its weight."""
-    tiling = Tiling(slots, target.target_of(slots[0].device).kind, sketch=True)
-    statuses = bytes(ALIGNED if slot.is_aligned(ALIGNMENT) else MISALIGNED for slot in slots)
-    return [need for stage in work_of(slots, tiling, statuses) for need, _ in stage]
+    """The kernels of a step, whichever slots have gradients."""
+    return [launch.kernel for stage in LaunchPlan(slots).by_stage for launch in stage]
 
 
-class Launches:
-    """`table` has the rows of the address table. This object holds all that only it uses."""
-
-    def __init__(
-        self,
-        work: list[list[Work]],
-        label: str,
-        statuses: bytes,
-        table: Mapping[Ref, Tensor],
-        vectors: Mapping[Ref, Tensor],
-        partials: Partials,
-    ) -> None:
-        self._statuses, self._table, self._vectors, self._partials = (
-            statuses,
-            table,
-            vectors,
-            partials,
-        )
-        self._own: dict[Any, Tensor] = {}
-        needs = [need for stage in work for need, _ in stage]
-        self._kernels = dict(zip(needs, kernels.load(needs, label), strict=True))
-        self.by_stage = [[each for item in stage for each in self._bind(*item)] for stage in work]
-        self.count = sum(map(len, self.by_stage))
-
-    def _bind(self, need: KernelSpec, tiles: TileSet | None) -> list[Launch]:
-        arguments = need.source.arguments
-        found = [self._address(argument, tiles, need.device) for argument in arguments]
-        count, shape = (tiles.tiles, tiles.shape) if tiles else (len(self._statuses), (1, 1, 1))
-        by_group = (self._vectors[a.ref] for a in arguments if a.ref and a.ref.unit == "group")
-        sizes = need.source.size_values(count, shape, max(map(len, by_group), default=1))
-        threaded = count * (math.prod(shape) if tiles else _DECISION_COST) >= _THREADED_FROM
-        bind = partial(self._kernels[need].bind, sizes=sizes, threaded=threaded)
-        if any(isinstance(address, Late) for address in found):
-            return [_LateLaunch(bind, found, self._partials.late)]
-        return bind(found)
-
-    def _address(self, argument: Argument, tiles: Any, device: torch.device) -> Any:
-        access, ref, dtype, _ = argument
-
-        def own(key: Any, make: Callable[[], Tensor]) -> int:
-            if key not in self._own:
-                self._own[key] = make()
-            return self._own[key].data_ptr()
-
-        def upload(data: bytes) -> Tensor:
-            return memory.upload(torch.frombuffer(bytearray(data), dtype=dtype), dtype, device)
-
-        if access is Access.MEMORY:
-            return 0
-        if access is Access.ADDRESSES:
-            return self._table[ref].data_ptr()
-        if access is Access.TILES:
-            return own(id(tiles), lambda: upload(tiles.table))
-        if access is Access.PARTIALS:
-            return self._partials.address(ref, tiles.family)
-        if ref == ACTIVE:
-            return own(ref, lambda: upload(bytes(map(bool, self._statuses))))
-        if ref.role is not Role.SUM:
-            return self._vectors[ref].data_ptr()
-        if ref.unit == "tensor":
-            return self._partials.totals_address(ref)
-        count = math.prod(shape_in_tile(ref.unit, (tiles.tiles, *tiles.shape)))
-        return own((ref, id(tiles)), lambda: torch.empty(count, dtype=dtype, device=device))
+def values_in(unit: str, shape: Shape | None) -> int:
+    return math.prod(shape_in_tile(unit, (1, *shape))) if shape else 0
 
 
-class _LateLaunch:
-    """A launch that is bound again whenever one of its `Late` arguments has moved."""
-
-    def __init__(self, bind: Callable[..., Any], found: list[Any], late: dict[Ref, Tensor]) -> None:
-        self._bind, self._arguments, self._late = bind, found, late
-        self._places = [(place, at) for place, at in enumerate(found) if isinstance(at, Late)]
-        self._launches: list[Launch] = []
-
-    def __call__(self) -> None:
-        for place, (ref, offset) in self._places:
-            if (address := self._late[ref].data_ptr() + offset) != self._arguments[place]:
-                self._launches, self._arguments[place] = [], address
-        self._launches = self._launches or self._bind(self._arguments)
-        for launch in self._launches:
-            launch()
+@functools.cache
+def _adder(kind: str, unit: str, dtype: torch.dtype) -> Stage:
+    """The stage that adds parts, which it sees as the elements of a tensor."""
+    parts, total = Ref(Role.SUM, (kind, "parts"), "element"), Ref(Role.SUM, (kind, "total"), unit)
+    code = "def forward(self, parts):\n    return (parts.double(),)"
+    return Stage("element", code, (Operand(parts, dtype),), (Operand(total, dtype),), fx.Graph())

@@ -11,7 +11,6 @@ from .._torch import private
 from ..compiler.calls import MatrixCall
 from ..compiler.operands import Ref, Role
 from ..devices import kind_of
-from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
 
@@ -32,7 +31,7 @@ def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
         most = max(len(slots) * slots[0].numel for slots in batches)
         buffer = torch.zeros(max(most, 1), dtype=dtype, device=device)
         for slots in batches:
-            rows = memory.rows_in(buffer, len(slots), slots[0].numel)
+            rows = buffer[: len(slots) * slots[0].numel].view(len(slots), slots[0].numel)
             for slot, row in zip(slots, rows, strict=True):
                 slot.buffers[ref] = row.as_strided(*slot.layout)
 

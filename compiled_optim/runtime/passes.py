@@ -1,8 +1,8 @@
 """What a cohort asks of whatever runs its stages."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,9 +11,6 @@ from torch import Tensor
 from ..compiler.operands import GROUP, PARAM_INDEX, Ref, Role
 from ..storage import memory
 from ..storage.slot import Slot
-
-# Gradients by index; None where there is none.
-Grads = Sequence[Any] | Mapping[int, Any]
 
 
 class Passes(ABC):
@@ -47,7 +44,7 @@ class Passes(ABC):
     def run(self, number: int) -> Tensor | None:
         """Run a stage. Return its sums over whole tensors, one row a sum and one column a slot.
 
-        Later stages read those very totals.
+        Later stages read those very totals. Only shards, which exchange them, can count on them.
         """
 
     def close(self) -> None:  # noqa: B027
@@ -65,21 +62,10 @@ def allocate_vectors(slots: Sequence[Slot], hypers: Mapping[Ref, Tensor], groups
         elif ref.role is Role.SIZE:
             vectors[ref] = memory.upload([slot.size(ref.name) for slot in slots], dtype, device)
         elif ref.unit == "column" and ref.role is not Role.STATE:
-            vectors[ref] = _allocate_columns(slots, ref, dtype)
+            layouts = [memory.Layout.contiguous([math.prod(slot.folded[1:])]) for slot in slots]
+            for slot, buffer in zip(slots, memory.allocate(layouts, dtype, device), strict=True):
+                slot.buffers[ref] = buffer
         elif ref.role in (Role.VALUE, Role.CARRIED, Role.SHARED):
             length = {"tensor": len(slots), "group": groups, "all": 1}[ref.unit]
             vectors[ref] = torch.zeros(length, dtype=dtype, device=device)
     return vectors
-
-
-def _allocate_columns(slots: Sequence[Slot], ref: Ref, dtype: torch.dtype) -> dict[int, Tensor]:
-    """Give each slot its row of scratch. Return those of equal length as one, by their first."""
-    families = {}
-    for (middle, last), run in groupby(enumerate(slots), lambda item: item[1].folded[1:]):
-        indices, members = zip(*run, strict=True)
-        buffer = torch.zeros(len(members) * middle * last, dtype=dtype, device=members[0].device)
-        rows = memory.rows_in(buffer, len(members), middle * last)
-        families[indices[0]] = rows
-        for slot, row in zip(members, rows, strict=True):
-            slot.buffers[ref] = row
-    return families

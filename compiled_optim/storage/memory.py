@@ -84,10 +84,6 @@ def allocate(
     return tensors
 
 
-def rows_in(buffer: Tensor, count: int, length: int) -> Tensor:
-    return buffer[: count * length].view(count, length)
-
-
 def distance(before: Tensor, after: Tensor) -> int:
     """The bytes from one tensor to the next, or 0 unless both lie in one buffer."""
     is_together = _buffer_of(before).untyped_storage() is _buffer_of(after).untyped_storage()

@@ -92,9 +92,6 @@ class Slot:
             and real.data_ptr() % real.itemsize == 0
         )
 
-    def is_aligned(self, size: int) -> bool:
-        return self.is_staged or private.local_shard(self.param).data_ptr() % size == 0
-
     def staged(self, tensor: Tensor, ref: Ref) -> Tensor:
         """A copy that a kernel can read."""
         if lack := why_valueless(tensor):

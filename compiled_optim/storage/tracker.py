@@ -37,10 +37,10 @@ def install(native: ctypes.PyDLL) -> None:
 
 class Tracker:
     def __init__(self, params: list[Tensor], cells: Mapping[int, Sequence[int]]) -> None:
-        """`cells` has, by index, the fields of a `Row` from `weight` to `is_misaligned`."""
+        """`cells` has, by index, the fields of a `Row` from `weight` to `status`."""
         self._rows = array("Q")
         for index in range(len(params)):
-            self._rows.extend((*cells.get(index, (0,) * 5), 0, 0, 0))
+            self._rows.extend((*cells.get(index, (0,) * 3), 0, 0, 0))
         where = params, self._rows.buffer_info()[0], len(params)
         # Fills the address tables and the statuses, and bumps the versions. It returns None if
         # anything is unusual, and else also whether a status or a weight's address has changed.

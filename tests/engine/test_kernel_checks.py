@@ -2,14 +2,13 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.backends import check, kernels
-from compiled_optim.backends.launch import Kernel
-from compiled_optim.backends.store import Entry
+from compiled_optim.backends import check, kernels, loops
 from tests.support import make_grads, make_params
 from tests.table import set_grads
 
@@ -23,29 +22,33 @@ from compiled_optim._torch import cpp, inductor
 
 def row_sums(source, target, rows, last):
     shape = [rows.shape[0], last.shape[0]]
-    values = inductor.load(source, None, 1, 0, [shape[1], 1], shape)
-    inductor.store(target, None, 1, 0, [1], values.sum(1))
+    values = inductor.load(source, [shape[1], 1], shape)
+    inductor.store(target, [1], values.sum(1) if shape[1] <= 4096 else values.mean(1))
 
 def generate(longest):
     sizes = {"rows": (100, 2**31), "last": (768, longest)}
-    return inductor.generate(row_sums, [torch.float32] * 2, sizes, {}, torch.device("cpu"))
+    pointers = [("source", torch.float32), ("target", torch.float32)]
+    return inductor.generate(row_sums, pointers, sizes, torch.device("cpu"))
 
 cpp.choose_instructions(torch.backends.cpu.get_cpu_capability(), "g++")
 assert generate(4096).kernels
 with pytest.raises(RuntimeError, match="unknown guard .* <= 4096"):
     generate(4097)
 
-def update(source, target, other, length, mix):
-    x = inductor.load(source, None, 1, 0, [1], length.shape)
-    inductor.store(target, None, 1, 0, [1], x + 1)
-    inductor.store(other, None, 1, 0, [1], x * mix(x + 1))
+def update(mix):
+    def function(source, target, other, length):
+        x = inductor.load(source, [1], length.shape)
+        inductor.store(target, [1], x + 1)
+        inductor.store(other, [1], mix(x))
 
-for mix, arguments in ((torch.sqrt, {0, 1, 2}), (lambda x: x.cumsum(0), {1, 2})):
-    function = lambda source, target, other, length: update(source, target, other, length, mix)
-    sizes, cpu = {"length": (768, 2**31)}, torch.device("cpu")
-    found = inductor.generate(function, [torch.float32] * 3, sizes, {0: 1}, cpu)
-    # In two loops, the second must not read x from memory that the first has overwritten.
-    assert {at for at in found.order if isinstance(at, int)} == arguments
+    pointers = [(name, torch.float32) for name in ("x", "x", "other")]
+    return inductor.generate(function, pointers, {"length": (768, 2**31)}, torch.device("cpu"))
+
+assert not update(torch.sqrt).temporaries
+# In two loops, the second must not read x from memory that the first has overwritten.
+assert update(lambda x: x[:1] * 2).temporaries
+with pytest.raises(RuntimeError, match="no code of its own for the operation `cumsum`"):
+    update(lambda x: x.cumsum(0))
 """
 
 
@@ -54,18 +57,33 @@ def test_an_unknown_guard_stops_compiling_and_a_split_loop_is_told_of_aliases():
     assert result.returncode == 0, result.stderr
 
 
-def test_the_trial_catches_a_compiled_kernel_that_skips_elements():
-    params = make_params([(40,)], torch.float32)
+def last_kernel(dtype):
+    """That of SGD's pass, and its source."""
+    params = make_params([(40,)], dtype)
     set_grads(params, make_grads(params, 0))
     opt = co.SGD(params, lr=0.1, compile=True)
     opt.step()
-    (need,) = (need for need in opt._engine.planner.mode._needs if "last" in need.source.sizes)
-    (kernel,) = kernels.load([need], "SGD")
-    check.check(kernel, need.source, CPU)
+    (need,) = (need for need in opt._engine.planner.mode._needs if not need.source.is_per_tensor)
+    return *kernels.load([need], "SGD"), need.source
 
-    meta, binaries = kernel.entry
-    place = meta["order"].index("last")
-    header, body = meta["call"].split("\n", 1)
-    shortened = f"{header}\n    args[{place}] = min(args[{place}], 32)\n{body}"
-    with pytest.raises(RuntimeError, match="differs from the eager rule in its weight"):
-        check.check(Kernel(Entry({**meta, "call": shortened}, binaries), CPU), need.source, CPU)
+
+def test_the_trial_catches_a_compiled_kernel_that_skips_elements():
+    kernel, source = last_kernel(torch.float32)
+    check.check(kernel, source, CPU)
+    hasty = SimpleNamespace(bind=lambda addresses, tiles, _: kernel.bind(addresses, tiles - 1, _))
+    with pytest.raises(RuntimeError, match="differs from the eager rule"):
+        check.check(hasty, source, CPU)
+
+
+def test_the_trial_does_not_depend_on_the_default_device():
+    kernel, source = last_kernel(torch.float32)
+    with torch.device("meta"):
+        check.check(kernel, source, CPU)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="tuned for x86"
+)
+def test_every_edit_of_inductors_code_finds_something_to_edit():
+    kernel, _ = last_kernel(torch.bfloat16)
+    assert kernel.entry.meta["edits"] == [edit.__name__ for edit in loops.EDITS]

@@ -1,9 +1,9 @@
 """Shapes on both sides of each size at which the engine changes course."""
 
-from compiled_optim.backends.source import FLAT_TILE, ROW_TILE
 from compiled_optim.devices import KINDS
 
 LINE = 16
+TILE = KINDS["cpu"].tilings["flat"].size
 
 
 def around(size):
@@ -12,14 +12,15 @@ def around(size):
 
 def shrink_thresholds(monkeypatch, device):
     """Let tensors of a few tiles take the paths of tensors of many thousand elements."""
-    monkeypatch.setattr(KINDS[device.type], "large", FLAT_TILE)
-    monkeypatch.setattr(KINDS[device.type], "piece", 2 * FLAT_TILE)
+    monkeypatch.setattr(KINDS[device.type], "large", TILE // 4)
+    monkeypatch.setattr(KINDS[device.type], "piece", TILE // 2)
 
 
 def tile_shapes():
-    vectors = [(size,) for size in (*around(LINE), *around(FLAT_TILE), 2 * FLAT_TILE + LINE + 1)]
-    tall = [(rows, 3) for rows in (*around(LINE), 2 * LINE + 1, *around(ROW_TILE // 3))]
-    wide = [(2, columns) for columns in (*around(256), ROW_TILE + 1)]
+    vectors = [(size,) for size in (*around(LINE), *around(TILE // 4), *around(TILE))]
+    # Beyond 64 rows a column's sum has parts, and beyond 64 parts those have parts.
+    tall = [(rows, 3) for rows in (*around(LINE), *around(64), *around(TILE // 4), 64 * 64 + 1)]
+    wide = [(2, columns) for columns in (*around(256), *around(TILE // 4), TILE + 1)]
     return vectors + tall + wide + [(2, LINE)] * 3
 
 

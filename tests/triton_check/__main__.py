@@ -1,6 +1,7 @@
 """Check the CUDA kernels of every configuration against the eager path, without a GPU."""
 
 import argparse
+import math
 import statistics
 import sys
 import time
@@ -12,11 +13,11 @@ import torch
 from compiled_optim.bench.shapes import SHAPE_SETS
 from tests.triton_check import simulation
 from tests.triton_check.cases import CASES, SHAPES, compare
-from tests.triton_check.counting import count, untouched_params
+from tests.triton_check.counting import BLOCK, cost, count, untouched_params
 
 # A model of one number gives every size the value 1, which Inductor assumes that none has.
 _MODELS = (SHAPES, [()], [(1, 1)])
-_COUNTED = ("adamw", "adamw+clip", "lamb", "lamb+clip")
+_COUNTED = ("adamw", "adamw+clip", "lamb", "lamb+clip", "adafactor")
 
 
 def check(name):
@@ -25,9 +26,24 @@ def check(name):
     except Exception as error:
         print(f"FAILED {name}: {type(error).__name__}: {error}", flush=True)
         return False
-    kernels = {function.launch["source"] for function in launches}
+    kernels = {launch.source for launch in launches}
     print(f"ok     {name}: {len(kernels)} kernels, {len(launches)} launches", flush=True)
-    return True
+    return check_cost(name)
+
+
+def check_cost(name):
+    """Only main configurations must stay under their memory time."""
+    found, case = cost(CASES[name]), CASES[name]
+    is_held = case.config.main and name == case.config.name
+    passed = not found.spilled_bytes and (found.issue_over_memory < 1 or not is_held)
+    each = found.instructions.total() / sum(map(math.prod, BLOCK))
+    print(
+        f"{'ok    ' if passed else 'FAILED'} {name}: {each:.0f} instructions an element, "
+        f"{found.registers} registers, {found.spilled_bytes} bytes spilled, "
+        f"issue over memory time {found.issue_over_memory:.2f}",
+        flush=True,
+    )
+    return passed
 
 
 def print_counts(names):
@@ -39,7 +55,7 @@ def print_counts(names):
         for name in names:
             config, dtype, extras = CASES[name]
             launches = count(CASES[name], shapes)
-            with simulation.stubbed(), mock.patch.object(torch, "segment_reduce", _segments):
+            with simulation.stubbed():
                 ours = python_time(config.build(untouched_params(shapes, dtype), True, **extras))
             parts = Counter(["Triton"] * len(launches.triton) + launches.others)
             listed = ", ".join(f"{number} {part}" for part, number in parts.items())
@@ -56,11 +72,6 @@ def python_time(opt):
     return statistics.median(times) * 1e6
 
 
-def _segments(parts, kind, offsets, unsafe):
-    """The result's memory alone: on CUDA the host does none of the sums."""
-    return parts.new_empty(len(offsets) - 1, *parts.shape[1:])
-
-
 def _nothing(*arguments, **keywords):
     pass
 
@@ -69,6 +80,7 @@ def main():
     parser = argparse.ArgumentParser(prog="tools/check-kernels", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--count", action="store_true", help="print launches and Python time")
+    parser.add_argument("--cost", action="store_true", help="only read the machine code")
     options = parser.parse_args()
     for name in options.cases:
         if name not in CASES:
@@ -77,7 +89,7 @@ def main():
             parser.error(f"{name} cannot be counted, as its step needs a loss")
     if options.count:
         return print_counts(options.cases or _COUNTED)
-    return not all([check(name) for name in options.cases or CASES])
+    return not all([*map(check_cost if options.cost else check, options.cases or CASES)])
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def live_extents():
     """
     tensors = [item for item in gc.get_objects() if type(item) in _PLAIN and item.is_cpu]
     tensors = [t for t in tensors if t.layout == torch.strided and t.numel()]
-    buffers = {id(memory._buffer_of(tensor)) for tensor in tensors}
+    buffers = {id(buffer) for t in tensors if (buffer := memory._buffer_of(t)) is not t}
     extents = [[0, 0]]
     for start, end in sorted(_extent(tensor) for tensor in tensors if id(tensor) not in buffers):
         if start < extents[-1][1]:
@@ -41,19 +41,18 @@ class Accesses:
         self._name, (self._starts, self._ends) = name, live_extents()
         self._seen = {"load": [], "store": []}
 
-    def note(self, kind, addresses, itemsize, block, is_vector):
+    def note(self, kind, addresses, itemsize, block):
         """Call this before the access, which could otherwise end the process."""
         used = np.unique(addresses)
         ends = self._ends[np.searchsorted(self._starts, used, "right") - 1]
         if ((used >= ends) | (used + itemsize > ends)).any():
             raise Fault(f"{self._name}: a {kind} is outside every tensor")
-        run_starts = used[np.diff(used, prepend=np.uint64(0)) != itemsize]
-        if (run_starts % (16 if is_vector else itemsize)).any():
+        if (used % itemsize).any():
             raise Fault(f"{self._name}: a {kind} is misaligned")
         self._seen[kind].append(np.stack([used, np.full_like(used, block)]))
 
     def check_races(self):
-        stores = np.concatenate(self._seen["store"], 1)
+        stores = np.concatenate(self._seen["store"] or [np.empty((2, 0))], 1)
         if not stores.size:
             return
         written, writers = stores[:, stores[0].argsort()]

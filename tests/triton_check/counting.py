@@ -1,20 +1,27 @@
 """What a CUDA step launches. No kernel runs."""
 
+import math
 import re
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compiled_optim.bench.shapes import SHAPE_SETS
+from compiled_optim.runtime import matrices
+from compiled_optim.runtime.compiled import CompiledPasses
 from tests.triton_check import simulation
-from tests.triton_check.function import Function
+from tests.triton_check.function import Launched
+from tests.triton_check.instructions import cost_of
 
-# The differences of the offsets, and then the sums.
-_SEVERAL = {"segment_reduce": 2}
+# One of GPT-2's blocks.
+BLOCK = SHAPE_SETS["gpt2"]()[2:14]
+_open = CompiledPasses.open
 
 
 class Launches(NamedTuple):
-    triton: list[Function]
+    triton: list[Launched]
     others: list[str]
 
     @property
@@ -30,7 +37,7 @@ class _AtenLaunches(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
         if not (function.is_view or re.search("empty|record_function|is_set_to", name)):
-            self.names += [name] * _SEVERAL.get(name, 1)
+            self.names.append(name)
         return function(*args, **kwargs or {})
 
 
@@ -42,16 +49,29 @@ def untouched_params(shapes, dtype=torch.float32):
     return params
 
 
-def count(case, shapes):
+def count(case, shapes, architecture="90"):
     """The launches of a step after the first, with its gradients at new addresses."""
-    with simulation.dry() as launches:
+    config = case.config
+    with simulation.dry(architecture) as launches:
         params = untouched_params(shapes, case.dtype)
-        opt = case.config.build(params, True, **case.extras)
+        opt = config.build(params, True, **case.extras)
         simulation.wait_for_tracker()
-        opt.step()
+        step = opt.step
+        if config.in_backward or config.needs_loss:
+            grads = [param.grad for param in params]
+            step = lambda: config.step(opt, params, grads)  # noqa: E731
+        step()
         launches.clear()
-        with _AtenLaunches() as aten:
-            opt.step()
+        opening = mock.patch.object(CompiledPasses, "open", autospec=True, side_effect=_open)
+        with _AtenLaunches() as aten, opening as opened:
+            step()
     assert opt.compiled
     # On the CPU, kernels read the host's own table.
-    return Launches(launches, ["upload of the address table", *aten.names])
+    return Launches(launches, ["upload of the address table"] * opened.call_count + aten.names)
+
+
+def cost(case, shapes=BLOCK):
+    """A step's `Cost`. Matrix functions are torch's own kernels, and are left out."""
+    with mock.patch.object(matrices, "rewrite"):
+        launches = count(case, shapes).triton
+    return cost_of(launches, sum(map(math.prod, shapes)))

@@ -1,64 +1,48 @@
-"""What stands in for a loaded cubin: it checks each launch, and may interpret it."""
+"""What stands in for a loaded cubin: it notes each launch, and may interpret it."""
 
+import ctypes
 import functools
-import inspect
-import re
-from unittest import mock
-
-from torch._inductor.runtime import triton_helpers
+import math
+from typing import Any, NamedTuple
 
 from compiled_optim._torch.triton import load_function
-from compiled_optim.backends.source import define
+from compiled_optim.backends.source import Source
+from compiled_optim.backends.tiles import Cut
 from tests.triton_check.accesses import Fault
 from tests.triton_check.interpreter import interpret
-from tests.triton_check.ptx import pointer_widths
 
-_LARGEST_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
+_load = functools.cache(load_function)
 
 
-@functools.cache
-def _load(name, source):
-    with mock.patch.object(triton_helpers, "set_driver_to_gpu"):
-        function, meta = load_function(name, source)
-    return function, meta["triton_meta"]
+class Launched(NamedTuple):
+    source: Source
+    entry: Any
+    # Of each tensor that has tiles in it.
+    cuts: list[Cut]
+
+    @property
+    def tiles(self):
+        return sum(math.prod(cut.counts) for cut in self.cuts)
 
 
 class Function:
-    def __init__(self, name, launch, kind, is_interpreted=True):
-        self.name, self.launch, self.kind = name, launch, kind
+    def __init__(self, source, entry, launches, is_interpreted):
+        self._source, self._entry, self._launches = source, entry, launches
         self._is_interpreted = is_interpreted
-        self._function, self._meta = _load(name, launch["source"])
-        self._arrange = define(launch["arrange"], "arrange")
 
-    def run(self, *numbers):
-        grid, _ = self._arrange(*numbers)
-        named = inspect.signature(self._arrange).bind(*numbers).arguments | self.launch["blocks"]
-        self._check(grid, named)
+    def bind(self, grid, values):
+        if not 0 < grid[0] < 2**31:
+            raise Fault(f"CUDA refuses the grid {grid}")
+        return functools.partial(self._run, grid[0], values)
+
+    def _run(self, tiles, values):
+        self._launches.append(Launched(self._source, self._entry, self._cuts(tiles, *values[:2])))
         if self._is_interpreted:
-            signature = self._meta["signature"]
-            # Weights, gradients and state are reached from address 0.
-            memory = [name for name, kind in signature.items() if "*" in kind and not named[name]]
-            vectors = [name for name in memory if self.kind.aligned and not self._is_scalar(name)]
-            interpret(self._function, signature, named, grid, vectors)
+            interpret(_load(self._entry.meta["name"], self._entry.meta["source"]), values, tiles)
 
-    def _is_scalar(self, name):
-        """Whether the PTX moves it one number at a time, as it must state for each row."""
-        bits = int(re.sub(r"\D", "", self._meta["signature"][name]))
-        return self._widths[name] == {bits}
-
-    @functools.cached_property
-    def _widths(self):
-        return pointer_widths(self.launch)
-
-    def _check(self, grid, named):
-        if not all(0 < n <= largest for n, largest in zip(grid, _LARGEST_GRID, strict=True)):
-            raise Fault(f"{self.name}: CUDA refuses the grid {grid}")
-        hints, constants = self._meta["configs"][0], self._meta["constants"]
-        for place, (name, kind) in enumerate(self._meta["signature"].items()):
-            value = named[name]
-            if hints.get((place,)) and value % 16:
-                raise Fault(f"{self.name}: {name} is {value}, and not a multiple of 16")
-            if kind == "i32" and not -(2**31) <= value < 2**31:
-                raise Fault(f"{self.name}: {name} is {value}, which overflows 32 bits")
-            if constants.get(name, value) != value:
-                raise Fault(f"{self.name}: {name} is {value}, but was built as {constants[name]}")
+    def _cuts(self, tiles, owners, cuts):
+        rank = len(self._source.loops.axes)
+        row = ctypes.c_int64 * (1 + 3 * rank)
+        tensors = sorted({*(ctypes.c_int32 * tiles).from_address(owners)})
+        rows = (row.from_address(cuts + tensor * ctypes.sizeof(row))[1:] for tensor in tensors)
+        return [Cut(*(tuple(row[i * rank :][:rank]) for i in range(3))) for row in rows]

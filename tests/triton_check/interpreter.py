@@ -12,37 +12,25 @@ from triton.language import core  # noqa: F401 (`_patch_lang` looks for it among
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from tests.triton_check.accesses import Accesses
+from tests.triton_check.accesses import Accesses, Fault
 
 
-def interpret(function, signature, arguments, grid, vectors):
-    """`vectors` names the pointers whose every access must start on 16 bytes."""
-    values = {name: _value(arguments[name], kind) for name, kind in signature.items()}
-    # A pointer hands its very type on to those that are derived from it.
-    vector_types = {id(values[name].dtype) for name in vectors}
+def interpret(function, values, blocks):
+    """Every parameter has 64 bits."""
+    arguments = [tl.tensor(TensorHandle(np.array([n]), tl.int64), tl.int64) for n in values]
     accesses, builder = Accesses(function.__name__), interpreter.interpreter_builder
 
     def note(kind, pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape) != 0]
         itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-        block = np.ravel_multi_index(builder.grid_idx, grid)
-        accesses.note(kind, addresses, itemsize, block, id(pointers.dtype) in vector_types)
+        accesses.note(kind, addresses, itemsize, builder.grid_idx[0])
 
     with _interpreting(function, note):
-        builder.set_grid_dim(*grid)
-        for index in np.ndindex(*grid):
-            builder.set_grid_idx(*index)
-            function.fn(**values)
+        builder.set_grid_dim(blocks, 1, 1)
+        for block in range(blocks):
+            builder.set_grid_idx(block, 0, 0)
+            function.fn(*arguments)
     accesses.check_races()
-
-
-def _value(number, kind):
-    if kind == "constexpr":
-        return tl.constexpr(number)
-    dtype = tl.str_to_ty(kind, None)
-    return tl.tensor(
-        TensorHandle(np.array([number], interpreter._get_np_dtype(dtype)), dtype), dtype
-    )
 
 
 @contextlib.contextmanager
@@ -70,11 +58,19 @@ def _interpreting(function, note):
         np.errstate(all="ignore"),
     ):
         stack.callback(interpreter._patch_lang(interpret).restore)
+        stack.enter_context(mock.patch.object(tl, "multiple_of", _multiple_of))
         # Triton 3.6 calls `int` on a vector of one element, which NumPy 2.4 refuses.
         stack.enter_context(
             mock.patch.object(tl.tensor, "__index__", lambda t: int(t.handle.data.item()))
         )
         yield
+
+
+def _multiple_of(value, factor):
+    """Triton moves whole vectors on the strength of this."""
+    if (value.handle.data % factor).any():
+        raise Fault(f"{value.handle.data} is said to be a multiple of {factor}")
+    return value
 
 
 def _cast(builder, source, to, cast=InterpreterBuilder.cast_impl):

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,7 +19,7 @@ _load = kernels._load
 
 @contextlib.contextmanager
 def interpreted():
-    """Yield a list of the `Function` of each launch. Only tensors made inside count as memory."""
+    """Yield a list of what is `Launched`. Only tensors made inside count as memory."""
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     # This fills the memory of `torch.empty` with NaN, which shows a read of what nothing wrote.
     torch.use_deterministic_algorithms(True)
@@ -35,9 +34,9 @@ def interpreted():
 
 
 @contextlib.contextmanager
-def dry():
-    """The same with kernels that do nothing. Their grids and parameters are still checked."""
-    with mock.patch.object(kernels, "check"), _recorded(is_interpreted=False) as launches:
+def dry(architecture="90"):
+    """The same with kernels that do nothing. Their grids are still checked."""
+    with mock.patch.object(kernels, "check"), _recorded(False, architecture) as launches:
         yield launches
 
 
@@ -61,34 +60,30 @@ def wait_for_tracker():
 
 
 @contextlib.contextmanager
-def _recorded(is_interpreted):
+def _recorded(is_interpreted, architecture="90"):
     launches = []
 
     def load(need):
-        def triton_binder(name, how, cubin, device):
-            function = Function(name, how, need.source.kind, is_interpreted)
-
-            def run(arguments):
-                launches.append(function)
-                function.run(*arguments)
-
-            return lambda arguments, threaded: partial(run, arguments)
+        def stand_in(entry, device):
+            function = Function(need.source, entry, launches, is_interpreted)
+            with mock.patch.object(cuda, "Function", return_value=function):
+                return launch.Kernel(entry, device)
 
         before = len(launches)
-        with mock.patch.object(launch, "triton_binder", triton_binder):
+        with mock.patch.object(kernels, "Kernel", stand_in):
             kernel = _load(need)
         del launches[before:]  # those of the engine's own check of a new kernel
         return kernel
 
-    with _for_cuda(load):
+    with _for_cuda(load, architecture):
         yield launches
 
 
 @contextlib.contextmanager
-def _for_cuda(load):
+def _for_cuda(load, architecture="90"):
     with (
         mock.patch.dict(os.environ, COMPILED_OPTIM_CACHE_DIR=str(store.location() / "simulated")),
-        mock.patch.object(target, "target_of", lambda device: target.Target("cuda", "90")),
+        mock.patch.object(target, "target_of", lambda device: target.Target("cuda", architecture)),
         mock.patch.multiple(kernels, _loaded={}, _by_key={}, _load=load),
         # Only a GPU may approve a kernel.
         mock.patch.object(store.Store, "conclude"),

@@ -3,26 +3,22 @@
 import pytest
 import torch
 
-from compiled_optim.backends.source import TileKind
+from compiled_optim._torch.triton import load_function
 from compiled_optim.storage import memory
 from tests.triton_check import simulation
 from tests.triton_check.accesses import Fault
 from tests.triton_check.function import Function
+from tests.triton_check.interpreter import interpret
 
 SOURCE = """
 import triton
 import triton.language as tl
-from torch._inductor.runtime import triton_heuristics
 
-@triton_heuristics.pointwise(triton_meta=dict(
-    signature=dict(memory="*fp32", source="i64", target="i64", count="i32", XBLOCK="constexpr"),
-    configs=[{(0,): [["tt.divisibility", 16]]}],
-    constants={},
-))
 @triton.jit
-def copy(memory, source, target, count, XBLOCK: tl.constexpr):
-    x = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)
-    tl.store(memory + target + x, tl.load(memory + source + x, x < count), x < count)
+def copy(source, target, count, distance, alignment):
+    x = tl.program_id(0) * distance + tl.arange(0, 4)
+    source = tl.multiple_of(source.to(tl.pointer_type(tl.float32)), int(alignment))
+    tl.store(target.to(tl.pointer_type(tl.float32)) + x, tl.load(source + x, x < count), x < count)
 """
 
 
@@ -32,14 +28,10 @@ def _interpreted():
         yield
 
 
-def copy(source, target, count, grid=(2, 1, 1), base=0, aligned=False):
-    """Each block copies four numbers. `source` and `target` are addresses."""
-    launch = {
-        "source": SOURCE,
-        "blocks": {"XBLOCK": 4},
-        "arrange": f"def arrange(memory, source, target, count): return {grid}, ()",
-    }
-    Function("copy", launch, TileKind(aligned=aligned)).run(base, source // 4, target // 4, count)
+def copy(source, target, count, distance=4, aligned=False):
+    """Each of two blocks copies four numbers. `source` and `target` are addresses."""
+    values = [source, target, count, distance, 16 if aligned else 1]
+    interpret(load_function("copy", SOURCE), values, blocks=2)
 
 
 def test_a_sound_launch_passes():
@@ -74,6 +66,8 @@ def test_a_misaligned_vector():
     source, target = torch.zeros(9), torch.zeros(8)
     copy(source.data_ptr() + 4, target.data_ptr(), 8)
     with pytest.raises(Fault, match="load is misaligned"):
+        copy(source.data_ptr() + 2, target.data_ptr(), 8)
+    with pytest.raises(Fault, match="multiple of 16"):
         copy(source.data_ptr() + 4, target.data_ptr(), 8, aligned=True)
 
 
@@ -83,18 +77,10 @@ def test_races():
     with pytest.raises(Fault, match="race"):  # one reads what the other writes
         copy(source.data_ptr(), source.data_ptr() + 4, 8)
     with pytest.raises(Fault, match="race"):  # both write the same
-        copy(source.data_ptr(), target.data_ptr(), 4, grid=(1, 2, 1))
+        copy(source.data_ptr(), target.data_ptr(), 4, distance=0)
 
 
-@pytest.mark.parametrize(
-    ("wrong", "message"),
-    [
-        (dict(base=8), "not a multiple of 16"),
-        (dict(count=2**31), "overflows 32 bits"),
-        (dict(grid=(1, 2**16, 1)), "refuses the grid"),
-        (dict(grid=(0, 1, 1)), "refuses the grid"),
-    ],
-)
-def test_a_wrong_parameter(wrong, message):
-    with pytest.raises(Fault, match=message):
-        copy(0, 0, **dict(count=8) | wrong)
+@pytest.mark.parametrize("tiles", [0, 2**31])
+def test_a_wrong_grid(tiles):
+    with pytest.raises(Fault, match="refuses the grid"):
+        Function(None, None, [], True).bind((tiles, 1, 1), [])

@@ -1,57 +1,80 @@
-"""A CUDA step makes few launches, and moves the weights 128 bits at a time."""
+"""A CUDA step stays within a GPU's limits: launches, instructions, registers and uploads."""
+
+from unittest import mock
 
 import pytest
+import torch
 
-from compiled_optim.backends import kernels
 from compiled_optim.bench.shapes import SHAPE_SETS
-from tests.table import worker_group
+from compiled_optim.storage import memory
+from tests.table import MAIN, over, worker_group
 from tests.triton_check import simulation
 from tests.triton_check.cases import CASES
-from tests.triton_check.counting import count, untouched_params
-from tests.triton_check.ptx import element_widths
+from tests.triton_check.counting import cost, count, untouched_params
+from tests.triton_check.instructions import rounds_of
 
 
 def case(name, *values):
     return pytest.param(CASES[name], *values, id=name, marks=worker_group(CASES[name].config))
 
 
-@pytest.mark.parametrize("model", ["resnet50", "gpt2"])
-@pytest.mark.parametrize(("case", "limit"), [case("adamw", 6), case("lamb+clip", 14)])
-def test_launches_of_a_model(case, limit, model):
-    launches = count(case, SHAPE_SETS[model]())
+@pytest.mark.parametrize(
+    ("case", "limit"), [case("adamw", 3), case("lamb+clip", 8), case("adafactor", 20)]
+)
+def test_launches_on_gpt2(case, limit):
+    launches = count(case, SHAPE_SETS["gpt2"]())
     assert launches.triton
     assert launches.total <= limit, launches.others
 
 
 @pytest.mark.parametrize("case", [case("adamw"), case("lamb+clip"), case("sparse-lamb")])
-def test_launches_do_not_grow_with_the_tensors(case):
-    few, many = (count(case, [(40, 48), (48,)] * pairs) for pairs in (5, 500))
+def test_launches_grow_with_neither_the_tensors_nor_their_shapes(case):
+    few, many = (count(case, [(40, 48 + n) for n in range(tensors)]) for tensors in (2, 500))
     assert few.triton
     assert (len(few.triton), few.others) == (len(many.triton), many.others)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        case(name)
-        for name in (
-            "adamw",
-            "adamw+bf16-stochastic",
-            "lamb+clip",
-            "sparse-lamb",
-            "agc-sgd",
-            "adalite",
-        )
-    ],
-)
-def test_every_pass_over_the_weights_moves_128_bits_at_a_time(case):
-    config, dtype, extras = case
+@over(MAIN)
+def test_a_step_can_run_at_the_speed_of_memory(config):
+    found = cost(CASES[config.name])
+    assert 0.05 < found.issue_over_memory < 1
+    assert not found.spilled_bytes
+    assert found.bytes_in_vectors >= found.bytes
+
+
+@pytest.mark.parametrize("case", [case("adamw+bf16-stochastic")])
+def test_narrow_weights_can_too(case):
+    found = cost(case)
+    assert found.issue_over_memory < 1 and found.bytes_in_vectors >= found.bytes
+
+
+@over(["adafactor"])
+def test_no_long_sum_is_left_to_one_block(config):
+    shapes = [(2**21, 32), (32, 32), (2, 2**22), (2**27,)]
+    with mock.patch.object(memory, "zeros", lambda n, dtype, device: torch.empty(n, dtype=dtype)):
+        launches = count(CASES[config.name], shapes)
+    assert set(launches.others) == {"upload of the address table"}
+    for source, _, cuts in launches.triton:
+        for cut in cuts:
+            assert rounds_of(source.loops, cut.lengths).get("R0_BLOCK", 1) <= 32
+
+
+@over(["adamw"])
+def test_a_new_set_of_gradients_uploads_nothing_but_the_table(config):
     with simulation.dry() as launches:
-        params = untouched_params([(64, 48), (48, 768)], dtype)
-        config.step(config.build(params, True, **extras), params, [p.detach() for p in params])
-        loaded = dict(kernels._loaded)
-    assert launches
-    passes = [element_widths(need.source, kernel.entry) for need, kernel in loaded.items()]
-    assert any(argument.is_written for widths in passes for argument in widths)
-    for widths in passes:
-        assert widths == {argument: {128} for argument in widths}
+        params = untouched_params([(2**20,)] * 8)
+        opt = config.build(params, True)
+        opt.step()
+        first = launches.copy()
+        with mock.patch.object(memory, "upload", side_effect=AssertionError):
+            for param in params[1:]:
+                param.grad = None
+                launches.clear()
+                opt.step()
+                assert launches == first
+
+
+@pytest.mark.parametrize("case", [case("adamw+bf16-stochastic"), case("adamw+16-bits")])
+def test_bfloat16_compiles_for_a_card_that_lacks_it(case):
+    launches = count(case, [(90, 48)], architecture="75")
+    assert any("tl.bfloat16" in launch.entry.meta["source"] for launch in launches.triton)
