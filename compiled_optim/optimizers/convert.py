@@ -57,9 +57,9 @@ def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
     if hasattr(optimizer, "_hand_back"):  # `enable` has been here, and this call prevails
         optimizer._hand_back()
     cls = _equivalent(optimizer)
-    arguments = _arguments(optimizer, cls)
+    arguments: dict[str, Any] = {**_arguments(optimizer, cls), **keywords, "compile": False}
     # A stand-in on the same options does all the checking, before `optimizer` is touched.
-    model = cls([torch.zeros(1, 1, device="cpu")], **arguments | keywords | {"compile": False})
+    model = cls([torch.zeros(1, 1, device="cpu")], **arguments)
     # Only now, or kernels would be ordered for the stand-in's tensor.
     model._compile = keywords.get("compile")
     model._engine.set_compile(model._compile)

@@ -36,6 +36,9 @@ _ORIGINS = (
     _Origin("AdaBelief", "", "exp_avg_var"),
     _Origin("AdamP", "wd_ratio", ""),
     _Origin("AdaBound", "final_lr", ""),
+    _Origin("LARS", "trust_coefficient trust_coeff", ""),
+    _Origin("EmoNavi's family", "shadow_weight", ""),
+    _Origin("an optimizer of pytorch_optimizer", "weight_decouple", "", "Lion"),
     _Origin("Muon", "ns_steps", "", "Muon"),
     _Origin("NAdam", "momentum_decay", "mu_product", _ADAMS),
     _Origin("Adamax", "", "exp_inf", "Adamax"),
@@ -52,8 +55,10 @@ _ORIGINS = (
 _NEUTRAL = {
     **dict.fromkeys(("maximize", "cautious", "rectify", "adanorm", "ams_bound"), False),
     **dict.fromkeys(("use_gc", "adam_debias", "fixed_decay", "corrected_weight_decay"), False),
-    **dict.fromkeys(("correct_bias", "bias_correction"), True),
+    **dict.fromkeys(("correct_bias", "bias_correction", "weight_decouple"), True),
 }
+# What schedulers and torch leave in the groups of any algorithm.
+_INCIDENTAL = re.compile(r"(\w+_)?lr|(base|max)_momentum|param_names|foreach|fused")
 # A checkpoint of the same class may lack these of its defaults.
 _SHARED = {"seed", "precision", "state_bits", "ema_decay", "track_norms", "caution"}
 
@@ -78,6 +83,11 @@ def refuse_foreign(
         marks += _marks(origin, options, state)
     if marks := [key for key in dict.fromkeys(marks) if key not in own]:
         raise ValueError(f"it has {', '.join(map(repr, marks))}, of another algorithm")
+    # A wrapper adds keys to a checkpoint, but takes none of the class's options away.
+    is_ours = all(checkpoints.VERSION_KEY in group for group in read.options)
+    strange = [key for key in options if not _INCIDENTAL.fullmatch(str(key))]
+    if state - own and strange and not is_ours:
+        raise ValueError(f"it has state and options of another algorithm, such as {strange[0]!r}")
     for key, value in options.items():
         if key in _NEUTRAL and bool(value) != _NEUTRAL[key]:
             raise ValueError(f"it was trained with {key}={value!r}, which {cls.__name__} lacks")

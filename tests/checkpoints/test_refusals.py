@@ -130,6 +130,8 @@ def transformers_adafactor(params):
         (torch.optim.AdamW, co.Lion, "seems to be from Adam"),
         (torch.optim.RAdam, co.Lamb, "seems to be from Adam"),
         (transformers_adafactor, co.Adafactor, "seems to be from .*transformers"),
+        (pytorch_optimizer.SignSGD, co.Muon, "seems to be from .*pytorch_optimizer"),
+        (pytorch_optimizer.FOCUS, co.Lion, "state and options of another algorithm"),
         # The same algorithms, whose counts these keep under other names.
         (pytorch_optimizer.Prodigy, co.Prodigy, "has no '"),
         (pytorch_optimizer.ScheduleFreeAdamW, co.AdamWScheduleFree, "has no '"),

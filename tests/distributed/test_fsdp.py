@@ -10,6 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 import compiled_optim as co
 from tests.distributed.common import loss_on, make_model, shard_model, train
 from tests.distributed.ranks import one_worker
+from tests.distributed.test_checkpoint import load, save
+from tests.support import scale_lr
 from tests.table import BY_NAME, MAIN
 
 pytestmark = one_worker
@@ -94,8 +96,8 @@ def test_fsdp1_clips_and_skips_by_the_gradients_of_all_ranks(ranks, wrapper, sca
         torch.testing.assert_close(result, expected)
 
 
-def loss_or_refusal(config, wrapper, wraps_late=False, **extras):
-    model = make_model()
+def loss_or_refusal(config, wrapper, wraps_late=False, wide=False, **extras):
+    model = make_model(wide=wide)
     try:
         wrapped = model if wraps_late else WRAPPERS[wrapper](model)
         opt = config.build(list(wrapped.parameters()), **extras)
@@ -118,6 +120,37 @@ def test_under_fsdp1_a_rule_is_right_or_refused(ranks, name):
             assert "FSDP1" in result and (name == "adafactor" or not config.in_torch)
         else:
             torch.testing.assert_close(result, loss_or_refusal(config, None))
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_fsdp1_takes_narrow_state(ranks, bits):
+    options = dict(wide=True, lr=1e-6)
+    for loss in ranks.run(loss_or_refusal, ADAMW, "FSDP1", state_bits=bits, **options):
+        torch.testing.assert_close(loss, loss_or_refusal(ADAMW, None, **options), rtol=0.02, atol=0)
+
+
+def averaged_loss_around_a_checkpoint(path):
+    losses = []
+    for resumes in (False, True):
+        model = make_model()
+        model.insert(1, torch.nn.BatchNorm1d(7, dtype=torch.float64))
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        opt = co.create("adamw", model, lr=0.1, ema_decay=0.7, compile=False)
+        scale_lr(opt, 1)
+        if resumes:
+            load(model, opt, path)
+        else:
+            train(ADAMW, model, opt, range(3))
+            save(model, opt, path)
+        train(ADAMW, model, opt, [3])
+        with torch.no_grad(), opt.ema_weights():
+            losses.append(loss_on(model.eval(), 5, split=False))
+    return losses
+
+
+def test_the_average_resumes_under_fsdp1(ranks, tmp_path):
+    for uninterrupted, resumed in ranks.run(averaged_loss_around_a_checkpoint, tmp_path):
+        torch.testing.assert_close(resumed, uninterrupted)
 
 
 @pytest.mark.parametrize("wraps_late", [False, True])
