@@ -43,6 +43,16 @@ def flattened_shapes(wrapper: Any) -> Sequence[torch.Size]:
     return wrapper._handle.flat_param._shapes if wrapper._handle else ()
 
 
+def whole_shapes(params: Sequence[Tensor]) -> dict[int, torch.Size | None]:
+    """By id, the shapes that FSDP1 has taken from parameters. None for several tensors in one."""
+    found: dict[int, torch.Size | None] = {}
+    for wrapper in dict.fromkeys(flatteners(params).values()):
+        flat = wrapper._handle.flat_param
+        found[id(flat)] = None
+        found.update(zip(map(id, flat._params or ()), flat._shapes, strict=False))
+    return {id(param): found[id(param)] for param in params if id(param) in found}
+
+
 def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import optimizers
+from .._torch import fsdp
 from ..runtime import AnyRule, Group
 from . import layers
 from .base import BaseOptimizer
@@ -160,8 +161,17 @@ def _usual_choices(
     is_sparse = issubclass(cls, optimizers.SparseLamb)
     tables = layers.tables(model) if is_sparse and "sparse" not in options else set()
 
+    # FullyShardedDataParallel shows every weight as a vector.
+    shapes = fsdp.whole_shapes([p for p in model.parameters() if p.requires_grad])
+    usual = {key: each.default for key, each in inspect.signature(cls).parameters.items()}
+    if None in shapes.values() and any(options.get(key, usual.get(key)) for key in no_decay):
+        raise ValueError(
+            "create keeps weight decay from vectors, but FullyShardedDataParallel (FSDP1) has "
+            "joined them to the matrices: give it use_orig_params=True"
+        )
+
     def choose(param: Tensor) -> _Choice:
-        if param.dim() < 2 and no_decay:
+        if len(shapes.get(id(param)) or param.shape) < 2 and no_decay:
             return _VECTORS, no_decay
         return (_SPECIAL, {"sparse": True}) if param in tables else (_MAIN, {})
 

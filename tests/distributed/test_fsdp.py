@@ -1,16 +1,17 @@
 """FSDP's gathered copies, and the flat shards of FullyShardedDataParallel (FSDP1)."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import compiled_optim as co
 from tests.distributed.common import loss_on, make_model, shard_model, train
 from tests.distributed.ranks import one_worker
-from tests.distributed.test_checkpoint import load, save
 from tests.support import scale_lr
 from tests.table import BY_NAME, MAIN
 
@@ -129,8 +130,8 @@ def test_fsdp1_takes_narrow_state(ranks, bits):
         torch.testing.assert_close(loss, loss_or_refusal(ADAMW, None, **options), rtol=0.02, atol=0)
 
 
-def averaged_loss_around_a_checkpoint(path):
-    losses = []
+def averaged_loss_around_a_checkpoint():
+    losses, saved, options = [], {}, dsd.StateDictOptions(full_state_dict=True)
     for resumes in (False, True):
         model = make_model()
         model.insert(1, torch.nn.BatchNorm1d(7, dtype=torch.float64))
@@ -138,18 +139,19 @@ def averaged_loss_around_a_checkpoint(path):
         opt = co.create("adamw", model, lr=0.1, ema_decay=0.7, compile=False)
         scale_lr(opt, 1)
         if resumes:
-            load(model, opt, path)
+            dsd.set_state_dict(model, opt, **saved, options=options)
         else:
             train(ADAMW, model, opt, range(3))
-            save(model, opt, path)
+            weights, state = copy.deepcopy(dsd.get_state_dict(model, opt, options=options))
+            saved = dict(model_state_dict=weights, optim_state_dict=state)
         train(ADAMW, model, opt, [3])
         with torch.no_grad(), opt.ema_weights():
             losses.append(loss_on(model.eval(), 5, split=False))
     return losses
 
 
-def test_the_average_resumes_under_fsdp1(ranks, tmp_path):
-    for uninterrupted, resumed in ranks.run(averaged_loss_around_a_checkpoint, tmp_path):
+def test_the_average_resumes_under_fsdp1(ranks):
+    for uninterrupted, resumed in ranks.run(averaged_loss_around_a_checkpoint):
         torch.testing.assert_close(resumed, uninterrupted)
 
 
@@ -171,6 +173,22 @@ def test_fsdp1_refuses_sums_whenever_it_wraps_the_model(ranks, name, extras, nam
         messages = ranks.run(loss_or_refusal, BY_NAME[name], "FSDP1", wraps_late, **extras)
     for message in messages:
         assert message.startswith(named) and "fully_shard" in message
+
+
+def decays_by_name(wrapper):
+    opt = co.create("adamw", WRAPPERS[wrapper](make_model()), weight_decay=0.5, compile=False)
+    return [(len(group["params"]), group["weight_decay"]) for group in opt.param_groups]
+
+
+def create_on_joined_tensors():
+    with pytest.raises(ValueError, match="use_orig_params=True"):
+        decays_by_name("FSDP1-flat-parameters")
+    co.create("sgd", WRAPPERS["FSDP1-flat-parameters"](make_model()), compile=False)
+
+
+def test_under_fsdp1_create_still_decays_the_matrices(ranks):
+    assert ranks.run(decays_by_name, "FSDP1") == [[(3, 0.5), (3, 0.0)]] * 2
+    ranks.run(create_on_joined_tensors)
 
 
 def create_muon():
