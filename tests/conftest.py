@@ -79,6 +79,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all-cuda"):
         dropped = set(redundant(items))
+        config.hook.pytest_deselected(items=[*dropped])
         items[:] = [item for item in items if item not in dropped]
     for item in filter(is_quick, items):
         item.add_marker(pytest.mark.quick)

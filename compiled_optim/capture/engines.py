@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch.optim import Optimizer
 from .._torch import private
 from ..optimizers.base import BaseOptimizer
 from ..optimizers.wrapper import Wrapper
-from ..runtime import Contents, Engine, Forms, StepInputs
+from ..runtime import Contents, Forms
 
 # After so many changes in a row, a new snapshot would cost more than it saves.
 _SNAPSHOTS_TRIED = 3
+_get_params = itemgetter("params")
 
 
 def layers_of(optimizer: Optimizer) -> list[Optimizer]:
@@ -34,7 +36,6 @@ class Engines:
         self._steps = [index for index, count in enumerate(steps.values()) for _ in range(count)]
         layers = [layer for optimizer in steps for layer in layers_of(optimizer)]
         self._layers = [layer for layer in layers if isinstance(layer, BaseOptimizer)]
-        self._attributes = [*map(vars, self._layers)]
         self._pairs = [optimizer._engine_and_inputs() for optimizer in steps]
         self._fingerprints = [engine.fingerprint(inputs) for engine, inputs in self._pairs]
         self._contents: Contents | None = None
@@ -58,6 +59,9 @@ class Engines:
             self._take_snapshot()
         return True
 
+    def params(self) -> list[Tensor]:
+        return [param for _, inputs in self._pairs for param in inputs.params()]
+
     def backward_hooks(self) -> list[Any]:
         return [(h := x._backward_hooks) and (h.attached, h.is_accumulating) for x in self._layers]
 
@@ -77,7 +81,7 @@ class Engines:
     def _snapshot_holds(self) -> bool:
         return (
             self._contents is not None
-            and self._contents.hold(_containers(self._attributes, self._pairs))
+            and self._contents.hold(self._containers())
             and self._forms.hold(self._state)
         )
 
@@ -88,14 +92,12 @@ class Engines:
         entries = [entry for _, inputs in self._pairs for entry in inputs.state.values()]
         self._state = [x for entry in entries for x in entry.values() if isinstance(x, Tensor)]
         if all(map(private.is_plain, self._state)):
-            self._contents = Contents(_containers(self._attributes, self._pairs))
+            self._lasting = [*map(vars, self._layers), *entries]
+            self._lasting += [x for _, inputs in self._pairs for x in (inputs.groups, inputs.state)]
+            self._groups = [group for _, inputs in self._pairs for group in inputs.groups]
+            self._contents = Contents(self._containers())
             self._forms = Forms(self._state, with_addresses=True)
 
-
-def _containers(attributes: list[Any], pairs: list[tuple[Engine, StepInputs]]) -> list[Any]:
-    found = [*attributes]
-    for _, inputs in pairs:
-        found += inputs.groups, inputs.state, *inputs.state.values()
-        for group in inputs.groups:
-            found.append(group["params"])
-    return found
+    def _containers(self) -> list[Any]:
+        """Not the groups themselves, which a scheduler changes at every step."""
+        return [*self._lasting, *map(_get_params, self._groups)]

@@ -38,7 +38,8 @@ class Graph:
         written: Sequence[Tensor] = (),
         generators: Sequence[torch.Generator] = (),
     ) -> None:
-        self._engines, self._params, self._written = engines, params, written
+        self._engines, self._params = engines, params
+        self._written = [*written, *engines.params()]
         self._fed: list[tuple[Any, Any]] = [(param, param.grad) for param in fed]
         self._statics = Copies(recorder.device, arguments)
         aliases = self._statics.aliases()
@@ -54,6 +55,7 @@ class Graph:
                 (self._results, self._structure), self._replay = recorder.record(work, generators)
         finally:
             torch.clear_autocast_cache()
+        self._tensor_results = [at for at, x in enumerate(self._results) if isinstance(x, Tensor)]
         self._grads = [*map(get_grad, params)]
         self._statics.note_changes()
         self._finish(arguments)
@@ -74,11 +76,13 @@ class Graph:
 
     def results(self) -> Any:
         """Copies, which the next replay leaves alone."""
-        copies = [x.clone() if isinstance(x, Tensor) else x for x in self._results]
+        copies = self._results.copy()
+        for index in self._tensor_results:
+            copies[index] = copies[index].clone()
         return nests.unflatten(copies, self._structure)
 
     def _finish(self, arguments: list[Tensor]) -> None:
         self._statics.write_back(arguments)
-        if self._written:
-            torch.autograd.graph.increment_version(self._written)
+        # Autograd has not seen these writes.
+        torch.autograd.graph.increment_version(self._written)
         self._engines.after_replay()

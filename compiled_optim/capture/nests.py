@@ -5,6 +5,7 @@ torch's pytrees alone would take longer than all the rest of a replay, and know 
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -60,7 +61,9 @@ def _put_together(leaves: Iterator[Any], structure: Structure) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, inner = structure
-    items = [next(leaves) if each is None else _put_together(leaves, each) for each in inner]
+    items = (
+        [_put_together(leaves, x) for x in inner] if any(inner) else [*islice(leaves, len(inner))]
+    )
     if keys is None:
         return tuple(items) if kind is tuple else items
     if kind is None:

@@ -109,8 +109,7 @@ class Engine:
             self.planner.push(inputs)
 
     def after_replay(self, inputs: StepInputs) -> None:
-        """A graph that holds a step has run: tell autograd, and list the groups' new numbers."""
-        torch.autograd.graph.increment_version(inputs.params())
+        """A graph that holds a step has run: list the groups' new numbers."""
         with self.lock:
             self.planner.after_step(inputs)
 

@@ -641,6 +641,15 @@ def test_autograd_learns_that_a_replay_has_changed_a_tensor(device):
         loss.backward()
 
 
+def test_autograd_learns_that_a_replay_has_stepped(device):
+    loop = Loop(device)
+    loop.run(update := rehearsed(loop.update))
+    loss = loop.model[0].weight.detach().mul(loop.model[0].bias[0]).sum()
+    update(*batch(0, device))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_an_inner_graphed_function_becomes_part_of_the_outer(device, counts):
     def scenario(wrap):
         loop = Loop(device)
