@@ -20,6 +20,7 @@ from ..storage.hypers import Group
 from ..storage.sharding import distribute_like, is_distributed, local_part
 from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
+from . import masters
 from .formats import upgrade
 
 
@@ -129,8 +130,8 @@ class _StateReader:
             if not _is_dict(entry := self._remaining.pop(number, {})):
                 raise ValueError(f"its state for {name} is a {type(entry).__name__}, not a dict")
             if (entry := dict(entry)) and can_be_trained(param):
-                if saved.get("precision") == "master" != group.get("precision"):
-                    entry.pop("master_weight", None)
+                if saved.get("precision") != group.get("precision"):
+                    self._convert_master(entry, saved.get("precision"), group, param, name)
                 has_stepped |= self._read_entry(entry, group, param, name)
             else:
                 entry = copy.deepcopy(entry)
@@ -177,6 +178,15 @@ class _StateReader:
 
     def _program(self, group: Group, param: Tensor, nonzero: bool) -> Program:
         return program_for(self._algorithm, self._inputs, group, param, nonzero=nonzero)
+
+    def _convert_master(
+        self, entry: dict[str, Any], precision: Any, group: Group, param: Tensor, name: str
+    ) -> None:
+        if (key := masters.KEYS.get(precision)) and isinstance(
+            bits := entry.pop(key, None), Tensor
+        ):
+            bits = _readable(bits, masters.SPECS[key], param, f"its {key!r} for {name}")
+            masters.convert(entry, key, bits, self._program(group, param, True), param)
 
     def _read_entry(self, entry: dict[str, Any], group: Group, param: Tensor, name: str) -> bool:
         """Make its values safe to copy. Return whether it has any of the rule's state."""

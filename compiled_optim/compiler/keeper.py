@@ -121,7 +121,7 @@ class Keeper:
         self._stored[key] = self.rounded(value, spec.dtype) if spec.is_rounded_at_random else value
 
     def rounded(self, value: Tensor, dtype: torch.dtype) -> Tensor:
-        return round_at_random(value, dtype, self._noise)
+        return round_at_random(value, dtype, self.noise)
 
     def finish(self) -> dict[str, Tensor]:
         """The new value of each key, as it is stored."""
@@ -135,12 +135,12 @@ class Keeper:
                 continue
             new = new if unit_of(new) == "element" else new * torch.ones_like(known.old)
             scale = self._x.max(codes.magnitude(new), self.coded[name]).float()  # type: ignore[arg-type]
-            values = codes.encode(new, scale, self._noise * 2**-16), scale
+            values = codes.encode(new, scale, self.noise * 2**-16), scale
             self._stored.update(zip(codes.keys(name), values, strict=True))
         return self._stored
 
     @cached_property
-    def _noise(self) -> Tensor:
+    def noise(self) -> Tensor:
         x, count = self._x, self._rounding_count()
         seed = x.hyper("seed") if x.has("seed") else torch.zeros_like(count)
         return noise_at(seed, x.leaf(PARAM_INDEX), count, x.leaf(POSITION, torch.int32))
@@ -152,7 +152,7 @@ class Keeper:
         stayed once would stay for ever.
         """
         x = self._x
-        if self._is_narrowed or x.option("precision") == "stochastic":
+        if self._is_narrowed or x.option("precision") in ("stochastic", "master24"):
             spec = StateSpec("tensor", "tensor", x.widest, optional=True)
             self._stored[ROUNDING_STEP] = _advanced(self.add(ROUNDING_STEP, spec))
             return self._stored[ROUNDING_STEP]
@@ -166,7 +166,7 @@ class Keeper:
     def _usual_dtype(self, per: str, is_count: bool) -> torch.dtype:
         if per == "tensor" or per in WIDE:
             return torch.float32 if is_count and per == "tensor" else self._x.widest
-        is_native = per == "element" and self.precision != "master"
+        is_native = per == "element" and self.precision in ("native", "stochastic")
         return self._x.dtype if is_native else compute_dtype(self._x.dtype)
 
     def _declare_elements(self, name: str, spec: StateSpec, initial: Any) -> Tensor:

@@ -1,12 +1,16 @@
 """How float32 arithmetic is read from and written back to bf16 and fp16 tensors."""
 
+import math
+
 import torch
 from torch import Tensor
 
-PRECISIONS = ("native", "stochastic", "master")
+PRECISIONS = ("native", "stochastic", "master", "master24")
 STATE_BITS = (32, 16, 8)
 # The name of the count that moves the noise on, where that is not a count of the rule's.
 ROUNDING_STEP = "rounding_step"
+# What "master" and "master24" keep of a weight beside the parameter.
+MASTER, CORRECTION = "master_weight", "weight_correction"
 # The bits of a float32 but its sign, and those of its exponent.
 MAGNITUDE, _EXPONENT = 0x7FFFFFFF, 0x7F800000
 
@@ -33,6 +37,28 @@ def read_master(master: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     info = torch.finfo(dtype)
     rounding_error = weight.abs().clamp(min=info.smallest_normal) * (info.eps / 2)
     return torch.where((master - weight).abs() <= rounding_error, master, weight)
+
+
+def corrected(weight: Tensor, correction: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight in 24 bits. Its correction counts 256ths of the gap between numbers of `dtype`.
+
+    Whatever the correction, this rounds to `weight`, so a user's edit of the parameter holds.
+    """
+    share = correction.float() * 2**-8
+    # Just below a power of two, the gap is half of that above it.
+    return weight + share * _gap(weight + share * _gap(weight, dtype), dtype)
+
+
+def with_correction(
+    value: Tensor, dtype: torch.dtype, noise: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """The nearest weight and its correction. `noise` is uniform below 1, or 0.5 for the nearest."""
+    gap, is_finite = _gap(value, dtype), value.abs() < torch.inf
+    exact = torch.where(is_finite, value, 0.0) / gap * 256
+    below = exact.floor()
+    parts = below + (exact - below + noise).floor()
+    whole = (parts * 2**-8 + 0.5).floor()
+    return torch.where(is_finite, whole * gap, value), parts - 256 * whole
 
 
 def round_at_random(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
@@ -70,9 +96,11 @@ def noise_at(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor)
 
 
 def _gap(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """The distance between the numbers of `dtype` around `value`. It is never subnormal."""
-    info, binade = torch.finfo(dtype), (bits_of(value) & _EXPONENT).view(torch.float32)
-    return binade.clamp(min=max(info.smallest_normal, 2.0**-100)) * info.eps
+    """The distance between the numbers of `dtype` around `value`: finite, and not subnormal."""
+    info = torch.finfo(dtype)
+    least = 127 + int(math.log2(max(info.smallest_normal, 2.0**-100)))
+    binade = (bits_of(value) & _EXPONENT).clamp(least << 23, 254 << 23)
+    return binade.view(torch.float32) * info.eps
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -12,7 +12,15 @@ from .calls import MatrixCall
 from .form import Form
 from .lowering import Stage, lower
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
-from .precision import compute_dtype, read_master, round_to_nearest
+from .precision import (
+    CORRECTION,
+    MASTER,
+    compute_dtype,
+    corrected,
+    read_master,
+    round_to_nearest,
+    with_correction,
+)
 from .recorder import Recorder
 from .setting import Answers, Setting
 from .states import WIDE, StateSpec
@@ -111,7 +119,10 @@ class Programs:
             keeper.precision = x.option("precision") or "stochastic"
         if keeper.precision == "master":
             spec = StateSpec("element", "element", compute, optional=True)
-            x.weight = read_master(keeper.add("master_weight", spec), x.weight, x.dtype)
+            x.weight = read_master(keeper.add(MASTER, spec), x.weight, x.dtype)
+        elif keeper.precision == "master24":
+            spec = StateSpec("element", "element", torch.int8, optional=True)
+            x.weight = corrected(x.weight, keeper.add(CORRECTION, spec), x.dtype)
         for index, transform in enumerate(variant.transforms):
             if transform is not None:
                 names = given_to(index, {name: name for name in transform.numbers})
@@ -126,6 +137,10 @@ class Programs:
             raise TypeError(f"a rule must return the new weight, not {result!r}")
         if keeper.precision == "stochastic":
             x.stored_after = written = keeper.rounded(result, x.dtype)
+        elif keeper.precision == "master24":
+            written, correction = with_correction(result, x.dtype, keeper.noise * 2**-16)
+            x.stored_after = written
+            keeper.put(CORRECTION, correction)
         else:
             x.stored_after, written = round_to_nearest(result, x.dtype), result
         if self._observe:
@@ -134,7 +149,7 @@ class Programs:
             for key in keeper.specs.keys() - own_keys:
                 keeper.specs[key] = replace(keeper.specs[key], optional=True)
         if keeper.precision == "master":
-            keeper.put("master_weight", result)
+            keeper.put(MASTER, result)
         return written
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..runtime import Compile
 
-Precision = Literal["native", "stochastic", "master"]
+Precision = Literal["native", "stochastic", "master", "master24"]
 StateBits = Literal[32, 16, 8]
 Number = float | Tensor
 _Class = TypeVar("_Class", bound=type)
@@ -25,7 +25,8 @@ class Extras(TypedDict, total=False):
     fused_unscale: Let GradScaler leave unscaling and skipping to the step, with no host sync.
         `fused=True` does that too, from the first step that a scaler takes.
     precision: How bf16 and fp16 weights are kept: "stochastic" rounds at random, "master" keeps
-        the lost bits, and "native" rounds as torch does. None means "stochastic".
+        a float32 copy, "master24" one byte of the lost bits, and "native" rounds as torch does.
+        None means "stochastic".
     seed: Seeds stochastic rounding.
     state_bits: Keep each element of state in 32, 16 or 8 bits. None follows the weight.
     ema_decay: Keep an average of the weights, a ← decay·a + (1 − decay)·p, for `ema_weights()`.

@@ -1,12 +1,13 @@
 from typing import Any, ClassVar, Unpack
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._torch import private
 from ..rules.schedule_free import adamw_schedule_free
 from .averages import drop_copies
 from .built_in import BuiltIn
+from .exact import read_exact, write_exact
 from .rule_optimizer import Extras, Number
 from .validation import ANY, FRACTION, ZERO_TO_ONE, Range, Ranges, check_pair
 
@@ -88,17 +89,13 @@ class AdamWScheduleFree(BuiltIn):
             state = self.state.get(param, {})
             if state.get("z") is None:
                 continue
-            z, master = state["z"].to(param.device), state.get("master_weight")
             # While every step so far was skipped, z has yet to take the weight's value.
-            has_z = state.get("z_written")
-            exact: Tensor = param.to(torch.promote_types(z.dtype, param.dtype))
-            if master is not None:
-                exact = torch.where(master.to(param.dtype) == param, master, param)
+            z, has_z = private.local_shard(state["z"]).to(param.device), state.get("z_written")
+            exact = read_exact(param, state, z.dtype)
             moved = exact.lerp(z.to(exact.dtype), float(share))
-            moved = moved if has_z is None else torch.where(has_z != 0, moved, exact)
-            param.copy_(moved)
-            if master is not None:
-                master.copy_(moved)
+            write_exact(
+                param, state, moved if has_z is None else torch.where(has_z != 0, moved, exact)
+            )
 
     def _check_ready(self) -> None:
         super()._check_ready()

@@ -2,7 +2,14 @@
 
 from ..compiler.keeper import NARROW_FROM
 from ..compiler.operands import GRAD, Role
-from ..compiler.precision import PRECISIONS, STATE_BITS
+from ..compiler.precision import (
+    CORRECTION,
+    MASTER,
+    PRECISIONS,
+    STATE_BITS,
+    corrected,
+    with_correction,
+)
 from ..compiler.program import AnyRule, Programs, Transform, given_to
 from ..storage.hypers import Group, is_zero
 from ..storage.sharding import is_distributed
@@ -16,7 +23,9 @@ from .explain import explain
 from .inputs import Algorithm, SparseSupport, StepInputs
 
 __all__ = [
+    "CORRECTION",
     "GRAD",
+    "MASTER",
     "NARROW_FROM",
     "PRECISIONS",
     "STATE_BITS",
@@ -35,6 +44,7 @@ __all__ = [
     "Transform",
     "check_counts",
     "check_dtype",
+    "corrected",
     "explain",
     "given_to",
     "is_distributed",
@@ -42,4 +52,5 @@ __all__ = [
     "parameter_name",
     "program_for",
     "refuse_tracing",
+    "with_correction",
 ]

@@ -38,7 +38,7 @@ def conform(entry: dict[str, Any], program: Program, param: Tensor) -> None:
         block, whole = program.coded[name], local_part(entry[name].to_dense(), param).detach()
         coded = torch.empty_like(whole, dtype=torch.int8, device=param.device)
         scales = coded.new_empty(shape_per(block, whole.shape), dtype=torch.float32)
-        for part, code, scale in _parts(whole, coded, scales):
+        for part, code, scale in ((whole[i], coded[i], scales[i]) for i in parts_of(whole)):
             values = part.to(code.device, torch.float32)
             scale.copy_(codes.magnitude(values).amax(tuple(spanned_dims(block, part.ndim)), True))
             code.copy_(codes.encode(values, scale, 0.5))
@@ -49,7 +49,7 @@ def conform(entry: dict[str, Any], program: Program, param: Tensor) -> None:
     for name in _to_decode(entry, program):
         coded, scales = (local_part(entry[key], param) for key in codes.keys(name))
         whole = torch.empty_like(coded, dtype=program.states[name].dtype, device=param.device)
-        for part, code, scale in _parts(whole, coded, scales):
+        for part, code, scale in ((whole[i], coded[i], scales[i]) for i in parts_of(whole)):
             part.copy_(codes.decode(code, scale))
         entry[name] = distribute_like(whole, param, param.shape)
         for key in codes.keys(name):
@@ -64,6 +64,9 @@ def _to_decode(entry: Mapping[str, Any], program: Program) -> list[str]:
     return [name for name in program.states if entry.get(codes.keys(name)[0]) is not None]
 
 
-def _parts(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    rows = max(_PART // max(tensors[0].shape[1:].numel(), 1), 1)
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+def parts_of(tensor: Tensor) -> Iterator[Any]:
+    """Indices that cut it into a few slices at a time."""
+    if tensor.ndim == 0:
+        return iter([...])
+    rows = max(_PART // max(tensor.shape[1:].numel(), 1), 1)
+    return (slice(start, start + rows) for start in range(0, len(tensor), rows))

@@ -9,7 +9,7 @@ from typing import Any
 VARIABLE = "COMPILED_OPTIM_ENABLE"
 CHOICES: dict[str, tuple[Any, ...]] = {
     "state_bits": (32, 16, 8),
-    "precision": ("native", "stochastic", "master"),
+    "precision": ("native", "stochastic", "master", "master24"),
     "compile": (True, False, "background"),
 }
 _BOOT_FOLDER = str(Path(__file__).with_name("boot"))

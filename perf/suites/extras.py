@@ -34,7 +34,7 @@ def precision(case: Case) -> Iterator[Row]:
     workload = Workload([spec.bfloat16() for spec in case.specs], case.device)
     ours = {
         name or "the default": case.rule.contender(workload.parameters(), workload, precision=name)
-        for name in ("native", None, "master")
+        for name in ("native", None, "master", "master24")
     }
     params = workload.parameters()
     fused = stepping(peers.torch_fused(case.rule)(params).step, params, workload)
