@@ -1,4 +1,17 @@
-"""PyTorch optimizers that compile once for every model and run over flat buffers."""
+"""PyTorch optimizers that compile once for every model and run over flat buffers.
+
+Every optimizer is a `torch.optim.Optimizer`. In the equations, p is a parameter, g its gradient,
+‖·‖ the L2 norm of a whole tensor, and t the number of updates that the tensor has had, counting
+this one. State starts at zero.
+
+Each class gives the numbers of the code that it replaces. A "quirk" is an oddity of that code which
+shapes results, and is kept. A "departure" is a defect of it that is fixed.
+
+A class with the name of one in `torch.optim` is a subclass of that one, with its arguments,
+defaults and state keys, so checkpoints cross both ways. It takes complex parameters wherever
+torch's does. It keeps `step` on the parameter's device, and takes a few numbers that only newer
+releases of torch refuse, such as a `dampening` above 1.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

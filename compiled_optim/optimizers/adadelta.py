@@ -10,12 +10,21 @@ from .validation import ZERO_TO_ONE, Ranges
 
 
 class Adadelta(BuiltIn, torch.optim.Adadelta):
-    """torch.optim.Adadelta (arXiv:1212.5701), with the keywords of `RuleOptimizer`.
+    """torch.optim.Adadelta (Zeiler, arXiv:1212.5701).
 
         v ← ρ·v + (1−ρ)·g²        Δ = g·√(u + eps) / √(v + eps)
         u ← ρ·u + (1−ρ)·Δ²        p ← p − lr·Δ
 
-    `foreach` and `capturable` change nothing.
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        rho: ρ, the decay of both averages.
+        eps: Added under both roots.
+        weight_decay: Adds weight_decay·p to the gradient.
+        foreach: Changes nothing.
+        capturable: Changes nothing: every step can be captured.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
     """
 
     _allow_complex = True

@@ -12,13 +12,30 @@ from .validation import NON_NEGATIVE, Range, Ranges, check_pair
 
 
 class Adafactor(BuiltIn, torch.optim.Adafactor):
-    """torch.optim.Adafactor (arXiv:1804.04235), with the keywords of `RuleOptimizer`.
+    """torch.optim.Adafactor (Shazeer and Stern, arXiv:1804.04235).
 
-        R and C average the row and column means of g², at the rate t^beta2_decay
-        u = g / √(R·C / mean R),  limited to an RMS of d
-        p ← p·(1 − lr·weight_decay) − min(lr, 1/√t)·max(RMS(p), eps[1])·u
+    It keeps one number for each row and each column of the last two dimensions, and for a vector
+    one for each element. For bf16 and fp16 weights, R and C are float32.
 
-    `foreach` changes nothing.
+        β = 1 − t^beta2_decay
+        R ← β·R + (1−β)·(row means of g²)        C ← β·C + (1−β)·(column means of g²)
+        u = g / max(√(R·C / max(mean R, eps[0])), eps[0])
+        p ← p·(1 − lr·weight_decay) − min(lr, 1/√t)·max(RMS(p), eps[1])·u / max(1, RMS(u)/d)
+
+    The Adafactor of transformers takes other steps. `AGC` around this one refuses weights of rank 4
+    or more, which the two would cut along different dimensions.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The largest step, relative to the weight's root mean square.
+        beta2_decay: The power of t at which β approaches 1.
+        eps: The least root of the second moment, and the least RMS(p). None for the first means the
+            epsilon of the weight's dtype, but float32's for 16-bit weights unless `precision` is
+            "native".
+        d: The largest root mean square of u.
+        weight_decay: The share of the weight that a step takes away, over lr.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
     """
 
     _ranges: ClassVar[Ranges] = {

@@ -13,12 +13,27 @@ from .rule_optimizer import Extras, Number, RuleOptimizer
 
 
 class Adagrad(BuiltIn, torch.optim.Adagrad):
-    """torch.optim.Adagrad (Duchi et al., 2011), with the keywords of `RuleOptimizer`.
+    """torch.optim.Adagrad (Duchi, Hazan and Singer, JMLR 12, 2011).
 
         S ← S + g²        p ← p − lr / (1 + (t−1)·lr_decay) · g / (√S + eps)
 
-    `foreach` and `capturable` change nothing. `fused` takes the scale of a GradScaler, as in torch.
-    Gradients may be sparse.
+    It takes sparse COO gradients. Without decay, a large table then costs time only for the rows
+    that are listed. As in torch, the constructor fills the state, of frozen parameters too.
+
+    Departure: a group's own `initial_accumulator_value` is used; torch ignores it.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        lr_decay: How fast the rate falls with t.
+        weight_decay: Adds weight_decay·p to the gradient.
+        initial_accumulator_value: The first value of S.
+        eps: Added to the denominator.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
+        fused: Take the scale of a GradScaler inside the step, as in torch.
+        capturable: Changes nothing: every step can be captured.
     """
 
     _allow_complex = True
@@ -52,10 +67,29 @@ class Adagrad(BuiltIn, torch.optim.Adagrad):
 class DeltaAdaGrad(RuleOptimizer):
     """Adagrad with its rate scaled by the change of the loss, from yxhong-tw/DeltaAdaGrad.
 
-        qᵢ = ‖gᵢ‖ / (1 + loss − previous loss) / Σ Sᵢ
-        k = clamp(mean of qᵢ over the group, 0.001, 0.1), which multiplies lr
+        Δ = loss − previous loss        (the previous loss is 0 before the first step)
+        qᵢ = ‖gᵢ‖ / (1 + Δ) / ΣSᵢ       (with S before this update; no division by a ΣSᵢ of 0)
+        k = the mean of qᵢ over the group's tensors with a gradient, clamped to [0.001, 0.1]
 
-    It takes the keywords of `RuleOptimizer`.
+    It then steps as `Adagrad` at the rate k·lr. Here g includes `maximize` and `weight_decay`. Call
+    `step(closure)` or `step(loss=loss)`, and under Accelerate `step(loss.detach)`. The loss is not
+    reduced over ranks, so give each the same one. The original's checkpoints load; they hold no
+    previous loss, so the next step takes that as 0.
+
+    Departures: it runs on the CPU without `foreach=True`; the loss stays on its device, and may be
+    a float; checkpoints hold the previous loss; `add_param_group` works; the mean spans dtypes; a
+    zero gradient gives qᵢ = 0 even at Δ = −1, where any other gives k = 0.1.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        lr_decay: How fast the rate falls with t.
+        weight_decay: Adds weight_decay·p to the gradient.
+        initial_accumulator_value: The first value of S.
+        eps: Added to the denominator.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
     """
 
     _takes_loss = True

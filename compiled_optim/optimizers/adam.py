@@ -12,10 +12,16 @@ from .validation import check_pair
 
 
 class Adam(BuiltIn, torch.optim.Adam):
-    """torch.optim.Adam (arXiv:1412.6980), with the keywords of `RuleOptimizer`.
+    """torch.optim.Adam (Kingma and Ba, arXiv:1412.6980).
 
         m ← β₁·m + (1−β₁)·g        v ← β₂·v + (1−β₂)·g²
         p ← p − lr·m/(1−β₁ᵗ) / (√(v/(1−β₂ᵗ)) + eps)
+
+    `caution` (Liang et al., as in timm) leaves out the elements whose update u disagrees in sign
+    with their gradient, and scales up the rest. It costs one more pass, and does not mask the
+    decay.
+
+        mask = (u·g > 0)        u ← u·mask / max(mean(mask), 0.001)
 
     Args:
         params: Parameters, named parameters or groups.
@@ -30,7 +36,8 @@ class Adam(BuiltIn, torch.optim.Adam):
         cautious_decay: Decay only where the update also moves the weight towards 0
             (arXiv:2510.12402). The decay must be decoupled.
         fused: Take the scale of a GradScaler inside the step, as in torch.
-        foreach, capturable: Change nothing.
+        foreach: Changes nothing.
+        capturable: Changes nothing: every step can be captured.
         differentiable: Must be False.
     """
 
@@ -79,7 +86,10 @@ class Adam(BuiltIn, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """torch.optim.AdamW (arXiv:1711.05101): `Adam`, after p ← p·(1 − lr·weight_decay).
+    """torch.optim.AdamW (Loshchilov and Hutter, arXiv:1711.05101).
+
+        m ← β₁·m + (1−β₁)·g        v ← β₂·v + (1−β₂)·g²
+        p ← p·(1 − lr·weight_decay) − lr·m/(1−β₁ᵗ) / (√(v/(1−β₂ᵗ)) + eps)
 
     Args:
         params: Parameters, named parameters or groups.
@@ -94,7 +104,8 @@ class AdamW(Adam, torch.optim.AdamW):
         cautious_decay: Decay only where the update also moves the weight towards 0
             (arXiv:2510.12402).
         fused: Take the scale of a GradScaler inside the step, as in torch.
-        foreach, capturable: Change nothing.
+        foreach: Changes nothing.
+        capturable: Changes nothing: every step can be captured.
         differentiable: Must be False.
     """
 

@@ -10,11 +10,20 @@ from .validation import check_pair
 
 
 class Adamax(BuiltIn, torch.optim.Adamax):
-    """torch.optim.Adamax (arXiv:1412.6980), with the keywords of `RuleOptimizer`.
+    """torch.optim.Adamax (Kingma and Ba, arXiv:1412.6980).
 
         m ← β₁·m + (1−β₁)·g        u ← max(β₂·u, |g| + eps)        p ← p − lr·m/(1−β₁ᵗ) / u
 
-    `foreach` and `capturable` change nothing.
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to |g|.
+        weight_decay: Adds weight_decay·p to the gradient.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
+        capturable: Changes nothing: every step can be captured.
     """
 
     _allow_complex = True

@@ -16,10 +16,14 @@ _UNITS = ("legacy", "output")
 
 
 def unitwise_norm(x: Tensor, units: Units = "legacy") -> Tensor:
-    """The L2 norm of each unit, shaped to broadcast against `x`. A vector is one unit.
+    """The L2 norm of each unit of a tensor, as `AGC` takes it (Brock et al., arXiv:2102.06171).
 
-    `"output"` reduces over every dimension but the first. `"legacy"` does that for a 4-D tensor,
-    and reduces any other over its first dimension.
+    The result is shaped to broadcast against `x`. A vector is one unit.
+
+    Args:
+        x: The tensor.
+        units: With "output" each `x[i]` is a unit, as in the paper and timm. "legacy" does that
+            only for a 4-D tensor, and reduces any other over its first dimension.
     """
     check_choice("units", units, _UNITS)
     if x.ndim < 2:
@@ -29,13 +33,26 @@ def unitwise_norm(x: Tensor, units: Units = "legacy") -> Tensor:
 
 
 class AGC(Wrapper):
-    """Adaptive gradient clipping (Brock et al., arXiv:2102.06171) of `params`, unit by unit.
+    """Adaptive gradient clipping (Brock et al., arXiv:2102.06171), unit by unit.
 
         limit = clipping·max(‖p‖ᵤ, eps)
         g′ = g·limit / max(‖g‖ᵤ, 1e-6)        where ‖g‖ᵤ > limit
 
-    ‖·‖ᵤ is `unitwise_norm`. `optim` then steps, and may hold more parameters than are clipped.
-    Around one of this package's optimizers, `compile=None` keeps its setting.
+    ‖·‖ᵤ is `unitwise_norm`. It follows kayuksel/genmeta-vs-nevergrad, and is a wrapper as `LARS`
+    is.
+
+    Quirk: `units="legacy"` is the default. Departures: the wrapped optimizer's `eps` does not
+    replace AGC's; any device works; a gradient may be missing.
+
+    Args:
+        params: The parameters whose gradients are clipped.
+        optim: Any optimizer, which then steps. It may hold more parameters: the paper leaves the
+            classifier unclipped.
+        clipping: The largest ratio of a unit's gradient to its weight.
+        eps: The least norm that a unit's weight counts for.
+        units: "legacy" or "output"; see `unitwise_norm`.
+        compile: As for every optimizer. Around one of this package's, None keeps its setting and
+            any other value replaces it.
     """
 
     _SETTINGS = (*Wrapper._SETTINGS, "_clipped", "clipping", "eps", "units")

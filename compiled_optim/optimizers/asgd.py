@@ -10,12 +10,25 @@ from .validation import ANY, Ranges
 
 
 class ASGD(BuiltIn, torch.optim.ASGD):
-    """torch.optim.ASGD (Polyak and Juditsky, 1992), with the keywords of `RuleOptimizer`.
+    """torch.optim.ASGD, averaged SGD (Polyak and Juditsky, 1992). At first η is lr and μ is 1.
 
         p ← p·(1 − lambd·η) − η·g            ax ← ax + μ·(p − ax)
         η ← lr / (1 + lambd·lr·t)^alpha      μ ← 1 / max(1, t − t0)
 
-    `foreach` and `capturable` change nothing.
+    Quirk: a change of lr acts one step late. Departure: the state `eta` and `mu` is float64;
+    torch's is float32.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        lambd: The decay of the weight, and of η.
+        alpha: The power at which η falls.
+        t0: The step from which ax averages the weights.
+        weight_decay: Adds weight_decay·p to the gradient.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
+        capturable: Changes nothing: every step can be captured.
     """
 
     _allow_complex = True

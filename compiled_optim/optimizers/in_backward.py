@@ -151,6 +151,8 @@ class OverlapSGD(InBackwardOptimizer):
     Call `init()` once, then `step(loss, lr)`. It cannot clip, skip or unscale, as those need every
     gradient before the first update.
 
+    Departures: `decay` is applied; `step(loss)` keeps the lr; schedulers and checkpoints work.
+
     Args:
         model: The module to train, or its parameters.
         lr: The learning rate, unless each `step` gives one.
@@ -173,12 +175,22 @@ class OverlapSGD(InBackwardOptimizer):
 class Adalite(InBackwardOptimizer):
     """An adaptive rule with one second moment a column, from euclaise/SlimTrainer.
 
-        s = (1−β)·g² + β·v + eps,  with g centred and β = 1 − t^(−beta_decay)
-        u = g/√s, limited to an RMS of 1, then u·‖p‖/‖g‖ + Lambda·(p − p/‖p‖)
+        g ← g − its mean over all dimensions but the first      if centralize
+        β = 1 − t^(−beta_decay)        s = β·v + (1−β)·g² + eps
+        v ← s, averaged over dimension 0 for a matrix
+        u = g/√s, divided by max(1, its RMS)                    if use_rms
+        u ← u·‖p‖/‖g‖ + Lambda·(p − p/‖p‖)                      unless a norm is 0
+        u ← m ← momentum_beta·m + (1−momentum_beta)·u           if momentum
         p ← p − lr·(u + decay·p)
 
     Call `init()` once, then `step(loss, lr)`. It cannot clip, skip or unscale, as those need every
     gradient before the first update.
+
+    t counts the optimizer's steps. v and m are the state `exp_avg_sq` and `exp_avg`. Groups hold
+    the `momentum` flag as `use_momentum`, where no scheduler overwrites it.
+
+    Quirk: a vector is centred on its own mean. Departures: those of `OverlapSGD`; a mean over one
+    element is not subtracted, so an (n, 1) weight trains; state lives in the optimizer.
 
     Args:
         model: The module to train, or its parameters.

@@ -26,14 +26,28 @@ class _LambFamily(BuiltIn):
 
 
 class Lamb(_LambFamily):
-    """LAMB (You et al., arXiv:1904.00962), with the keywords of `RuleOptimizer`.
+    """LAMB (You et al., arXiv:1904.00962), in the form that torch_brain uses for POYO.
 
         m ← β₁·m + (1−β₁)·g        v ← β₂·v + (1−β₂)·g²
         u = m / (√v + eps) + weight_decay·p
-        p ← p − lr·u·min(‖p‖, clamp_value) / ‖u‖
+        r = min(‖p‖, clamp_value) / ‖u‖,  or 1 if either is 0
+        p ← p − lr·r·u
 
-    `adam=True` drops the ratio of norms, and `debias=True` adds Adam's bias correction.
-    `caution` keeps only the elements of m that agree with their gradient (arXiv:2411.16085).
+    Beside `step`, `exp_avg` and `exp_avg_sq`, the state has `weight_norm`, `adam_norm` and
+    `trust_ratio` for logging.
+
+    Quirk: there is no bias correction by default. Departures: `debias=True` and an lr of 0 work.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay·p to u.
+        clamp_value: The largest ‖p‖ that counts in r.
+        adam: Leave r out of the step.
+        debias: Multiply lr by Adam's √(1−β₂ᵗ)/(1−β₁ᵗ).
+        caution: Mask u as in `Adam`. The ratio r is that of the masked update.
     """
 
     def __init__(
@@ -55,11 +69,30 @@ class Lamb(_LambFamily):
 
 
 class SparseLamb(_LambFamily):
-    """`Lamb` for embedding tables, as in torch_brain.
+    """`Lamb` for embedding tables, from torch_brain, whose checkpoints load.
 
-    In a group with `sparse=True`, a row whose gradient is all zero is idle and does not move.
-    `idle_rows="reset"` zeroes its moments. `"freeze"` keeps them and leaves the row out of the
-    norms, so that a sparse gradient costs time only for the rows that it lists.
+    In a group with `sparse=True`, a row along the last dimension is idle if its gradient is all
+    zero. Its weights then stay as they are, with or without decay. With `idle_rows="freeze"`, a
+    sparse gradient that lists at most a quarter of a large table's rows costs time for those rows
+    only. Under `LARS` or `AGC` it is made dense.
+
+    Quirks: "reset" is the default, and there is no bias correction by default. Departures: sparse
+    groups take any rank, with a vector as one row, and sparse COO gradients; `debias=True` and an
+    lr of 0 work.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay·p to u.
+        clamp_value: The largest ‖p‖ that counts in r.
+        adam: Leave r out of the step.
+        debias: Multiply lr by Adam's √(1−β₂ᵗ)/(1−β₁ᵗ).
+        sparse: Leave idle rows alone. It is usually set for one group.
+        idle_rows: "reset" sets an idle row's m and v to 0, and the norms cover the whole tensor,
+            with those rows' weight_decay·p. "freeze" keeps m and v, and the norms cover only the
+            active rows.
     """
 
     def __init__(

@@ -14,14 +14,32 @@ from .wrapper import Wrapper
 
 
 class LARS(Wrapper):
-    """Scales each tensor's gradient by a trust ratio (You et al., arXiv:1708.03888).
+    """Scales each gradient by a trust ratio (You et al., arXiv:1708.03888), as in JJGO/pylot.
 
         a = trust_coef·‖p‖ / (‖g‖ + weight_decay·‖p‖ + eps)
-        a ← min(a / lr, 1)        if clip, which is the LARC of NVIDIA apex
-        g′ = a·(g + weight_decay·p)
+        a ← min(a / lr, 1)                if clip
+        g′ = a·(g + weight_decay·p),      or just g if either norm is 0
 
-    `optimizer` then steps on g′ with its own decay off. A group with `"lars": False` is passed
-    through untouched. Around one of this package's optimizers, `compile=None` keeps its setting.
+    The wrapped optimizer steps on g′ with its own decay off. A group with `"lars": False` is left
+    to it untouched.
+
+    LARS and `AGC` are wrappers. They share the wrapped optimizer's groups, state and checkpoint, so
+    a scheduler may go on either, and they pass on `train()` and `eval()`. They nest, and the
+    outermost acts first. Around one of this package's optimizers they join its kernels and write no
+    gradient; its `max_grad_norm` and `skip_nonfinite` see the raw one. Around any other they
+    rewrite `p.grad`, which must be dense.
+
+    Quirk: a wrapped AdamW gets L2 decay, not decoupled decay. Departures: a closure runs before the
+    scaling; pickle and deepcopy work; an exception leaves `weight_decay` intact; `clip` gives a = 1
+    at an lr of 0.
+
+    Args:
+        optimizer: Any optimizer.
+        trust_coef: The size of g′ relative to the weight.
+        clip: Limit a as above, which is the LARC of NVIDIA apex.
+        eps: Added to the denominator of a.
+        compile: As for every optimizer. Around one of this package's, None keeps its setting and
+            any other value replaces it.
     """
 
     _SETTINGS = (*Wrapper._SETTINGS, "trust_coef", "clip", "eps")
@@ -67,7 +85,15 @@ class LARS(Wrapper):
 
 @with_shared_keywords
 class SGDLARS(LARS):
-    """`LARS` around `SGD`, taking the keywords of both."""
+    """`LARS` around `SGD` (You et al., arXiv:1708.03888), in one constructor.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        trust_coef: The size of g′ relative to the weight.
+        clip: Limit the ratio as the LARC of NVIDIA apex does.
+        eps: Added to the denominator of a.
+        **kwargs: Those of `SGD`, such as `lr` and `momentum`, and the shared keywords.
+    """
 
     def __init__(
         self,

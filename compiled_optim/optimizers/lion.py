@@ -9,7 +9,7 @@ from .validation import ANY, NON_NEGATIVE, POSITIVE, ZERO_TO_ONE, Ranges, check_
 
 
 class Lion(BuiltIn):
-    """Lion (arXiv:2302.06675) as in lion-pytorch, with the keywords of `RuleOptimizer`.
+    """Lion (Chen et al., arXiv:2302.06675), with the arguments and checkpoints of lion-pytorch.
 
         p ← p·(1 − lr·weight_decay) − lr·sign(β₁·m + (1−β₁)·g)        m ← β₂·m + (1−β₂)·g
 
@@ -19,7 +19,7 @@ class Lion(BuiltIn):
         betas: β₁ and β₂.
         weight_decay: The share of the weight that a step takes away, over lr.
         use_triton: Changes nothing.
-        decoupled_weight_decay: Divide the decay by the constructor's lr.
+        decoupled_weight_decay: Divide the decay by the constructor's lr, the groups' `init_lr`.
         caution: Move only the elements whose update agrees with their gradient (arXiv:2411.16085).
         cautious_decay: Decay only where the update also moves the weight towards 0
             (arXiv:2510.12402).

@@ -10,11 +10,25 @@ from .validation import NON_NEGATIVE, Ranges, check_pair
 
 
 class NAdam(BuiltIn, torch.optim.NAdam):
-    """torch.optim.NAdam (Dozat, 2016), with the keywords of `RuleOptimizer`.
+    """torch.optim.NAdam (Dozat, 2016): Adam with Nesterov's momentum. m and v are `Adam`'s.
 
-    It is Adam with Nesterov's momentum, which rises as μₜ = β₁·(1 − 0.96^(t·momentum_decay)/2).
+        μₜ = β₁·(1 − 0.96^(t·momentum_decay)/2)        Πₜ = μ₁⋯μₜ
+        p ← p − lr·(μₜ₊₁·m/(1−Πₜ₊₁) + (1−μₜ)·g/(1−Πₜ)) / (√(v/(1−β₂ᵗ)) + eps)
 
-    `foreach` and `capturable` change nothing.
+    Departure: the state `mu_product` is float64; torch's is float32.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay·p to the gradient.
+        momentum_decay: How fast μ rises towards β₁.
+        decoupled_weight_decay: Multiply p by 1 − lr·weight_decay instead, as `AdamW` does.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        capturable: Changes nothing: every step can be captured.
+        differentiable: Must be False.
     """
 
     _allow_complex = True

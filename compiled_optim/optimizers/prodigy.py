@@ -20,10 +20,27 @@ _FLAT = ("s", "p0")
 
 
 class Prodigy(BuiltIn):
-    """Prodigy (arXiv:2306.06101) as in prodigyopt.
+    """Prodigy (Mishchenko and Defazio, arXiv:2306.06101), as in prodigyopt.
 
     It is Adam at the rate d·lr, where d estimates the distance from the first weights to the
-    solution. Leave lr at 1; a group may have that lr or 0.
+    solution. Leave lr at 1. Here p₀ is the first weight, and the sums span all tensors.
+
+        γ = d·lr,  times √(1−β₂ᵗ)/(1−β₁ᵗ) if use_bias_correction
+        m ← β₁·m + (1−β₁)·d·g        v ← β₂·v + (1−β₂)·d²·g²
+        s ← β₃·s + d/d0·γ·g          (d in place of γ if safeguard_warmup)
+        n ← β₃·n + d/d0·γ·Σ⟨g, p₀ − p⟩
+        d ← the largest d_coef·n/Σ|s| so far, but at most d·growth_rate once it has left d0
+        p ← p·(1 − γ·weight_decay) − γ·m/(√v + d·eps)
+
+    There is one estimate, so all groups must have the same lr or 0, and the same `betas`, `beta3`,
+    `d0`, `d_coef`, `growth_rate`, `decouple` and `use_bias_correction`. Tensors are not compared.
+    Groups hold `d`, `d_max`, `d_hat`, `d_numerator`, `d_denom` and `k`.
+
+    Checkpoints cross both ways with prodigyopt. They hold s and p₀ as vectors unless those are
+    sharded, so torch.distributed.checkpoint resumes an FSDP2 run only under FSDP2.
+
+    Quirk: a group at lr 0 still gets decoupled decay, and moves by any m that it has. Departures:
+    `p.grad` is not overwritten; at β₁ = 0, a group at lr 0 does not follow its gradient.
 
     Args:
         params: Parameters, named parameters or groups, as for torch.optim.

@@ -10,12 +10,26 @@ from .validation import check_pair
 
 
 class RAdam(BuiltIn, torch.optim.RAdam):
-    """torch.optim.RAdam (arXiv:1908.03265), with the keywords of `RuleOptimizer`.
+    """torch.optim.RAdam (Liu et al., arXiv:1908.03265). m and v are `Adam`'s.
 
-    It is SGD with momentum until v has averaged enough steps, and then Adam at a rate that rises
-    as the variance of v falls.
+    It is SGD with momentum until v has averaged enough steps, and then Adam at a rate that rises as
+    the variance of v falls.
 
-    `foreach` and `capturable` change nothing.
+        ρ∞ = 2/(1−β₂) − 1        ρ = ρ∞ − 2t·β₂ᵗ/(1−β₂ᵗ)
+        r = √((ρ−4)(ρ−2)·ρ∞ / ((ρ∞−4)(ρ∞−2)·ρ))
+        p ← p − lr·m/(1−β₁ᵗ)·(r·√(1−β₂ᵗ)/(√v + eps) if ρ > 5 else 1)
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay·p to the gradient.
+        decoupled_weight_decay: Multiply p by 1 − lr·weight_decay instead, as `AdamW` does.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        capturable: Changes nothing: every step can be captured.
+        differentiable: Must be False.
     """
 
     _allow_complex = True

@@ -15,11 +15,28 @@ from .validation import check_pair
 class RescaleAdam(BuiltIn):
     """Learns one scale α for each tensor by Adam, and keeps its direction.
 
-    From GradInit (Zhu et al., arXiv:2102.08098). Run it for some tens of steps before training,
-    on an objective such as the gradient's norm. It takes the keywords of `RuleOptimizer`.
+    From GradInit (Zhu et al., arXiv:2102.08098), as in kayuksel/genmeta-vs-nevergrad, whose
+    checkpoints load. Run it for some tens of steps before training, on an objective such as the
+    gradient's norm. α starts at 1, and n₀ is ‖p‖ at the first gradient.
 
         d = ⟨g, p⟩·n₀ / ‖p‖        α ← max(α − Adam's step on d, min_scale)
-        p ← p·α·n₀ / ‖p‖           where n₀ is the tensor's first norm
+        p ← p·α·n₀ / ‖p‖
+
+    The state is `alpha`, `init_norm`, `cons_step`, `cons_exp_avg` and `exp_avg_sq`.
+    `step(is_constraint=False)` takes GradInit's other branch, which has its own `step` and
+    `exp_avg`. The branches share `exp_avg_sq`, corrected by the sum of both counts.
+
+    Quirk: a tensor with n₀ = 0 or ‖p‖ = 0 is left out, so a scale that reaches 0 stays there.
+    Departure: `amsgrad=True` works; the original ignores it.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: Adam's β₁ and β₂.
+        eps: Added to Adam's denominator.
+        min_scale: The least α. Set it to 0.01 for weights.
+        grad_clip: If it is positive, d is clamped to ±grad_clip.
+        amsgrad: Divide by the largest second moment so far, `max_exp_avg_sq`.
     """
 
     _optional_keys = ("max_exp_avg_sq", "step", "exp_avg")
@@ -48,7 +65,7 @@ class RescaleAdam(BuiltIn):
 
 
 class Scale(nn.Module):
-    """Multiplies by one learnt number, initially 1."""
+    """Multiplies by one learnt number, initially 1. From GradInit, for `RescaleAdam`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,7 +76,7 @@ class Scale(nn.Module):
 
 
 class Bias(nn.Module):
-    """Adds one learnt number, initially 0."""
+    """Adds one learnt number, initially 0. From GradInit, for `RescaleAdam`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,7 +87,11 @@ class Bias(nn.Module):
 
 
 def get_ordered_params(net: nn.Module) -> list[nn.Parameter]:
-    """The parameters of every `nn.Linear`, `Scale` and `Bias`, in the order of `net.modules()`."""
+    """The parameters of every `nn.Linear`, `Scale` and `Bias`. From GradInit, for `RescaleAdam`.
+
+    Args:
+        net: The model. The result is in the order of `net.modules()`.
+    """
     layers = (layer for layer in net.modules() if isinstance(layer, nn.Linear | Scale | Bias))
     found = (getattr(layer, name, None) for layer in layers for name in ("weight", "bias"))
     return list(dict.fromkeys(param for param in found if param is not None))

@@ -10,13 +10,27 @@ from .validation import NON_NEGATIVE, Ranges
 
 
 class RMSprop(BuiltIn, torch.optim.RMSprop):
-    """torch.optim.RMSprop (Tieleman and Hinton, 2012), with the keywords of `RuleOptimizer`.
+    """torch.optim.RMSprop (Tieleman and Hinton, 2012).
 
         v ← α·v + (1−α)·g²        b ← momentum·b + g / (√v + eps)        p ← p − lr·b
 
-    `centered` takes the square of the average gradient from v.
+    Departure: where rounding takes the centered variance below 0 we use 0, and torch gets NaN. With
+    16-bit or 8-bit state that variance is at least v times twice the state's resolution, since less
+    is rounding error. So a gradient that is steadier than about 12%, or 25% with 8 bits, gets
+    shorter steps than in float32.
 
-    `foreach` and `capturable` change nothing.
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        alpha: α, the decay of the averages.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay·p to the gradient.
+        momentum: The decay of b.
+        centered: Subtract the square of the average gradient from v.
+        capturable: Changes nothing: every step can be captured.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
     """
 
     _allow_complex = True

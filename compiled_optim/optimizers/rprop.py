@@ -10,12 +10,22 @@ from .validation import ANY, Range, Ranges, check_pair
 
 
 class Rprop(BuiltIn, torch.optim.Rprop):
-    """torch.optim.Rprop (Riedmiller and Braun, 1993), with the keywords of `RuleOptimizer`.
+    """torch.optim.Rprop (Riedmiller and Braun, 1993): a step size s for each element.
 
-    Each element moves against its gradient's sign by a step of its own, which starts at lr. The
-    step is multiplied by etas[1] while the sign holds, and by etas[0] when it turns.
+        s ← s·etas[1] where g keeps its sign, and s·etas[0] where it turns, within step_sizes
+        p ← p − s·sign(g), except where it turns
 
-    `foreach` and `capturable` change nothing.
+    Quirk: lr is read only at a tensor's first step, so a scheduler has no later effect.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The first value of s.
+        etas: The factors that shorten and lengthen s.
+        step_sizes: The least and the largest s.
+        capturable: Changes nothing: every step can be captured.
+        foreach: Changes nothing.
+        maximize: Ascend the gradient.
+        differentiable: Must be False.
     """
 
     _allow_complex = True

@@ -15,11 +15,21 @@ from .validation import ANY, FRACTION, ZERO_TO_ONE, Range, Ranges, check_pair
 class AdamWScheduleFree(BuiltIn):
     """Schedule-free AdamW (Defazio et al., arXiv:2405.15682), as in the schedulefree package.
 
-        z ← z − lr·(g / (√(v/(1−β₂ᵗ)) + eps) + weight_decay·y)
-        x ← a weighted average of every z so far          y = β₁·x + (1−β₁)·z
+        γ = lr·min(1, t/warmup_steps)        v ← β₂·v + (1−β₂)·g²
+        z ← z − γ·(g / (√(v/(1−β₂ᵗ)) + eps) + weight_decay·y)
+        x ← the average of every z, weighted by tʳ·(the largest γ so far)^weight_lr_power
+        y = β₁·x + (1−β₁)·z
 
     Call `train()` before stepping, which makes the weights y, and `eval()` before evaluating or
     saving them, which makes them x.
+
+    z starts at the weights, and t counts the group's steps. Groups hold `k` (t), `weight_sum`,
+    `lr_max` and `scheduled_lr` (γ). Checkpoints cross both ways with schedulefree. With
+    `precision="master"` the two modes move the float32 weights, so evaluating loses nothing to
+    rounding.
+
+    Quirk: `eval()` leaves BatchNorm's statistics, so run some training batches forward after it.
+    Departures: `p.grad` is not overwritten; `eval()` at β₁ = 0 is refused before any weight moves.
 
     Args:
         params: Parameters, named parameters or groups, as for torch.optim.

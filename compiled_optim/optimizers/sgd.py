@@ -10,14 +10,27 @@ from .rule_optimizer import Extras, Number
 
 
 class SGD(BuiltIn, torch.optim.SGD):
-    """torch.optim.SGD, with the keywords of `RuleOptimizer`.
+    """torch.optim.SGD, with the momentum of Sutskever et al. (ICML 2013).
 
         g ← g + weight_decay·p
         b ← momentum·b + (1 − dampening)·g        (b = g at first)
         p ← p − lr·(g + momentum·b if nesterov else b)
 
-    `foreach` and `capturable` change nothing. `fused` takes the scale of a GradScaler, as in torch.
-    Gradients may be sparse.
+    It takes sparse COO gradients. Without momentum or decay, a large table then costs time only for
+    the rows that are listed.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        momentum: The decay of b.
+        dampening: The share of the gradient that b leaves out.
+        weight_decay: Adds weight_decay·p to the gradient.
+        nesterov: Look one step ahead. It needs a momentum, and no dampening.
+        maximize: Ascend the gradient.
+        foreach: Changes nothing.
+        differentiable: Must be False.
+        fused: Take the scale of a GradScaler inside the step, as in torch.
+        capturable: Changes nothing: every step can be captured.
     """
 
     _allow_complex = True

@@ -12,10 +12,22 @@ from .validation import POSITIVE, Ranges, check_pair
 
 
 class SparseAdam(BuiltIn, torch.optim.SparseAdam):
-    """torch.optim.SparseAdam, with the keywords of `RuleOptimizer`.
+    """torch.optim.SparseAdam: Adam (Kingma and Ba, arXiv:1412.6980) on the listed elements.
 
-    It is Adam on the elements that a sparse gradient lists, also with a zero; the others and their
-    averages stay. A dense gradient, which torch refuses, lists every element.
+    It updates `Adam`'s m and v, and p, only where a sparse COO gradient lists them, also with a
+    zero. t counts the whole tensor's updates.
+
+        p ← p − lr·√(1−β₂ᵗ)/(1−β₁ᵗ)·m / (√v + eps)
+
+    Departure: it also takes a dense gradient, which lists every element, so one optimizer can hold
+    the whole model. `step` is a tensor in `state`, and torch's integer in a checkpoint.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        maximize: Ascend the gradient.
     """
 
     _ranges: ClassVar[Ranges] = {"eps": POSITIVE}

@@ -24,9 +24,9 @@ def profile(
         print(report)
 
     Args:
-        steps: leave the block once an optimizer has taken this many steps.
-        trace: a file for a Chrome trace of the five iterations after the first step.
-        compare: unless the block raises, go on to time our equivalent of each optimizer on
+        steps: Leave the block once an optimizer has taken this many steps.
+        trace: A file for a Chrome trace of the five iterations after the first step.
+        compare: Unless the block raises, go on to time our equivalent of each optimizer on
             scratch tensors. Your weights, optimizer state and random streams are left alone.
     """
     report = Report()

@@ -31,10 +31,15 @@ class Chain:
 
 
 def chain(*transforms: Transform, **named: Transform) -> Chain:
-    """A rule that passes the gradient through each `transform(x, update)` and subtracts it.
+    """A rule that passes the gradient through each transform, and subtracts the last result.
 
-    A transform's state is kept under its keyword or else its own name, as `scale_by_adam/exp_avg`.
-    A repeated name is numbered. A chain is also a transform.
+    A transform is a function `(x, update) -> update` of a `Step` and a tensor. Its state is kept
+    under its name, as `scale_by_adam/exp_avg`, and a repeated name is numbered. A chain is itself a
+    transform. The idea is optax's.
+
+    Args:
+        *transforms: Transforms that go by their functions' names.
+        **named: Transforms that follow those, and go by their keywords.
     """
     pairs = [(_name_of(transform), transform) for transform in transforms] + [*named.items()]
     seen, links = Counter[str](), []

@@ -1,4 +1,8 @@
-"""Transforms for `chain`. Each takes the step and the update, and reads the group's numbers."""
+"""Transforms for `chain`, after optax's.
+
+Each takes the `Step` x and the update u so far, reads the group's numbers that it names, and
+returns the new update.
+"""
 
 import torch
 from torch import Tensor

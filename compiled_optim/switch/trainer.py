@@ -29,7 +29,7 @@ def use_in_trainer(trainer: Any, name: Any = "adamw", **options: Any) -> None:
     Args:
         trainer: A Trainer, or one of its subclasses, that has no optimizer yet.
         name: Any that `create` takes.
-        options: For `create`. Those that are given prevail over Trainer's.
+        **options: For `create`. Those that are given prevail over Trainer's.
     """
     if not hasattr(type(trainer), "create_optimizer"):
         raise TypeError(f"use_in_trainer takes a Trainer, not {type(trainer).__name__}")

@@ -1,28 +1,43 @@
 """The manual's Python blocks run, each page's in order, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import compiled_optim as co
+from tests.frameworks.common import one_worker
+from tests.manual.pages import PAGES, ROOT, SEVERAL_GPUS, blocks_of, run
+
+TRAINER = ROOT / "docs" / "trainer.md"
+PLAIN = [page for page in PAGES if blocks_of(page) and page not in (SEVERAL_GPUS, TRAINER)]
 
 
-def blocks_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.name)
-def test_the_code_runs_and_leaves_finite_weights(page, device, monkeypatch, tmp_path):
+@pytest.fixture(autouse=True)
+def eagerly_in_a_new_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
     monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for block in blocks_of(page):
-        if device.type == "cuda" or not block.startswith("# needs CUDA"):
-            exec(compile(block, page.name, "exec"), namespace)
-    assert all(torch.isfinite(p).all() for p in namespace["model"].parameters())
+
+
+@pytest.mark.parametrize("page", PLAIN, ids=lambda page: page.name)
+def test_the_code_steps_and_leaves_finite_weights(page):
+    names = run(page)
+    assert names["optimizer"].state
+    assert all(torch.isfinite(p).all() for p in names["model"].parameters())
+
+
+@one_worker
+def test_trainer_trains_adapters_with_muon_at_its_own_rate():
+    from accelerate.state import AcceleratorState, GradientState
+
+    try:
+        optimizer = run(TRAINER)["trainer"].optimizer.optimizer
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+    assert isinstance(optimizer, co.Muon)
+    assert {(g["use_muon"], g["initial_lr"]) for g in optimizer.param_groups} == {(True, 2e-4)}
+    assert all("momentum_buffer_codes" in entry for entry in optimizer.state.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
