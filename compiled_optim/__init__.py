@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from .switch import enable
     from .switch.trainer import use_in_trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AGC",
