@@ -7,6 +7,7 @@ the user's code names anywhere, and the numbers and tensors of a library's objec
 
 import functools
 import inspect
+import os
 import random
 import sys
 from argparse import Namespace
@@ -53,8 +54,7 @@ class Search:
         # The user's objects that are handed on, each with the names that are yet to be followed.
         self._open: list[tuple[str, Any, set[str]]] = []
         # The function's own package is the user's, even if it is installed.
-        package = str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0]
-        self._package = None if package in ("torch", "builtins", "functools") else package
+        self._package = _package_of(function)
 
         self._pending: deque[tuple[str, Any]] = deque([("self", function)])
         # In turns, so that things go by the names that the code has for them.
@@ -216,7 +216,7 @@ class Search:
             self.iterators.append(name)
         kind = value if isinstance(value, type | ModuleType) else type(value)
         attributes = getattr(value, "__dict__", {})
-        bases = getattr(kind, "__mro__", [kind])
+        bases = kind.__mro__ if isinstance(kind, type) else (kind,)
         own = [
             base for base in bases if base in (Namespace, SimpleNamespace) or self._is_users(base)
         ]
@@ -252,8 +252,17 @@ class Search:
         elif home in sys.builtin_module_names:
             return False
         else:
-            file = getattr(sys.modules.get(home), "__file__", None) or ""
+            # Some of a library's modules have no file, but the library has.
+            homes = (sys.modules.get(name) for name in (home, home.split(".")[0]))
+            files = (getattr(each, "__dict__", {}).get("__file__") for each in homes)
+            file = next((each for each in files if each and os.path.isabs(each)), "")
         return home.split(".")[0] == self._package or not is_library(file)
+
+
+def _package_of(function: Any) -> str | None:
+    function = inspect.unwrap(getattr(function, "func", function))
+    name = str(function.__module__).split(".")[0] if inspect.isroutine(function) else None
+    return None if name in ("torch", __name__.split(".")[0], *sys.stdlib_module_names) else name
 
 
 class _Used:

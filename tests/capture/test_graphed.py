@@ -616,6 +616,30 @@ def test_gradients_add_up_over_calls_as_in_the_plain_loop(set_to_none, device, c
     assert counts["replays"] >= 12
 
 
+def test_an_optimizers_step_alone_takes_each_new_gradient(device, counts):
+    def scenario(wrap):
+        loop = Loop(device)
+        step = wrap(loop.opt.step)
+
+        def update(x, y):
+            loop.opt.zero_grad()
+            functional.mse_loss(loop.model(x), y).backward()
+            step()
+
+        return loop.run(update)
+
+    assert_as_plain(scenario)
+    assert counts == {"captures": 1, "replays": 2}
+
+
+def test_a_module_and_torchs_own_namespaces_may_be_graphed(device, counts):
+    model, x = Loop(device).model, batch(0, device)[0]
+    for function in (model, lambda x: torch.ops.aten.relu.default(x) * bool(torch.classes)):
+        replayed = rehearsed(function)
+        assert_identical([replayed(x * n) for n in range(5)], [function(x * n) for n in range(5)])
+    assert counts == {"captures": 2, "replays": 2}
+
+
 def test_a_gradient_from_outside_is_not_lost(device):
     def scenario(wrap):
         loop = Loop(device)
