@@ -135,18 +135,36 @@ uint64_t mix_dict(uint64_t hash, PyObject* dict) {
 #endif
 }
 
-// identities(containers): a digest of the objects that the dicts, lists and tuples hold.
+uint64_t mix_contents(uint64_t hash, PyObject* container) {
+  if (PyDict_Check(container)) return mix_dict(hash, container);
+  if (PyList_Check(container) || PyTuple_Check(container)) {
+    PyObject** items = PySequence_Fast_ITEMS(container);
+    for (Py_ssize_t at = 0; at < Py_SIZE(container); ++at) hash = mix(hash, items[at]);
+  }
+  return mix(hash, 1);
+}
+
+// identities(containers): a digest of the objects that some dicts, lists and tuples hold. They are
+// the items of a list, or the values of a dict, whose keys then count too.
 PyObject* identities(PyObject*, PyObject* containers) {
   uint64_t hash = 1;
-  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(containers); ++index) {
-    PyObject* container = PyList_GET_ITEM(containers, index);
-    if (PyDict_Check(container)) {
-      hash = mix_dict(hash, container);
-    } else if (PyList_Check(container) || PyTuple_Check(container)) {
-      PyObject** items = PySequence_Fast_ITEMS(container);
-      for (Py_ssize_t at = 0; at < Py_SIZE(container); ++at) hash = mix(hash, items[at]);
+  if (PyList_Check(containers)) {
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(containers); ++index) {
+      hash = mix_contents(hash, PyList_GET_ITEM(containers, index));
     }
-    hash = mix(hash, index + 1);
+  } else if (PyDict_Check(containers)) {
+    // Each is visited some turns after it has been asked for.
+    constexpr size_t kLag = 16;
+    PyObject *key, *value, *waiting[kLag] = {};
+    size_t count = 0;
+    for (Py_ssize_t at = 0; PyDict_Next(containers, &at, &key, &value); ++count) {
+      prefetch(value, 1);
+      hash = mix(hash, key);
+      if (auto* due = std::exchange(waiting[count % kLag], value)) hash = mix_contents(hash, due);
+    }
+    for (PyObject* due : waiting) hash = due ? mix_contents(hash, due) : hash;
+  } else {
+    return PyErr_Format(PyExc_TypeError, "optimizer.state must be a dict");
   }
   return PyLong_FromUnsignedLongLong(hash);
 }

@@ -236,8 +236,9 @@ class RuleOptimizer(BaseOptimizer):
             arguments.update(given_to(0, {"total_norm": norm / scale, "found_inf": found_inf}))
 
     def _check_ready(self) -> None:
-        self._averages.refuse_if_lent("a step")
-        self._follow_averages()
+        if self._averages.is_lent or averages.is_kept(self.param_groups):
+            self._averages.refuse_if_lent("a step")
+            self._follow_averages()
 
     def _get_averages(self) -> averages.Averages:
         return self._averages

@@ -38,7 +38,7 @@ class Mode:
         self.eager_reason = reasons.get(self.setting)
         self._needs: Collection[KernelSpec] = ()
         self._keys: list[str] = []
-        self._ranks = Agreement(label)
+        self.ranks = Agreement(label)
         self._agreed: set[KernelSpec] = set()
 
     @property
@@ -54,8 +54,8 @@ class Mode:
         try:
             self.order(needs)
         except CompileError as error:
-            self._ranks.turn_to(programs)
-            self._ranks.claim(str(error))
+            self.ranks.turn_to(programs)
+            self.ranks.claim(str(error))
 
     def order(self, needs: Collection[KernelSpec]) -> None:
         """Have these built, in place of what was ordered before."""
@@ -70,16 +70,13 @@ class Mode:
         """Get a new plan's kernels. `programs` describes it in a way that is equal on all ranks."""
         self._needs = needs
         with self._or_give_up():
-            self._ranks.turn_to(programs)
+            self.ranks.turn_to(programs)
             self.order(needs)
             if self.setting != "background":
                 self._finish()
             elif self.is_building or not self._agreed.issuperset(needs):
                 self.eager_reason = _BUILDING
                 self._poll()
-
-    def count_step(self) -> None:
-        self._ranks.steps += 1
 
     def change_over(self, wait: bool) -> None:
         """Before each step while building: stop running eagerly if it is time, or after a wait."""
@@ -93,7 +90,7 @@ class Mode:
             advice = "With compile=False it runs eagerly."
         else:
             with contextlib.suppress(Exception):  # reaching the other ranks may be what failed
-                if self._ranks.claim(cause) is None:
+                if self.ranks.claim(cause) is None:
                     advice = "Other ranks run compiled; give them all compile=False to run eagerly."
         if advice:
             raise RuntimeError(f"compiled_optim cannot compile: {cause}. {advice}") from error
@@ -116,12 +113,12 @@ class Mode:
         if is_ready := orders.have_arrived(self._keys):
             # A failure must be known before the ranks settle on a step.
             kernels.load(self._needs, self.label)
-        if self._ranks.is_time(is_ready):
+        if self.ranks.is_time(is_ready):
             self._finish()
 
     def _finish(self) -> None:
         kernels.load(self._needs, self.label)
-        if cause := self._ranks.claim(None):
+        if cause := self.ranks.claim(None):
             raise CompileError(f"another rank cannot: {cause}")
         self.eager_reason = None
         self._agreed.update(self._needs)

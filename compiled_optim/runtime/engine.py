@@ -142,7 +142,7 @@ class Engine:
         return f"{self.algorithm.name}'s sum over tensors" if takes_sum else None
 
     def _begin(self, plan: Plan, inputs: StepInputs) -> None:
-        self.planner.mode.count_step()
+        self.planner.mode.ranks.steps += 1
         plan.hypers.write(inputs.arguments, self.carried)
 
     def _update(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:

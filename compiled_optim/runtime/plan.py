@@ -148,7 +148,7 @@ class Plan:
 
     def track(self, state: State) -> Tracked | None:
         """Have the tracker take the gradients, unless anything is unusual."""
-        if self.tracker is None or not self.buffers.unchanged(state):
+        if self.tracker is None or not self.buffers.watch.holds(state):
             return None
         selection, self._selection = self._selection, None
         if (taken := self.tracker.take()) is None:

@@ -155,7 +155,7 @@ class Planner:
             if self.mode.eager_reason is None:
                 plan.start(self._algorithm.name)
             self.plan = plan
-        if not plan.buffers.unchanged(inputs.state):
+        if not plan.buffers.watch.holds(inputs.state):
             cuda.refuse_capture("optimizer.state has been edited")
             plan.take_edits(inputs.state)
         self._start_tracking(plan)

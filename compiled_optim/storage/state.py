@@ -86,16 +86,13 @@ class StateBuffers:
     def __init__(
         self, cohorts: Sequence[Sequence[Slot]], state: State, on_drop: Callable[..., None]
     ) -> None:
-        self._cohorts, self._on_drop, self._watch = cohorts, on_drop, StateWatch()
+        self._cohorts, self._on_drop, self.watch = cohorts, on_drop, StateWatch()
         self._conform(state)
         self._shown: dict[Slot, dict[str, _Shown]] = {s: {} for slots in cohorts for s in slots}
         # The slots whose edits are being taken. After an interrupt, the next attempt has them too.
         self._unsettled: set[Slot] = set()
         self._settle(state, cohorts, in_place=False)
         self.remember(state)
-
-    def unchanged(self, state: State) -> bool:
-        return self._watch.holds(state)
 
     def take_edits(self, state: State, *, in_place: bool, show_again: bool) -> None:
         """Follow replaced tensors and reset deleted ones. That is finished only by `remember`.
@@ -104,7 +101,7 @@ class StateBuffers:
         at once, since a graph's replay would not.
         """
         check_entries(self._shown, state)
-        self._watch.forget()
+        self.watch.forget()
         self._conform(state)
         edited = [[s for s in slots if self._is_edited(s, state)] for slots in self._cohorts]
         flat = [slot for slots in edited for slot in slots]
@@ -118,23 +115,23 @@ class StateBuffers:
 
     def remember(self, state: State) -> None:
         """Take the state as it is now to be unchanged."""
-        self._watch = StateWatch()
+        self.watch = StateWatch()
         for shown in self._shown.values():
-            self._watch.add(seen.get for seen in shown.values())
+            self.watch.add(seen.get for seen in shown.values())
         self._unsettled.clear()
-        self._watch.remember(state)
+        self.watch.remember(state)
 
     def show(self, state: State, slots: Iterable[Slot]) -> None:
         """Give entries to tensors that get their first update, as torch's optimizers do."""
         if unseen := [slot for slot in slots if not self._shown[slot] and slot.program.states]:
-            self._watch.forget()
+            self.watch.forget()
             self._unsettled.update(unseen)
             with torch.inference_mode(False), torch.no_grad():
                 for slot in unseen:
                     self._show(slot, state)
-                    self._watch.add(seen.get for seen in self._shown[slot].values())
+                    self.watch.add(seen.get for seen in self._shown[slot].values())
             self._unsettled.clear()
-            self._watch.remember(state)
+            self.watch.remember(state)
 
     def shown_ids(self) -> set[int]:
         return {id(seen.get()) for shown in self._shown.values() for seen in shown.values()}

@@ -34,9 +34,10 @@ def _forms(tensors: list[Tensor], with_addresses: bool) -> list[Any]:
     return found
 
 
-def _contents(containers: list[Any]) -> list[Any]:
+def _contents(containers: Any) -> list[Any]:
     found: list[Any] = []
-    for container in containers:
+    is_list = isinstance(containers, list)
+    for container in containers if is_list else ([*containers], *containers.values()):
         if isinstance(container, dict):
             found += container
             found += container.values()
@@ -105,19 +106,19 @@ class StateWatch:
         self._seen = object()
 
     def remember(self, state: Mapping[Any, Any]) -> None:
-        self._reader = reader()
+        self._reader = reader() if isinstance(state, dict) else _IN_PYTHON
         self._seen = self._look(state)
 
     def holds(self, state: Mapping[Any, Any]) -> bool:
         if self._look(state) != self._seen:
             return False
-        if self._reader is not reader():
+        if self._reader is _IN_PYTHON and tracker.library:
             self.remember(state)
         return True
 
     def _look(self, state: Mapping[Any, Any]) -> object:
         read = self._reader
-        seen = read.identities([state, *state.values()]), read.forms(self._small, True)
+        seen = read.identities(state), read.forms(self._small, True)
         if not self._large:
             return seen
         large = [private.local_shard(t) for get in self._large if (t := get()) is not None]
