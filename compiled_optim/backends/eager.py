@@ -66,6 +66,8 @@ def function_of(stage: Stage) -> Function:
     with graph.inserting_before(output):
         # An old value must outlast the copy that replaces it.
         kept = [graph.call_method("clone", (v,)) if v in held.values() else v for _, v in copies]
+        replaced = [held.get(operand) for operand in values]
+        terms = [graph.call_method("clone", (t,)) if t in replaced else t for t in terms]
         for (target, _), value in zip(copies, kept, strict=True):
             graph.call_method("copy_", (target, value))
     output.args = (tuple(terms),)

@@ -91,7 +91,9 @@ class _Writer:
         stage, loops = self._stage, self._loops
         self._locate_tile()
         lines = [f"results = forward(None, {', '.join(map(self._read, stage.inputs))})"]
-        lines += [self._write(operand, f"results[{i}]") for i, operand in enumerate(stage.outputs)]
+        # Inductor puts a sum into the loop of the stores before it, but not of those after it.
+        outputs = sorted(enumerate(stage.outputs), key=lambda item: item[1].ref.role is Role.SUM)
+        lines += [self._write(operand, f"results[{i}]") for i, operand in outputs]
         names = [*(f"memory{index}" for index in range(len(self._pointers))), *self._sizes]
         text = stage.code + "\n" + "\n    ".join([f"def kernel({', '.join(names)}):", *lines])
         # Which dimensions an axis joins is nothing to the kernel.
@@ -132,7 +134,7 @@ class _Writer:
 
     def _write(self, operand: Operand, value: str) -> str:
         ref, summed = operand.ref, self._loops.summed
-        if summed:
+        if ref.role is Role.SUM and summed:
             # Without vectors, a tile's terms would all meet in one float32.
             is_long = self._loops.is_short and len(summed) > 1
             is_long |= self._loops.tiling.adds_in_float64
@@ -145,7 +147,7 @@ class _Writer:
         (ref, dtype), index = operand, self._operands.index(operand)
         if _is_in_table(self._stage, ref):
             place = f"read64(operand{index}, tensor) + {self._offset(ref)}"
-            if is_written and self._loops.summed:
+            if is_written and ref.role is Role.SUM and self._loops.summed:
                 # The tiles that share a sum each leave their own part, one after another.
                 part = "0"
                 for axis in self._loops.summed:

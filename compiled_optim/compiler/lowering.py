@@ -78,7 +78,7 @@ def lower(
     dtypes: Mapping[Ref, torch.dtype],
 ) -> tuple[Stage, ...]:
     """`writes` gives the new value of each buffer, and `dtypes` the type of those that persist."""
-    taken, ready, last = schedule(graph, list(writes.values()))
+    taken, ready, last = schedule(graph, writes)
     context = _Context(compute, widest, dtypes)
     builders: dict[tuple[int, int, tuple[str, ...]], _Builder] = {}
 
@@ -90,7 +90,7 @@ def lower(
     # for each anyway, and pass whole tensors between them.
     for node, level in taken.items():
         if node.target is reduction:
-            builder(level, "element", *pass_of(node)).take_sum(node)
+            builder(level, "element", *(pass_of(node) if level < last else ())).take_sum(node)
         elif node.target is map_matrices:
             builder(level, "element").take_sum(node)
             builder(level, "matrix", str(node.args[1])).rewrite(context.total(node))
@@ -108,7 +108,8 @@ def lower(
             terms = {node: level for node, level in taken.items() if node.target is shared_sum}
             final = max((ready[node] for node in (*exports, *written.values(), *terms)), default=0)
             if any(node.target is map_matrices for node in taken):
-                final = last  # nothing is written before a user's function, which may raise
+                # Nothing is written before a user's function, which may raise.
+                final = max(final, last)
             for node, level in terms.items():
                 builder(level, kind).take_sum(node)
         for node, level in exports.items():

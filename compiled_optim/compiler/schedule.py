@@ -1,15 +1,19 @@
 """Decides in which pass over the weights each of a rule's sums is taken.
 
-A sum taken at level n can be used from level n + 1. The last level writes the weights. Maxima and
-matrix functions are scheduled as sums are.
+A sum taken at level n can be used from level n + 1. The last level writes the weights, and takes
+the sums that only a tensor's own state needs. Maxima and matrix functions count as sums.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import fx
 
 from .markers import map_matrices, reduction, shared_sum
+from .operands import Ref
+
+# The sums that a pass can take while it writes.
+_WHILE_WRITING = ("element", "tensor", "sum")
 
 
 class Schedule(NamedTuple):
@@ -24,9 +28,9 @@ def pass_of(node: fx.Node) -> tuple[str, ...]:
     return node.all_input_nodes[0].meta["unit"], *map(str, node.args[1:])
 
 
-def schedule(graph: fx.Graph, results: Collection[fx.Node]) -> Schedule:
+def schedule(graph: fx.Graph, writes: Mapping[Ref, fx.Node]) -> Schedule:
     # Other tensors may need a sum over tensors, even if this one does not.
-    needed = {*results, *(node for node in graph.nodes if node.target is shared_sum)}
+    needed = {*writes.values(), *(node for node in graph.nodes if node.target is shared_sum)}
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -37,12 +41,18 @@ def schedule(graph: fx.Graph, results: Collection[fx.Node]) -> Schedule:
     taken, ready = _propagate(nodes, {}, last_exchange)
     if any(n.target is map_matrices and at < _last_exchange(taken) for n, at in taken.items()):
         raise TypeError("x.sum_over_tensors cannot take what x.map_matrices has returned")
-    last = max(ready.values())
+    awaited = [node for ref, node in writes.items() if ref.unit != "tensor"]
+    last = max(ready[node] for node in awaited)
+    # A kernel that finds the scales of blocks has a reduction already.
+    has_room = all(ref.unit != "block" for ref in writes)
+    for node, level in taken.items():
+        can_join = has_room and node.target is reduction and pass_of(node) == _WHILE_WRITING
+        last = max(last, level if can_join else level + 1)
 
     # A sum waits for the latest pass of its kind that can take it, as that often reads its
     # operands anyway.
     passes = {(pass_of(node), level) for node, level in taken.items() if node.target is reduction}
-    deadline = dict.fromkeys(nodes, last)
+    deadline = dict.fromkeys(nodes, max(ready.values())) | dict.fromkeys(awaited, last)
     for node in reversed(nodes):
         if node.target is reduction:
             kind = pass_of(node)

@@ -68,9 +68,11 @@ def averaging(case: Case) -> Iterator[Row]:
 
 def norms(case: Case) -> Iterator[Row]:
     tracked = case.contender(case.rule.contender, track_norms=True)
-    timings = case.measure({"tracked": tracked, "plain": case.contender(case.rule.contender)})
-    ratio = timings["tracked"].median / timings["plain"].median
-    yield timed_row("time over that of a step without", ratio, "x", timings)
+    params = case.workload.parameters()
+    fused = stepping(peers.torch_fused(case.rule)(params).step, params, case.workload)
+    timings = case.measure({"ours": tracked, "torch fused": fused})
+    targets = case.on_cpu(0.9) if case.set == "gpt2" else ()
+    yield speedup("torch's fused step without norms", timings, ["torch fused"], targets=targets)
 
 
 def sparse(case: Case) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from perf.case import Case, Row, Suite, speedup
 from perf.suites.steps import peer_contender
 
 FLOOR_TARGET, SMALL_TARGET = 75, 25
-RESNET_TARGETS = {"RMSprop": 2.5, "RAdam": 3, "NAdam": 3, "Adafactor": 5}
+RESNET_TARGETS = {"RMSprop": 2.5, "RAdam": 3, "NAdam": 3, "Adafactor": 11}
 DENSE = (*RESNET_TARGETS, "Adamax", "Adadelta", "ASGD", "Rprop")
 DENSE += ("Lion", "AdamWScheduleFree", "Prodigy", "AdEMAMix")
 # The mask's mean takes a pass over g and m. Lamb has such a pass, and reads g once more after it.
