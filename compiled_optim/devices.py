@@ -17,6 +17,8 @@ class Tiling(NamedTuple):
     # The elements that a thread block takes at a time along each of Inductor's axes, and its warps.
     blocks: tuple[tuple[str, int], ...] = ()
     warps: int = 0
+    # For each thread. Without a limit, the assembler spills some to fit more thread blocks.
+    registers: int = 128
     # Whether a lane gets too many terms to add them in float32.
     adds_in_float64: bool = False
 

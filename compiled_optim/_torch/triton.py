@@ -3,7 +3,6 @@
 import ast
 import importlib.util
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -73,10 +72,10 @@ def tile_by_rows(enabled: bool) -> None:
     SIMDScheduling.get_tiling_and_scores = classmethod(choose)  # type: ignore
 
 
-def for_one_block(generated: "Generated", blocks: Mapping[str, int]) -> tuple[str, list[str]]:
+def for_one_block(generated: "Generated") -> tuple[str, list[str]]:
     """Inductor's kernels as functions, and the lines by which one thread block does all their work.
 
-    `blocks` gives the elements that it takes at a time along each of Inductor's axes.
+    The lines use `XBLOCK` and its like, the elements that it takes at a time along each axis.
     """
     statements: list[ast.stmt] = []
     signatures = {}
@@ -103,12 +102,10 @@ def for_one_block(generated: "Generated", blocks: Mapping[str, int]) -> tuple[st
         for axis in axes:
             starts.append("0" if (length := values[f"{axis}numel"]) == "1" else axis)
             if length != "1":
-                lines.append(
-                    f"{indent}for {axis} in range(0, {length}, {blocks[f'{axis.upper()}BLOCK']}):"
-                )
+                lines.append(f"{indent}for {axis} in range(0, {length}, {axis.upper()}BLOCK):")
                 indent += "    "
-        sizes = [str(blocks[parameter]) for parameter in parameters[len(arguments) :]]
-        lines.append(f"{indent}{name}({', '.join([*starts, *arguments, *sizes])})")
+        blocks = parameters[len(arguments) :]
+        lines.append(f"{indent}{name}({', '.join([*starts, *arguments, *blocks])})")
     return "\n".join(map(ast.unparse, statements)), lines
 
 
@@ -122,13 +119,15 @@ def load_function(name: str, source: str) -> Any:
     return getattr(module, name)
 
 
-def build(name: str, source: str, warps: int, capability: int) -> tuple[dict[str, Any], bytes]:
+def build(
+    name: str, source: str, warps: int, registers: int, capability: int
+) -> tuple[dict[str, Any], bytes]:
     """How to launch the kernel, all of whose parameters have 64 bits, and its cubin."""
     function = load_function(name, source)
     built = triton.compile(
         triton.compiler.ASTSource(function, dict.fromkeys(function.arg_names, "i64")),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": warps, "num_stages": 1, "sanitize_overflow": False},
+        options=dict(num_warps=warps, maxnreg=registers, num_stages=1, sanitize_overflow=False),
     )
     meta = dict(name=name, source=source, threads=32 * warps, shared=built.metadata.shared)
     return meta, built.asm["cubin"]

@@ -62,12 +62,14 @@ def _build_triton(source: Source, target: Target) -> Entry:
         triton.pretend_device(int(target.architecture))
         triton.tile_by_rows("YBLOCK" in dict(tiling.blocks))
         generated = _generate(source, torch.device("cuda", 0))
-        functions, calls = triton.for_one_block(generated, dict(tiling.blocks))
+        functions, calls = triton.for_one_block(generated)
         types = {f"at{pointer.operand}": pointer.dtype for pointer in source.pointers}
         types.update((name, dtype) for name, (_, dtype) in generated.temporaries.items())
         name = f"{next(iter(generated.kernels))}_tiles"
         driver, scratch = triton_driver(source, name, calls, types)
-        meta, cubin = triton.build(name, functions + driver, tiling.warps, int(target.architecture))
+        meta, cubin = triton.build(
+            name, functions + driver, tiling.warps, tiling.registers, int(target.architecture)
+        )
     return Entry({**meta, "scratch": scratch}, {"cubin": cubin})
 
 

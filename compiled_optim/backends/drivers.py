@@ -27,13 +27,13 @@ static void run_tile(const int64_t* parameters, int32_t tile) {{
 }}
 extern "C" void launch(int64_t tiles, int64_t is_threaded, const int64_t* parameters) {{
     const int64_t threads = is_threaded ? omp_get_max_threads() : 1;
-    // Threads take turns, as the tiles of idle tensors cost nothing.
+    // Short turns share out idle tensors evenly, and fixed ones keep a tile in its core's cache.
     const int64_t turn = std::clamp<int64_t>(tiles / (16 * threads), 1, 256);
     if (threads == 1) {{
         for (int32_t tile = 0; tile < tiles; ++tile) run_tile(parameters, tile);
         return;
     }}
-    #pragma omp parallel for schedule(dynamic, turn)
+    #pragma omp parallel for schedule(static, turn)
     for (int32_t tile = 0; tile < tiles; ++tile) run_tile(parameters, tile);
 }}
 """
@@ -79,27 +79,30 @@ def triton_driver(
             f"{key} = scratch + (tile.to(tl.int64) * {len(temporaries)} + {index}) * {room}"
         )
 
-    def run(multiples: Mapping[str, int]) -> str:
+    def run(multiples: Mapping[str, int], blocks: Mapping[str, int]) -> str:
         values = []
         for key in (*types, *source.sizes):
             value = f"({key} & -{multiples[key]})" if key in multiples else key
             if key in types:
                 dtype = str(types[key]).removeprefix("torch.").replace("bool", "int1")
                 value += f".to(tl.pointer_type(tl.{dtype}))"
-            values.append(
-                f"tl.multiple_of({value}, {multiples[key]})" if key in multiples else value
-            )
-        return f"run_tile({', '.join(values)})"
+            hinted = f"tl.multiple_of({value}, {multiples.get(key)})"
+            values.append(hinted if key in multiples else value)
+        return f"run_tile({', '.join([*values, *map(str, blocks.values())])})"
 
+    blocks = dict(source.loops.tiling.blocks)
     lines.append("if is_active != 0:")
     if multiples := _multiples_for_vectors(source):
         remainders = " | ".join(f"narrow({key}) & {n - 1}" for key, n in multiples.items())
-        lines += [f"    is_aligned = ({remainders}) == 0", "    if is_aligned:"]
-        lines += [f"        {run(multiples)}", "    else:", f"        {run({})}"]
+        # Each single element takes registers for its address and its mask, so fewer go at a time.
+        longest = max(blocks, key=blocks.__getitem__)
+        lines += [f"    if ({remainders}) == 0:", f"        {run(multiples, blocks)}", "    else:"]
+        lines.append(f"        {run({}, blocks | {longest: blocks[longest] // 2})}")
     else:
-        lines.append(f"    {run({})}")
+        lines.append(f"    {run({}, blocks)}")
+    constants = [f"{axis}: tl.constexpr" for axis in blocks]
     functions = {
-        f"run_tile({', '.join([*types, *source.sizes])})": calls,
+        f"run_tile({', '.join([*types, *source.sizes, *constants])})": calls,
         f"{name}({', '.join([*source.parameters, 'scratch'])})": lines,
     }
     parts = [_TRITON.format(bits=bits) for bits in (8, 32, 64)] + [_TRITON_HELPERS]

@@ -254,3 +254,22 @@ def test_a_layout_that_a_rule_cannot_shard_is_refused_by_name(ranks, name, place
         assert "head.weight" in message
         assert repr(placement) in message
         assert cause in message
+
+
+def compiled_beside_eager(config):
+    """The second tensor has several tiles on one rank, and none on the other."""
+    results = []
+    for compile in (True, False):
+        originals, params = place((2,), [((5, 3), ROWS), ((1, 5000), ROWS)], torch.float32)
+        opt = config.build(params, compile)
+        for step in range(3):
+            give_grads(params, make_grads(originals, step))
+            opt.step()
+        assert opt.compiled == compile
+        results.append(gather(opt))
+    assert_all_near(*results, 1e-5)
+
+
+@each(["lamb"])
+def test_kernels_exchange_whole_totals(ranks, config):
+    ranks.run(compiled_beside_eager, config)

@@ -152,3 +152,20 @@ def test_asking_without_the_keyword_names_it():
         pass
     with pytest.raises(ValueError, match="ema_decay must be at least 0 and at most 1"):
         ADAMW.build(make_params(), ema_decay=1.5)
+
+
+def test_sums_that_are_only_kept_are_taken_from_the_old_values_in_the_pass_that_writes():
+    def rule(x):
+        new = x.weight - x.grad
+        for name, terms in dict(before=x.weight, after=new).items():
+            x.state(name, per="tensor")
+            x.store(**{name: x.sum(terms)})
+        return new
+
+    p = nn.Parameter(torch.full((5,), 3.0))
+    p.grad = torch.ones(5)
+    opt = co.RuleOptimizer([p], rule, {}, compile=False)
+    opt.step()
+    assert (opt.state[p]["before"], opt.state[p]["after"]) == (15, 10)
+    (cohort,) = opt._engine.planner.plan.cohorts
+    assert [stage.scope for stage in cohort.program.stages] == ["element", "tensor"]

@@ -1,6 +1,5 @@
 """What a CUDA step launches. No kernel runs."""
 
-import math
 import re
 from typing import NamedTuple
 from unittest import mock
@@ -74,4 +73,4 @@ def cost(case, shapes=BLOCK):
     """A step's `Cost`. Matrix functions are torch's own kernels, and are left out."""
     with mock.patch.object(matrices, "rewrite"):
         launches = count(case, shapes).triton
-    return cost_of(launches, sum(map(math.prod, shapes)))
+    return cost_of(launches)

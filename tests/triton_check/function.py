@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 from typing import Any, NamedTuple
 
 from compiled_optim._torch.triton import load_function
@@ -19,10 +18,6 @@ class Launched(NamedTuple):
     entry: Any
     # Of each tensor that has tiles in it.
     cuts: list[Cut]
-
-    @property
-    def tiles(self):
-        return sum(math.prod(cut.counts) for cut in self.cuts)
 
 
 class Function:

@@ -23,6 +23,7 @@ _LANES = {
     64: r"IADD3|LOP3|SHF|[IF]SETP|F?SEL|(F|I|VI)MNMX|PRMT|LEA|IABS|PLOP3",
     16: r"MUFU|I2F|F2I|F2F|FRND",
 }
+_VECTOR = r"(LDG|STG).*\.128.*"
 _TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w\s+)?([A-Z][\w.]*)([^;]*);")
 
@@ -51,7 +52,7 @@ class Cost(NamedTuple):
 
     @property
     def bytes_in_vectors(self):
-        return 16 * self._count(r"(LDG|STG).*\.128.*")
+        return 16 * self._count(_VECTOR)
 
     def _count(self, pattern):
         return sum(n for name, n in self.instructions.items() if re.fullmatch(pattern, name))
@@ -103,27 +104,37 @@ def rounds_of(loops, lengths):
     return {axis: -(-number // blocks[axis]) for axis, number in numbers.items()}
 
 
-def cost_of(launches, elements):
-    """Only passes over all `elements` count for the bytes, with their operands of that size."""
+def cost_of(launches):
+    """Its bytes are those of the operands that have a value for each element of a launch."""
     instructions, moved, codes = Counter(), 0, []
-    for launch in launches:
-        source, threads = launch.source, launch.entry.meta["threads"]
-        codes.append(code := read_code(launch.entry.binaries["cubin"]))
-        rounds = sum(
-            math.prod(cut.counts) * math.prod(rounds_of(source.loops, cut.lengths).values())
-            for cut in launch.cuts
-        )
-        for counter, times in ((code.once, launch.tiles), (code.looped, rounds)):
-            instructions.update({name: n * times * threads for name, n in counter.items()})
-        covered = sum(math.prod(cut.extents) for cut in launch.cuts)
-        if covered > elements / 2:
-            moved += covered * sum(
-                p.dtype.itemsize for p in source.pointers if _is_whole(source, p)
-            )
+    for source, entry, cuts in launches:
+        codes.append(code := read_code(entry.binaries["cubin"]))
+        threads, copies = entry.meta["threads"], _copies(source, code, entry.meta["threads"])
+        for cut in cuts:
+            tiles = math.prod(cut.counts)
+            rounds = tiles * math.prod(rounds_of(source.loops, cut.lengths).values())
+            for counter, times in ((code.once, tiles), (code.looped, rounds / copies)):
+                instructions.update({name: n * times * threads for name, n in counter.items()})
+            whole = (p.dtype.itemsize for p in source.pointers if _is_whole(source, p))
+            moved += math.prod(cut.extents) * sum(whole) * (not source.is_per_tensor)
     most = max(code.registers for code in codes), max(code.spilled_bytes for code in codes)
     return Cost(instructions, moved, *most)
+
+
+def _copies(source, code, threads):
+    """How often the assembler has copied a loop's body, which shows in its vectors."""
+    elements = math.prod(dict(source.loops.tiling.blocks).values()) / threads
+    runs = (p for p in source.pointers if p.is_run and not _is_part(source, p))
+    needed = elements * sum(pointer.dtype.itemsize for pointer in runs) / 16
+    found = sum(n for name, n in code.looped.items() if re.fullmatch(_VECTOR, name))
+    return max(found // max(needed, 1), 1)
 
 
 def _is_whole(source, pointer):
     address = dict(source.lookups)[f"at{pointer.operand}"]
     return all(f"start{axis}" in address for axis in range(len(source.loops.axes)))
+
+
+def _is_part(source, pointer):
+    """Whether it is where a tile leaves its part of a sum, which is written once."""
+    return "count" in dict(source.lookups)[f"at{pointer.operand}"]

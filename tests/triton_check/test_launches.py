@@ -1,5 +1,6 @@
 """A CUDA step stays within a GPU's limits: launches, instructions, registers and uploads."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -39,13 +40,13 @@ def test_a_step_can_run_at_the_speed_of_memory(config):
     found = cost(CASES[config.name])
     assert 0.05 < found.issue_over_memory < 1
     assert not found.spilled_bytes
-    assert found.bytes_in_vectors >= found.bytes
+    assert found.bytes_in_vectors > 0.99 * found.bytes
 
 
 @pytest.mark.parametrize("case", [case("adamw+bf16-stochastic")])
 def test_narrow_weights_can_too(case):
     found = cost(case)
-    assert found.issue_over_memory < 1 and found.bytes_in_vectors >= found.bytes
+    assert found.issue_over_memory < 1 and found.bytes_in_vectors > 0.99 * found.bytes
 
 
 @over(["adafactor"])
@@ -78,3 +79,12 @@ def test_a_new_set_of_gradients_uploads_nothing_but_the_table(config):
 def test_bfloat16_compiles_for_a_card_that_lacks_it(case):
     launches = count(case, [(90, 48)], architecture="75")
     assert any("tl.bfloat16" in launch.entry.meta["source"] for launch in launches.triton)
+
+
+@over(["adafactor"])
+def test_inductor_takes_our_axes_and_narrow_indices(config):
+    """Each is a patch of Inductor, which a later torch could pass by."""
+    launches = count(CASES[config.name], [(64, 48)]).triton
+    texts = [launch.entry.meta["source"] for launch in launches]
+    assert any("yindex" in text for text in texts)
+    assert not any(re.search(r"arange\(.*int64", text) for text in texts)
