@@ -40,6 +40,7 @@ SUITES = {
     "scaling": extras.SCALING,
     "iterations": iterations.ITERATIONS,
     "memory": memory.MEMORY,
+    "scratch": memory.SCRATCH,
     "narrow-memory": narrow.NARROW_MEMORY,
     "muon-memory": muon.MUON_MEMORY,
     "gradients": memory.GRADIENTS,

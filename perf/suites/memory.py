@@ -7,13 +7,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
+import compiled_optim as co
 from compiled_optim.bench.memory import format_bytes, peak_bytes, reset_peak
 from compiled_optim.bench.rules import IN_BACKWARD
 from compiled_optim.bench.shapes import Workload, byte_count, parse_shapes
-from compiled_optim.bench.timing import time_once
+from compiled_optim.bench.timing import stepping, time_once
 from perf.case import Case, Row, Suite
 from perf.isolated import in_process
 from perf.models import model_and_batch
+from perf.state import state_bytes
 from perf.suites.backward import step_in_backward
 
 LONG_RUN = 10_000
@@ -77,6 +79,33 @@ def memory(case: Case) -> Iterator[Row]:
     )
 
 
+def one_step(case: Case, workload: Workload) -> dict[str, int]:
+    baseline = reset_peak(case.device) - workload.recycled_bytes
+    params = workload.parameters()
+    if case.rule_name == "Muon":  # as in training, where a vocabulary's table is AdamW's
+        hidden = [p for p in params if p.dim() > 1 and len(p) < 10_000]
+        others = [p for p in params if p.dim() < 2 or len(p) >= 10_000]
+        optimizer = co.Muon([{"params": hidden}, {"params": others, "use_muon": False}])
+    else:
+        optimizer = case.rule.optimizer(params)
+    time_once(stepping(optimizer.step, params, workload), case.device)
+    peak = peak_bytes(case.device) - baseline
+    return {"peak": peak, "needed": 2 * byte_count(workload.specs) + state_bytes(optimizer)}
+
+
+def scratch_peak(case: Case) -> dict[str, int]:
+    # Another model goes first, so that the memory of loaded code is not counted.
+    one_step(case, Workload(parse_shapes("4*32x32,4*32,8x8x3x3,1024x1024"), case.device))
+    return one_step(case, case.workload)
+
+
+def scratch(case: Case) -> Iterator[Row]:
+    found = in_process(scratch_peak, case)
+    extra, needed = found["peak"] - found["needed"], found["needed"]
+    detail = f"{format_bytes(extra)} beside {format_bytes(needed)}"
+    yield Row("peak beyond weights, gradients and state", 100 * extra / needed, "%", detail=detail)
+
+
 def training_peaks(case: Case, in_backward: bool) -> dict[str, int]:
     model, batch = model_and_batch(case.set, case.device)
     params = list(model.parameters())
@@ -129,6 +158,13 @@ def gradients(case: Case) -> Iterator[Row]:
 
 MEMORY = Suite(
     "Peak memory of the step", memory, ("AdamW", "Lamb"), ("gpt2",), ("resnet50",), rehearsed=False
+)
+SCRATCH = Suite(
+    "Peak memory of rules with rows, columns or matrices",
+    scratch,
+    ("Adafactor", "Muon"),
+    ("resnet50", "gpt2"),
+    rehearsed=False,
 )
 GRADIENTS = Suite(
     "Memory of a GPT that steps inside backward",

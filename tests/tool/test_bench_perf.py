@@ -280,6 +280,13 @@ def test_live_gradients_are_all_there_unless_stepping_in_backward():
     assert 0 < memory.training_peaks(case, in_backward=True)["live"] <= total
 
 
+@pytest.mark.skipif(not can_track_peak(torch.device("cpu")), reason="needs /proc")
+@pytest.mark.parametrize(("rule", "state"), [("Adafactor", 6 + 5 + 7 + 2), ("Muon", 30 + 14 + 1)])
+def test_scratch_is_counted_beyond_the_state_that_the_rule_really_keeps(rule, state):
+    case = Case(rule, "6x5,7")
+    assert memory.one_step(case, case.workload)["needed"] == 4 * (2 * 37 + state)
+
+
 @pytest.mark.parametrize(
     ("value", "at_most", "targets", "verdict"),
     [
