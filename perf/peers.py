@@ -82,6 +82,13 @@ def heavyball_adamw(rule: Rule) -> Factory:
     return partial(heavyball.AdamW, **rule.options, betas=(0.9, 0.999))
 
 
+def heavyball_soap(rule: Rule) -> Factory:
+    import heavyball
+
+    same = dict(betas=(0.95, 0.95), max_precond_dim=10000, merge_dims=False)
+    return partial(heavyball.SOAP, **rule.options, precondition_frequency=rule.period, **same)
+
+
 def adamw_8_bit(rule: Rule) -> dict[str, Factory]:
     def construct(package: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
         return importlib.import_module(f"{package}.optim").AdamW8bit(params, **rule.options)

@@ -40,6 +40,11 @@ class Config:
         return self.optimizer == "DeltaAdaGrad"
 
     @property
+    def is_periodic(self):
+        """Whether some work is done only in some steps. They are counted with the skipped ones."""
+        return self.optimizer == "SOAP"
+
+    @property
     def has_one_rate(self):
         """Whether all groups must have the same lr and betas."""
         return self.optimizer == "Prodigy"
@@ -75,7 +80,7 @@ class Config:
         """Copies of the groups, in order. For Muon, each run of vectors is split off for AdamW."""
         # Optimizers adopt the dicts that they are given.
         groups = [dict(item) if isinstance(item, dict) else item for item in params]
-        if self.optimizer != "Muon":
+        if not self.optimizer.endswith("Muon"):
             return groups
         return [
             {**group, **({} if is_matrix else _MUONS_ADAMW), "params": list(run)}
@@ -244,6 +249,15 @@ TABLE = [
         "Muon",
         _MUON | dict(nesterov=False, adjust_lr_fn="match_rms_adamw"),
         second_group=dict(ns_steps=3, ns_coefficients=(1.5, -0.5, 0.0)),
+    ),
+    Config("normuon", "NorMuon", _MUON, second_group=_OTHER_MOMENTUM | dict(beta2=0.7), main=True),
+    # Only short dimensions have full rank, without which eigenvectors are arbitrary.
+    Config(
+        "soap",
+        "SOAP",
+        _ADAMW | dict(precondition_frequency=2, max_precond_dim=3, eps=1e-4),
+        second_group=_OTHER_MOMENTS | dict(shampoo_beta=0.5, precondition_frequency=3),
+        main=True,
     ),
     Config(
         "schedule-free",

@@ -61,7 +61,7 @@ def function_of(stage: Stage) -> Function:
         placed.update(dict.fromkeys(chain, inputs[-1]))
         if not chain:
             copies.append((inputs[-1], value))
-    scratch = _place_results(graph, placed, last_use, inputs[-1])
+    scratch = _place_results(graph, placed, last_use, inputs[-1]) if inputs else []
 
     with graph.inserting_before(output):
         # An old value must outlast the copy that replaces it.

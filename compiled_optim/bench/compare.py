@@ -66,7 +66,8 @@ def builders(rule: Rule, paths: Collection[str], device: torch.device) -> dict[s
         found["compiled"] = partial(rule.contender, compile=True)
     if "eager" in paths:
         found["eager"] = partial(rule.contender, compile=False)
-    if "captured" in paths and on_cuda and rule.name not in (*IN_BACKWARD, "SparseAdam"):
+    fits_a_graph = rule.name not in (*IN_BACKWARD, "SparseAdam") and rule.period == 1
+    if "captured" in paths and on_cuda and fits_a_graph:
         found["captured"] = lambda params, workload: replaying(
             rule.step(params, compile=True), params, workload
         )

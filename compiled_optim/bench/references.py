@@ -20,7 +20,7 @@ PACKAGES = {
     "Lion": "lion_pytorch",
     "AdamWScheduleFree": "schedulefree",
     "Prodigy": "prodigyopt",
-    "AdEMAMix": "pytorch_optimizer",
+    **dict.fromkeys(("AdEMAMix", "NorMuon", "SOAP"), "pytorch_optimizer"),
 }
 
 
@@ -41,7 +41,9 @@ def _forms(name: str, device: torch.device) -> dict[str, tuple[str, dict[str, An
         if name == "Lion":
             return {package: (package, {}), f"{package} foreach": (f"{package}.foreach", {})}
         return (
-            {package: (package, {})} if name == "Prodigy" else _loop_and_foreach(package, package)
+            {package: (package, {})}
+            if name in ("Prodigy", "SOAP")
+            else _loop_and_foreach(package, package)
         )
     if not hasattr(torch.optim, name):
         return {}
@@ -62,4 +64,5 @@ def _loop_and_foreach(
 
 
 def _construct(module: str, name: str, options: dict[str, Any], params: Sequence[Tensor]) -> Any:
-    return for_training(getattr(importlib.import_module(module), name)(params, **options))
+    given = [{"params": params, "use_muon": True}] if name == "NorMuon" else params
+    return for_training(getattr(importlib.import_module(module), name)(given, **options))

@@ -1,7 +1,7 @@
 """The rules that can be measured: their settings, and the fewest bytes that a step must move."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from compiled_optim.bench.timing import Action, Contender, stepping
 
 IN_BACKWARD = ("OverlapSGD", "Adalite")
 # torch's Muon takes nothing else, and only tables get sparse gradients.
-MATRICES_ONLY = ("Muon", "SparseAdam")
+MATRICES_ONLY = ("Muon", "NorMuon", "SparseAdam")
 
 
 def for_training(optimizer: Any) -> Any:
@@ -38,6 +38,8 @@ class Rule:
     reason: str
     # The first steps, which differ from all later ones and are not timed.
     warmup: int = 1
+    # The steps after which its periodic work repeats.
+    period: int = 1
 
     def select(self, specs: Sequence[Tensor]) -> list[Tensor]:
         """The tensors of a model that this rule is measured on."""
@@ -61,12 +63,12 @@ class Rule:
             optimizer = getattr(co, self.name)(nn.ParameterList(params), **options)
             optimizer.init()
             return optimizer
-        if self.name == "Muon":
+        if self.name in ("Muon", "NorMuon"):
             groups = [
                 {"params": [p for p in params if (p.dim() >= 2) == use_muon], "use_muon": use_muon}
                 for use_muon in (True, False)
             ]
-            return co.Muon([group for group in groups if group["params"]], **options)
+            return getattr(co, self.name)([group for group in groups if group["params"]], **options)
         return for_training(getattr(co, self.name)(params, **options))
 
     def step(self, params: Sequence[Tensor], **keywords: Any) -> Action:
@@ -84,7 +86,8 @@ class Rule:
 
     def stepping(self, step: Action, params: Sequence[Tensor], workload: Workload) -> Contender:
         """Anyone's `step`, on the kind of gradients that this rule takes."""
-        return (sparse_stepping if self.name == "SparseAdam" else stepping)(step, params, workload)
+        make = sparse_stepping if self.name == "SparseAdam" else stepping
+        return replace(make(step, params, workload), period=self.period)
 
 
 _DECAYED = {"lr": 1e-3, "weight_decay": 0.01}
@@ -123,6 +126,9 @@ _TABLE = (
     Rule("Adafactor", {"lr": 1e-2}, 2, 6, "read p g for sums; then g for ‖u‖; then p g, write p"),
     Rule("SparseAdam", {"lr": 1e-3}, 2, 7, "as Adam, in the rows that the gradient lists"),
     Rule("Muon", _DECAYED, 1, 5, "as SGD; its matrix products take far longer than that"),
+    Rule("NorMuon", _DECAYED, 1, 5, "as Muon"),
+    # A transformer's factors and bases are about eight times as large as its matrices.
+    Rule("SOAP", _DECAYED, 10, 7, "as Adam; its matrix products take far longer", period=10),
     Rule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
     Rule("AdEMAMix", _DECAYED, 3, 9, "read p g m z v, write p m z v"),
     Rule("AdamWScheduleFree", _DECAYED, 2, 7, "read p g z v, write p z v"),

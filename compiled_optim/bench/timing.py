@@ -28,6 +28,8 @@ class Contender:
     after: Action = _nothing
     # For CUDA work that is one launch, such as a graph replay: count the device's time only.
     device_time: bool = False
+    # Where some work is done only every so many runs, a sample is their mean.
+    period: int = 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ def synchronize(device: torch.device) -> None:
 
 def time_once(contender: Contender, device: torch.device) -> float:
     """Seconds for one run, from an idle device until the device is idle again."""
+    return statistics.fmean(_time_run(contender, device) for _ in range(contender.period))
+
+
+def _time_run(contender: Contender, device: torch.device) -> float:
     contender.before()
     synchronize(device)
     if contender.device_time:

@@ -31,13 +31,12 @@ class Engines:
     """
 
     def __init__(self, steps: Mapping[BaseOptimizer, int]) -> None:
-        self._optimizers = [*steps]
-        # For each step in the graph, the index of its optimizer.
-        self._steps = [index for index, count in enumerate(steps.values()) for _ in range(count)]
+        self._optimizers, self._counts = [*steps], [*steps.values()]
         layers = [layer for optimizer in steps for layer in layers_of(optimizer)]
         self._layers = [layer for layer in layers if isinstance(layer, BaseOptimizer)]
         self._pairs = [optimizer._engine_and_inputs() for optimizer in steps]
         self._fingerprints = [engine.fingerprint(inputs) for engine, inputs in self._pairs]
+        self._lent: list[Any] = [None] * len(steps)
         self._contents: Contents | None = None
         self._changes_in_a_row = 0
 
@@ -66,17 +65,22 @@ class Engines:
         return [(h := x._backward_hooks) and (h.attached, h.is_accumulating) for x in self._layers]
 
     @contextmanager
-    def lending_to_graph(self) -> Iterator[list[object]]:
-        """Yield what keeps the optimizers' memory alive for a graph of this block."""
+    def lending_to_graph(self) -> Iterator[None]:
+        """Keep the optimizers' memory alive for a graph of this block."""
         with ExitStack() as stack:
-            yield [stack.enter_context(engine.lending_to_graph()) for engine, _ in self._pairs]
+            self._lent = [stack.enter_context(e.lending_to_graph()) for e, _ in self._pairs]
+            yield
         for optimizer in self._optimizers:
             private.note_step_for_schedulers(optimizer)
 
+    def can_replay(self) -> bool:
+        """Whether the graph, or the one to be captured, would miss no periodic work now."""
+        each = zip(self._pairs, self._lent, self._counts, strict=True)
+        return all(engine.can_replay(lent, count) for (engine, _), lent, count in each)
+
     def after_replay(self) -> None:
-        for index in self._steps:
-            engine, inputs = self._pairs[index]
-            engine.after_replay(inputs)
+        for (engine, inputs), lent in zip(self._pairs, self._lent, strict=True):
+            engine.after_replay(inputs, lent)
 
     def _snapshot_holds(self) -> bool:
         return (

@@ -51,7 +51,7 @@ class Graph:
         # Casts that autocast has cached would be stale weights, in the graph or after it.
         torch.clear_autocast_cache()
         try:
-            with engines.lending_to_graph() as self._memory:
+            with engines.lending_to_graph():
                 (self._results, self._structure), self._replay = recorder.record(work, generators)
         finally:
             torch.clear_autocast_cache()

@@ -55,7 +55,7 @@ class Peers:
         """Get ready for a capture."""
         # NCCL connects at the first use of each kind of collective, which a capture forbids.
         # Warming up may take no step, so the kinds that a step uses run here, on scratch.
-        for group in self._sharded:
+        for group in _shared([*self._sharded, *(ddp.process_group for ddp in self._ddp)]):
             sent, received = torch.zeros(2, group.size(), device=device)
             dist.all_reduce(sent, group=group)
             dist.all_to_all_single(received, sent, group=group)

@@ -112,9 +112,16 @@ class _TrainingStep:
             self._shapes.all.clear()
             self._find_peers()
             return self._train([batch.on(device, leaf) for leaf in leaves], structure)
-        if (shape := self._shapes.choose(form, self._find_peers)) and shape.graph:
-            return shape.graph.replay(tensors)
-        _device_of(params)
+        shape = self._shapes.choose(form, self._find_peers)
+        graph, frozen = (shape.graph, shape.frozen) if shape else (None, None)
+        if not graph:
+            _device_of(params)
+            self._optimizer.prepare()
+        if not (frozen.engines if frozen else self._optimizer._engine_and_inputs()[0]).can_replay():
+            with recorder.warming_up(self._params()):
+                return self._train([batch.on(device, leaf) for leaf in leaves], structure)
+        if graph:
+            return graph.replay(tensors)
 
         def train(statics: list[Tensor]) -> Tensor:
             given = iter(statics)
@@ -125,7 +132,6 @@ class _TrainingStep:
         passes = max(self._warmup, self._shapes.least_warmup())
         # Should this fail on one rank alone, it is stale in the next call, and all start over.
         shape = self._shapes.add(_Shape(form))
-        self._optimizer.prepare()
         self._shapes.peers.prepare(device)
         self._warm_up(recorder, passes, leaves, structure)
         frozen = Frozen(device, [self._model], {self._optimizer: 1})

@@ -100,7 +100,8 @@ class _Update:
 
     def take(self, call: Call) -> Any:
         case = self._cases.choose(call.form)
-        if case is not None and case.graph is not None:
+        can_replay = case is None or case.frozen is None or case.frozen.engines.can_replay()
+        if case is not None and case.graph is not None and can_replay:
             self._starts_since_replay = 0
             result = case.graph.replay(call.tensors)
             case.store()
@@ -114,7 +115,7 @@ class _Update:
         try:
             if case.frozen is None:
                 return self._warm_up(case, call, recorder)
-            return self._capture(case, call, recorder)
+            return (self._capture if can_replay else self._run)(case, call, recorder)
         except BaseException:
             # The other ranks, if they went on, start over with this one in the next call.
             self._cases.all.clear()

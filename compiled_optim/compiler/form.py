@@ -43,4 +43,5 @@ class Form:
         return shape[0], 1, math.prod(shape[1:])
 
     def reduced_dims(self, ndim: int) -> Collection[int]:
-        return {dim for unit in self.units for dim in spanned_dims(unit, ndim)}
+        """Those along which a unit must lie within one tile."""
+        return {dim for unit in self.units - {"column"} for dim in spanned_dims(unit, ndim)}

@@ -1,5 +1,6 @@
 """A rule's state while it is recorded: what the rule declares, and how that is really stored."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -43,6 +44,8 @@ class Keeper:
         # What lies in `optimizer.state` or the groups, and the blocks of state that is in codes.
         self.specs: dict[str, StateSpec] = {}
         self.coded: dict[str, str] = {}
+        # State that may not be in codes, since plain torch functions rewrite it.
+        self.uncoded: Collection[str] = ()
         self._declared: dict[str, _Declared] = {}
         self._stored: dict[str, Tensor] = {}
         self._is_narrowed = False
@@ -58,6 +61,8 @@ class Keeper:
                 raise ValueError(self._clash(name))
             known.is_reopened = known.new is not None
             return known.old
+        if name in self.specs and self.specs[name].shape is not None:
+            raise ValueError(at(f"the rule has two states named {name!r}"))
         if not isinstance(initial, Real) and (not is_traced or per in WIDE):
             raise TypeError(at(f"the state {name!r} must start at a number, not {initial!r}"))
 
@@ -183,7 +188,7 @@ class Keeper:
                 spec = replace(spec, dtype=dtype, is_rounded_at_random=True)
             return self.add(name, spec)
         self._is_narrowed = True
-        if bits == 16 or (block := self._block()) is None:
+        if bits == 16 or name in self.uncoded or (block := self._block()) is None:
             return self.add(name, replace(spec, dtype=torch.bfloat16, is_rounded_at_random=True))
 
         self.coded[name] = block

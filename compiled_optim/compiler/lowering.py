@@ -11,20 +11,20 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from .markers import map_matrices, reduction, shared_sum
+from .markers import matrix_call, matrix_result, reduction, shared_sum
 from .operands import ACTIVE, POSITION, WITHIN_TILE, Operand, Ref, Role
 from .schedule import pass_of, schedule
 from .scopes import scope
 
 SCOPES = ("tensor", "column", "element", "matrix")
-_MARKERS = (reduction, shared_sum, map_matrices)
+_MARKERS = (reduction, shared_sum, matrix_result)
 
 
 @dataclass(frozen=True)
 class Stage:
     """`forward(self, *inputs)`, in `code`, returns the outputs. For a sum it returns the terms.
 
-    A "matrix" stage has no code: the rule's own function rewrites its one operand.
+    A "matrix" stage has no code: it runs the program's matrix function number `call`.
     """
 
     scope: str
@@ -34,6 +34,7 @@ class Stage:
     graph: fx.Graph = field(compare=False)
     # Whether what it calls sums are maxima.
     is_max: bool = False
+    call: int = 0
 
     def sums(self, unit: str) -> list[Ref]:
         return [ref for ref, _ in self.outputs if ref.role is Role.SUM and ref.unit == unit]
@@ -58,9 +59,10 @@ class _Context:
         return Operand(ref, self.compute if dtype.is_floating_point else dtype)
 
     def total(self, node: fx.Node) -> Operand:
+        if node.target is matrix_result:
+            call, index = cast(Any, node.args)
+            return cast(Operand, call.meta["gives"][index])
         _, first, second = cast(Any, node.args)
-        if node.target is map_matrices:
-            return Operand(Ref(Role.MATRIX, first, "element"), second)
         if node.target is shared_sum:
             return Operand(Ref(Role.SHARED, second, first), self.widest)
         dtype = self.widest if scope(node) == "tensor" else self.compute
@@ -91,9 +93,10 @@ def lower(
     for node, level in taken.items():
         if node.target is reduction:
             builder(level, "element", *(pass_of(node) if level < last else ())).take_sum(node)
-        elif node.target is map_matrices:
-            builder(level, "element").take_sum(node)
-            builder(level, "matrix", str(node.args[1])).rewrite(context.total(node))
+        elif node.target is matrix_call:
+            for operand, value in node.meta["fills"]:
+                builder(level, operand.ref.unit).put(operand, value)
+            builder(level, "matrix", f"{node.meta['number']:03}").call(node)
     # All elements of a row read its state, which therefore changes after the last pass.
     for ref, node in writes.items():
         if ref.unit in WITHIN_TILE:
@@ -107,7 +110,7 @@ def lower(
             # Finishing early saves a stage.
             terms = {node: level for node, level in taken.items() if node.target is shared_sum}
             final = max((ready[node] for node in (*exports, *written.values(), *terms)), default=0)
-            if any(node.target is map_matrices for node in taken):
+            if any(node.target is matrix_call for node in taken):
                 # Nothing is written before a user's function, which may raise.
                 final = max(final, last)
             for node, level in terms.items():
@@ -126,16 +129,18 @@ class _Builder:
         self._inputs: dict[Operand, fx.Node] = {}
         self._outputs: dict[Operand, fx.Node] = {}
         self._values: dict[fx.Node, fx.Node] = {}
-        self._is_max = False
+        self._is_max, self._call = False, 0
 
     def finish(self) -> Stage:
         self._graph.output(tuple(self._outputs.values()))
         code = self._graph.python_code("self").src
         operands = tuple(self._inputs), tuple(self._outputs)
-        return Stage(self._kind, code, *operands, self._graph, self._is_max)
+        return Stage(self._kind, code, *operands, self._graph, self._is_max, self._call)
 
-    def rewrite(self, operand: Operand) -> None:
-        self._outputs[operand] = self._read(operand)
+    def call(self, node: fx.Node) -> None:
+        self._call = node.meta["number"]
+        for operand in node.meta["gives"]:
+            self._outputs[operand] = self._read(operand)
 
     def put(self, operand: Operand, node: fx.Node) -> None:
         self._outputs[operand] = self._value(node)

@@ -2,7 +2,6 @@
 
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
 
@@ -16,6 +15,11 @@ def shared_sum(value: Tensor, per: str, number: int) -> NoReturn:
     raise NotImplementedError
 
 
-def map_matrices(value: Tensor, number: int, dtype: torch.dtype) -> NoReturn:
-    """The rule's matrix function of this number."""
+def matrix_call(operands: tuple[Tensor, ...], earlier: Tensor | None) -> NoReturn:
+    """A matrix function. The node's `meta` has its number, and what it `fills` and `gives`."""
+    raise NotImplementedError
+
+
+def matrix_result(call: Tensor, index: int) -> NoReturn:
+    """One of the values that a matrix function has returned."""
     raise NotImplementedError

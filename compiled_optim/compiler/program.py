@@ -1,6 +1,6 @@
 """Composes gradient transforms, a rule and a precision into a program of stages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from .precision import (
 )
 from .recorder import Recorder
 from .setting import Answers, Setting
-from .states import WIDE, StateSpec
+from .states import SHAPED, WIDE, StateSpec
 from .tracing import is_symbol, node_of
 
 AnyRule = Callable[[Any], Tensor]
@@ -105,13 +105,21 @@ class Programs:
         for answers, program in known:
             if all(setting.answer(question) == answer for question, answer in answers.items()):
                 return answers, program
-        x = Recorder(setting, variant.dtype, variant.arithmetic)
-        x.defaults = self._defaults
-        program = _finish(x, self._run(x, variant), variant)
+        x, result = self._record(variant, setting, ())
+        if not x.callouts.stored.isdisjoint(x.keeper.coded):
+            x, result = self._record(variant, setting, x.callouts.stored)
+        program = _finish(x, result, variant)
         # Equal programs become one object, so that tensors of different ranks can share launches.
         program = next((other for _, other in known if other == program), program)
         known.append((x.answers, program))
         return x.answers, program
+
+    def _record(
+        self, variant: Variant, setting: Setting, uncoded: Collection[str]
+    ) -> tuple[Recorder, Tensor]:
+        x = Recorder(setting, variant.dtype, variant.arithmetic)
+        x.defaults, x.keeper.uncoded = self._defaults, uncoded
+        return x, self._run(x, variant)
 
     def _run(self, x: Recorder, variant: Variant) -> Tensor:
         keeper, compute = x.keeper, compute_dtype(x.dtype)
@@ -171,6 +179,9 @@ def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
             mask = active if go is None else active & go
         dtypes[ref] = x.widest if spec.per in WIDE else spec.dtype
         writes[ref] = unless_skipped(value, keeper.old(key), mask)
+    for key, spec in keeper.specs.items():
+        if spec.per == SHAPED:
+            dtypes[Ref(Role.STATE, key, SHAPED)] = spec.dtype
 
     stages = lower(x.graph, writes, compute_dtype(x.dtype), x.widest, dtypes)
     dtypes.update(operand for stage in stages for operand in (*stage.inputs, *stage.outputs))
@@ -181,7 +192,7 @@ def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
         {key: spec for key, spec in keeper.specs.items() if spec.per in WIDE},
         keeper.coded,
         dtypes,
-        x.matrix_functions,
+        x.callouts.calls,
         x.exchanges,
         x.skip is not None,
         x.has("state_bits"),

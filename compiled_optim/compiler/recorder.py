@@ -1,19 +1,19 @@
 """Records what a rule does to its symbolic `Step` as an FX graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, fx
 
 from ..devices import Arithmetic
-from ..rules.step import FullStep, Per, Unit
+from ..rules.step import FullStep, MatrixState, Per, Unit
 from . import markers
-from .calls import MatrixCall
+from .callouts import AsMatrices, Callouts
+from .calls import running
 from .keeper import Keeper
 from .mistakes import at, current_line
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role, given, hyper_ref
-from .precision import compute_dtype
 from .scopes import lies_within
 from .setting import Answers, Setting
 from .tracing import Tracer, unit_of
@@ -34,11 +34,10 @@ class Recorder(FullStep):
         self.units: set[str] = set()
         self.skip: Tensor | None = None
         self.reads_listing = False
-        self.matrix_functions: list[MatrixCall] = []
         # The function being recorded, and for each sum over tensors, who took it and where.
         self.author: Any = None
         self.exchanges: list[Any] = []
-        self.keeper = Keeper(self)
+        self.keeper, self.callouts = Keeper(self), Callouts(self)
         self._setting, self._marks = setting, 0
         self._tracer = Tracer(self.graph)
         self._leaves: dict[Ref, Tensor] = {}
@@ -55,6 +54,8 @@ class Recorder(FullStep):
         return self._leaves[ref]
 
     def ask(self, *question: Any) -> Any:
+        if (function := running.get()) is not None:
+            return function.answer(question)
         self.answers[question] = self._setting.answer(question)
         return self.answers[question]
 
@@ -80,12 +81,20 @@ class Recorder(FullStep):
         return cast(int, self.ask("shape", "ndim"))
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return cast(tuple[int, ...], self.ask("shape", "whole"))
+
+    @property
     def listed(self) -> Tensor:
         # The engine marks what a sparse gradient leaves out by −0, which costs no memory.
         self.reads_listing = True
         return (self.leaf(GRAD) != 0) | (1 / self.leaf(GRAD) > 0)
 
     def hyper(self, name: str) -> Any:
+        if (function := running.get()) is not None:
+            if name in self._replaced:
+                raise ValueError(f"a wrapper changes {name}: pass it as an operand of x.batched")
+            return function.hyper(name)
         if name in self._replaced:
             return self._replaced[name]
         if not self.has(name):
@@ -173,7 +182,7 @@ class Recorder(FullStep):
             raise TypeError(at("x.sum_over_tensors takes one number a tensor, such as an x.sum"))
         place = (self.author, current_line(), per)
         self.exchanges.append((place, sum(other == place for other, _ in self.exchanges)))
-        return self._mark(markers.shared_sum, term, per, len(self.exchanges) - 1)
+        return self.mark(markers.shared_sum, term, per, len(self.exchanges) - 1)
 
     def map_matrices(
         self,
@@ -182,16 +191,47 @@ class Recorder(FullStep):
         dtype: torch.dtype | None = None,
         *,
         stack: bool = True,
+        shared: bool = False,
     ) -> Tensor:
         if self.ndim < 2:
             raise ValueError(at(f"x.map_matrices needs matrices, not a tensor of rank {self.ndim}"))
         if not callable(function) or not isinstance(value, fx.Proxy) or unit_of(value) != "element":
             raise TypeError(at("x.map_matrices takes a function and a value for every element"))
-        if self.skip is not None:  # a decomposition would raise at a NaN
-            value = torch.where(self.skip, 1.0, value)
-        self.matrix_functions.append(MatrixCall(function, stack and self.ndim == 3))
-        number = len(self.matrix_functions) - 1
-        return self._mark(markers.map_matrices, value, number, dtype or compute_dtype(self.dtype))
+        stack = stack and self.ndim == 3
+        return self.batched(AsMatrices(function), value, dtype=dtype, shared=shared, stack=stack)
+
+    def matrix_state(
+        self,
+        name: str,
+        shape: Sequence[int],
+        initial: float = 0.0,
+        dtype: torch.dtype | None = None,
+    ) -> MatrixState:
+        return self.callouts.declare(self.prefix + name, shape, initial, dtype)
+
+    def batched(
+        self,
+        function: Callable[..., Any],
+        *operands: Any,
+        results: int = 1,
+        into: Any = (),
+        dtype: torch.dtype | None = None,
+        when: Callable[[int], bool] | None = None,
+        shared: bool = False,
+        stack: bool = False,
+    ) -> Any:
+        found = self.callouts.in_step(function, operands, results, into, dtype, when, shared, stack)
+        return found[0] if results == 1 else tuple(found)
+
+    def between_steps(
+        self,
+        function: Callable[..., Any],
+        *operands: Any,
+        into: Any,
+        when: Callable[[int], bool],
+        shared: bool = False,
+    ) -> None:
+        self.callouts.between_steps(function, operands, into, when, shared)
 
     def _reduce(self, value: Tensor, per: Unit, kind: str) -> Tensor:
         unit = self.unit(per)
@@ -209,9 +249,9 @@ class Recorder(FullStep):
             # Columns span tiles, so each of their elements adds its share.
             share = 1 / self.size("column") if kind == "sum" else 1
             value = torch.ones_like(self.weight) * (value * share)
-        return self._mark(markers.reduction, value, unit, kind)
+        return self.mark(markers.reduction, value, unit, kind)
 
-    def _mark(self, marker: Callable[..., Any], *args: Any) -> Tensor:
+    def mark(self, marker: Callable[..., Any], *args: Any) -> Tensor:
         self._marks += 1
         if self._marks > MOST_SUMS:
             what = "sums, maxima and matrix functions"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from .markers import map_matrices, reduction, shared_sum
+from .markers import matrix_call, reduction, shared_sum
 from .operands import Ref
 
 # The sums that a pass can take while it writes.
@@ -31,6 +31,7 @@ def pass_of(node: fx.Node) -> tuple[str, ...]:
 def schedule(graph: fx.Graph, writes: Mapping[Ref, fx.Node]) -> Schedule:
     # Other tensors may need a sum over tensors, even if this one does not.
     needed = {*writes.values(), *(node for node in graph.nodes if node.target is shared_sum)}
+    needed.update(node for node in graph.nodes if node.meta.get("writes"))
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -39,8 +40,8 @@ def schedule(graph: fx.Graph, writes: Mapping[Ref, fx.Node]) -> Schedule:
     # Batches of matrices take turns with one scratch buffer, so none may wait once it has begun.
     last_exchange = _last_exchange(_propagate(nodes, {}, 0)[0])
     taken, ready = _propagate(nodes, {}, last_exchange)
-    if any(n.target is map_matrices and at < _last_exchange(taken) for n, at in taken.items()):
-        raise TypeError("x.sum_over_tensors cannot take what x.map_matrices has returned")
+    if any(n.target is matrix_call and at < _last_exchange(taken) for n, at in taken.items()):
+        raise TypeError("x.sum_over_tensors cannot take what a matrix function has returned")
     awaited = [node for ref, node in writes.items() if ref.unit != "tensor"]
     last = max(ready[node] for node in awaited)
     # A kernel that finds the scales of blocks has a reduction already.
@@ -76,7 +77,7 @@ def _propagate(
         level = max((ready[source] for source in node.all_input_nodes), default=0)
         if node.target is reduction:
             taken.setdefault(node, level)
-        elif node.target is map_matrices:
+        elif node.target is matrix_call:
             taken.setdefault(node, max(level, matrices_from))
         elif node.target is shared_sum:
             # Every cohort must meet the same exchanges in the same order, whatever its depth.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .markers import map_matrices, reduction, shared_sum
+from .markers import matrix_call, matrix_result, reduction, shared_sum
 from .mistakes import at
 
 # There are two tensors, so that an operation that would mix them shows.
@@ -29,8 +29,8 @@ def annotate(node: fx.Node) -> None:
     if node.op == "placeholder":
         unit = node.meta["ref"].unit
         sample, is_wide = sample_of(unit, node.meta["dtype"]), unit in ("group", "all")
-    elif node.target in (reduction, shared_sum, map_matrices):
-        unit = "element" if node.target is map_matrices else str(node.args[1])
+    elif node.target in (reduction, shared_sum, matrix_call, matrix_result):
+        unit = str(node.args[1]) if node.target in (reduction, shared_sum) else "element"
         sample, is_wide = sample_of(unit), node.target is shared_sum
     else:
         sample = _run_elementwise(node)

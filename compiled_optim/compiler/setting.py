@@ -27,6 +27,8 @@ class Setting(NamedTuple):
             case ("items", name):
                 value = self.group.get(name, 0)
                 return tuple(item is not None for item in value) if is_several(value) else None
+            case ("shape", "whole"):
+                return tuple(self.shape)
             case ("shape", "ndim"):
                 return len(self.shape)
             case ("shape", "at least", start, stop, count):

@@ -7,6 +7,8 @@ import torch
 
 # Kept as one number in the parameter groups, not in a parameter's state.
 WIDE = ("group", "optimizer")
+# Of a shape that the rule has given. Only matrix functions touch it, and every rank has all of it.
+SHAPED = "shaped"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,15 @@ class StateSpec:
     implied_by: str | None = None
     # Whether a checkpoint from elsewhere may lack it.
     optional: bool = False
+    shape: tuple[int, ...] | None = None
+    # Whether it stays on the CPU, wherever the weight is.
+    is_on_host: bool = False
+
+    def shape_for(self, weight: Sequence[int]) -> tuple[int, ...]:
+        return shape_per(self.per, weight) if self.shape is None else self.shape
+
+    def device_for(self, weight: torch.device) -> torch.device:
+        return torch.device("cpu") if self.is_on_host else weight
 
 
 def shape_per(per: str, shape: Sequence[int]) -> tuple[int, ...]:

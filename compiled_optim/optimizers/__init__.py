@@ -14,7 +14,7 @@ from .in_backward import Adalite, OverlapSGD, step_in_backward
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
 from .lion import Lion
-from .muon import Muon
+from .muon import Muon, NorMuon
 from .nadam import NAdam
 from .prodigy import Prodigy
 from .radam import RAdam
@@ -24,6 +24,7 @@ from .rprop import Rprop
 from .rule_optimizer import RuleOptimizer
 from .schedule_free import AdamWScheduleFree
 from .sgd import SGD
+from .soap import SOAP
 from .sparse_adam import SparseAdam
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "LARS",
     "SGD",
     "SGDLARS",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
@@ -47,6 +49,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "OverlapSGD",
     "Prodigy",
     "RAdam",

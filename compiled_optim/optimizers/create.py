@@ -14,7 +14,7 @@ from .._torch import fsdp
 from ..runtime import AnyRule, Group
 from . import layers
 from .base import BaseOptimizer
-from .muon import Muon
+from .muon import MuonFamily
 from .rule_optimizer import Extras, RuleOptimizer
 
 # A parameter, a module, a name of either in which * stands for anything, or several of these.
@@ -56,12 +56,12 @@ def create(
     cls = _find(name)
     if not isinstance(model, nn.Module):
         raise TypeError(f"create takes a torch.nn.Module, not {type(model).__name__}")
-    params = {param: key for key, param in model.named_parameters() if param.requires_grad}
+    params: dict[Tensor, str] = {p: key for key, p in model.named_parameters() if p.requires_grad}
     if not params:
         raise ValueError(f"{type(model).__name__} has no parameter that requires a gradient")
     own: dict[Tensor, dict[str, Any]] = {param: {} for param in params}
     for selection, given in (overrides or {}).items():
-        given = _override(given, issubclass(cls, Muon))
+        given = _override(given, issubclass(cls, MuonFamily))
         for param in _select(model, selection) & own.keys():
             own[param] |= given
 
@@ -70,7 +70,7 @@ def create(
         extras = {key: options.pop(key) for key in options.keys() & Extras.__annotations__}
         groups = _groups(params, _usual_choices(cls, model, options, {*options}), own)
         optimizer = cls(groups, name, options, **extras)  # type: ignore[arg-type]
-    elif issubclass(cls, Muon):
+    elif issubclass(cls, MuonFamily):
         head, adamw = options.pop("head", None), options.pop("adamw", {})
         _check_keywords(cls, options)
         choose = _muon_choices(model, head, _adamw_options(adamw, options), own)
@@ -134,7 +134,9 @@ def _select(model: nn.Module, selection: Selection) -> set[Tensor]:
     if isinstance(selection, str):
         named = model.named_parameters(remove_duplicate=False)
         patterns = (selection, f"{selection}.*")
-        found = {p for key, p in named if any(fnmatchcase(key, each) for each in patterns)}
+        found: set[Tensor] = {
+            p for key, p in named if any(fnmatchcase(key, each) for each in patterns)
+        }
     elif isinstance(selection, nn.Module | Tensor):
         found = {selection} if isinstance(selection, Tensor) else {*selection.parameters()}
         found, selection = found & {*model.parameters()}, type(selection)

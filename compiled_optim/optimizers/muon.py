@@ -1,100 +1,34 @@
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..rules.matrix_view import VIEWS, MatrixView
-from ..rules.muon import SCALINGS, muon
+from ..rules.muon import SCALINGS, muon, normuon
 from ..rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
 from ..runtime import Group, parameter_name
 from .built_in import BuiltIn
 from .flat_shards import refuse_flattened
 from .regrouping import grouped_as_saved
 from .rule_optimizer import Extras, Number
-from .validation import ANY, POSITIVE, check_choice, check_options, plain
+from .validation import ANY, FRACTION, POSITIVE, Ranges, check_choice, check_options, plain
 
 _ADAMW = {"betas": (0.9, 0.95), "decoupled_weight_decay": True}
+_TORCHS_KEYS: tuple[str, ...] = ("lr", "weight_decay", "momentum", "nesterov")
+_TORCHS_KEYS += ("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
+_OTHER_KEYS = ("ns_dtype", "ns_norm_factor", "maximize", "caution", "cautious_decay")
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]] | str
 
 
-class Muon(BuiltIn, torch.optim.Muon):
-    """torch.optim.Muon (Jordan et al., 2024), with the keywords of `RuleOptimizer`.
-
-        m ← momentum·m + (1−momentum)·g        u = m, or with `nesterov` one such step further
-        p ← p·(1 − lr·weight_decay) − lr·√max(1, rows/columns)·orthogonalize(u)
-
-    Args:
-        params: Parameters, named parameters or groups.
-        lr: The learning rate.
-        weight_decay: Decoupled weight decay.
-        momentum: The rate of the average m.
-        nesterov: Whether to look one step ahead.
-        ns_coefficients: The iteration's (a, b, c), a list with such a row for each iteration, whose
-            last repeats, or "polar_express" (Amsel et al., arXiv:2505.16932).
-        eps: The least norm that a matrix is divided by.
-        ns_steps: How many iterations to take.
-        adjust_lr_fn: The shape factor: "original" as above, "match_rms_adamw" for
-            0.2·√max(rows, columns), or "spectral_unclamped" for √(rows/columns).
-        ns_dtype: The iteration's. By default bfloat16, but float32 where a device lacks that.
-        ns_norm_factor: The iteration starts from u / (factor·‖u‖). By default 1, and 1.02 for
-            "polar_express".
-        maximize: Climb the objective.
-        caution: Step only where the update agrees with the gradient (arXiv:2411.16085).
-        cautious_decay: Decay only where the update also shrinks the weight (arXiv:2510.12402).
-
-    A 3-D weight is a stack of matrices, and one of a higher rank is `(out, everything else)`.
-    A group may also have these keys:
-
-        use_muon: With False it is stepped by AdamW, with its own `lr`, `betas` (0.9 and 0.95
-            unless given), `eps` and `weight_decay`.
-        split_sizes: The sizes of blocks of rows, such as Q, K and V, that are separate matrices.
-        num_heads: The number of such blocks, if they are equal.
-        matrix_view: "filters" reads 3-D weights as a Conv1d's. "transposed" says that matrices are
-            stored (in, out), as GPT-2's are, and "transposed_stacks" says it of 3-D weights alone.
-    """
+class MuonFamily(BuiltIn):
+    """The groups and checks that Muon and its variants share."""
 
     # Whether `create` chose the groups, so that a checkpoint's may take their place.
     _follows_saved_groups = False
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Number = 1e-3,
-        weight_decay: Number = 0.1,
-        momentum: Number = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: Coefficients = NS_COEFFICIENTS,
-        eps: float = NS_EPS,
-        ns_steps: int = NS_STEPS,
-        adjust_lr_fn: str | None = None,
-        *,
-        ns_dtype: torch.dtype | None = None,
-        ns_norm_factor: float | None = None,
-        maximize: bool = False,
-        caution: bool = False,
-        cautious_decay: bool = False,
-        **extras: Unpack[Extras],
-    ) -> None:
-        defaults: dict[str, Any] = dict(
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-        )
-        # torch.distributed.checkpoint demands every key of a group, so these exist only if set.
-        numbers = dict(ns_dtype=ns_dtype, ns_norm_factor=ns_norm_factor)
-        flags = dict(maximize=maximize, caution=caution, cautious_decay=cautious_decay)
-        defaults |= {name: value for name, value in numbers.items() if value is not None}
-        defaults |= {name: True for name, value in flags.items() if value}
-        super().__init__(params, muon, defaults, **extras)
 
     def rule_name(self, group: Group) -> str:
         """What steps this group: "AdamW" if it has `use_muon=False`."""
@@ -150,6 +84,133 @@ class Muon(BuiltIn, torch.optim.Muon):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_follows_saved_groups": self._follows_saved_groups}
+
+
+class Muon(MuonFamily, torch.optim.Muon):
+    """torch.optim.Muon (Jordan et al., 2024), with the keywords of `RuleOptimizer`.
+
+        m ← momentum·m + (1−momentum)·g        u = m, or with `nesterov` one such step further
+        p ← p·(1 − lr·weight_decay) − lr·√max(1, rows/columns)·orthogonalize(u)
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay.
+        momentum: The rate of the average m.
+        nesterov: Whether to look one step ahead.
+        ns_coefficients: The iteration's (a, b, c), a list with such a row for each iteration, whose
+            last repeats, or "polar_express" (Amsel et al., arXiv:2505.16932).
+        eps: The least norm that a matrix is divided by.
+        ns_steps: How many iterations to take.
+        adjust_lr_fn: The shape factor: "original" as above, "match_rms_adamw" for
+            0.2·√max(rows, columns), or "spectral_unclamped" for √(rows/columns).
+        ns_dtype: The iteration's. By default bfloat16, but float32 where a device lacks that.
+        ns_norm_factor: The iteration starts from u / (factor·‖u‖). By default 1, and 1.02 for
+            "polar_express".
+        maximize: Climb the objective.
+        caution: Step only where the update agrees with the gradient (arXiv:2411.16085).
+        cautious_decay: Decay only where the update also shrinks the weight (arXiv:2510.12402).
+
+    A 3-D weight is a stack of matrices, and one of a higher rank is `(out, everything else)`.
+    A group may also have these keys:
+
+        use_muon: With False it is stepped by AdamW, with its own `lr`, `betas` (0.9 and 0.95
+            unless given), `eps` and `weight_decay`.
+        split_sizes: The sizes of blocks of rows, such as Q, K and V, that are separate matrices.
+        num_heads: The number of such blocks, if they are equal.
+        matrix_view: "filters" reads 3-D weights as a Conv1d's. "transposed" says that matrices are
+            stored (in, out), as GPT-2's are, and "transposed_stacks" says it of 3-D weights alone.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        weight_decay: Number = 0.1,
+        momentum: Number = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients = NS_COEFFICIENTS,
+        eps: float = NS_EPS,
+        ns_steps: int = NS_STEPS,
+        adjust_lr_fn: str | None = None,
+        *,
+        ns_dtype: torch.dtype | None = None,
+        ns_norm_factor: float | None = None,
+        maximize: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = _defaults(
+            (lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn),
+            (ns_dtype, ns_norm_factor, maximize, caution, cautious_decay),
+        )
+        super().__init__(params, muon, defaults, **extras)
+
+
+class NorMuon(MuonFamily):
+    """NorMuon (Li et al., arXiv:2510.05491): Muon with an equal step for each neuron.
+
+    With O the orthogonalized momentum, whose rows are the neurons, it steps along u:
+
+        v ← beta2·v + (1−beta2)·(each row's mean of O²)      N = O / (√v + 1e-10)
+        u = N·‖O‖/‖N‖
+
+    Both norms cover a whole matrix, or a block of its rows, however the weight is sharded. The
+    groups' keys and the AdamW groups are those of `Muon`.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay.
+        momentum: The rate of the gradient's average.
+        nesterov: Whether to look one step ahead.
+        ns_coefficients: The iteration's (a, b, c), a list of such rows, or "polar_express".
+        eps: The least norm that a matrix is divided by.
+        ns_steps: How many iterations to take.
+        adjust_lr_fn: The shape factor, as for `Muon`.
+        beta2: The rate of the average v.
+        ns_dtype: The iteration's. By default bfloat16, but float32 where a device lacks that.
+        ns_norm_factor: The factor on the norm that a matrix is divided by, as for `Muon`.
+        maximize: Climb the objective.
+        caution: Step only where the update agrees with the gradient.
+        cautious_decay: Decay only where the update also shrinks the weight.
+    """
+
+    _ranges: ClassVar[Ranges] = {"beta2": FRACTION}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        weight_decay: Number = 0.1,
+        momentum: Number = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients = NS_COEFFICIENTS,
+        eps: float = NS_EPS,
+        ns_steps: int = NS_STEPS,
+        adjust_lr_fn: str | None = None,
+        *,
+        beta2: Number = 0.95,
+        ns_dtype: torch.dtype | None = None,
+        ns_norm_factor: float | None = None,
+        maximize: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = _defaults(
+            (lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn),
+            (ns_dtype, ns_norm_factor, maximize, caution, cautious_decay),
+        )
+        super().__init__(params, normuon, defaults | {"beta2": beta2}, **extras)
+
+
+def _defaults(usual: Sequence[Any], others: Sequence[Any]) -> dict[str, Any]:
+    """torch.distributed.checkpoint demands every key of a group, so `others` exist only if set."""
+    pairs = zip(_OTHER_KEYS, others, strict=True)
+    given = {name: value for name, value in pairs if value is not None and value is not False}
+    return dict(zip(_TORCHS_KEYS, usual, strict=True)) | given
 
 
 def _check_coefficients(value: Any) -> None:

@@ -1,7 +1,8 @@
 """The vocabulary that rules are written in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -9,6 +10,13 @@ from torch import Tensor
 
 Unit = Literal["tensor", "slice", "row", "column", "matrix", "matrix_column"]
 Per = Literal["element", "tensor", "slice", "row", "column", "matrix_column", "group", "optimizer"]
+
+
+@dataclass(frozen=True)
+class MatrixState:
+    """Stands for state of a shape of its own, which only matrix functions read and write."""
+
+    name: str
 
 
 class Step(ABC):
@@ -35,6 +43,11 @@ class Step(ABC):
     @abstractmethod
     def ndim(self) -> int:
         """The parameter's rank."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The whole parameter's shape. Arithmetic with it compiles for each shape: use `size`."""
 
     @property
     @abstractmethod
@@ -104,12 +117,72 @@ class Step(ABC):
         dtype: torch.dtype | None = None,
         *,
         stack: bool = True,
+        shared: bool = False,
     ) -> Tensor:
         """Apply a plain torch `function` to `value` as whole matrices, `[batch, rows, columns]`.
 
         It gets real tensors of `dtype`, may overwrite them, and returns the same shape. A 3-D
         weight is a stack of matrices, unless `stack` is False. Then, and at any higher rank, it is
-        `(first, all the others)`.
+        `(first, all the others)`. It is the simplest form of `batched`; see there for `shared`.
+        """
+
+    @abstractmethod
+    def matrix_state(
+        self,
+        name: str,
+        shape: Sequence[int],
+        initial: float = 0.0,
+        dtype: torch.dtype | None = None,
+    ) -> MatrixState:
+        """Declare state of any `shape`, for `batched` and `between_steps`.
+
+        It is kept in `dtype`, by default that of the arithmetic, whatever `state_bits` is. Where
+        the weight is sharded, every rank keeps all of it.
+        """
+
+    @abstractmethod
+    def batched(
+        self,
+        function: Callable[..., Any],
+        *operands: Any,
+        results: int = 1,
+        into: Any = (),
+        dtype: torch.dtype | None = None,
+        when: Callable[[int], bool] | None = None,
+        shared: bool = False,
+        stack: bool = False,
+    ) -> Any:
+        """Run a plain torch function on several equal parameters at once, and return its results.
+
+        Args:
+            function: Gets real tensors whose first dimension is the batch, and returns its results
+                followed by the new values of `into`. It may overwrite the rule's values and the
+                state in `into`, and may call `x.hyper` and `x.option`.
+            *operands: Matrix state, the rule's values, or lists of them. A value for every element
+                comes as `[batch, *x.shape]`, and one for the whole tensor as `[batch, 1, 1]`.
+            results: How many values of the weight's shape it returns. One is returned as it is,
+                and any other number as a tuple.
+            into: The matrix state that it writes. Later calls see the new values.
+            dtype: That of the elementwise operands and results; by default the arithmetic's.
+            when: Says from n whether it runs in the tensor's n-th step, counted from 1 with the
+                skipped ones. It then has no results, and no graph can replay such a step.
+            shared: Let the ranks of DDP each do a part, and exchange the outcome. That pays for a
+                function that costs much more than sending its results.
+            stack: Make the first dimension of the weight and of the state a part of the batch.
+        """
+
+    @abstractmethod
+    def between_steps(
+        self,
+        function: Callable[..., Any],
+        *operands: Any,
+        into: Any,
+        when: Callable[[int], bool],
+        shared: bool = False,
+    ) -> None:
+        """As `batched`, but on state alone and after the step, which a graph can therefore replay.
+
+        `operands` and `into` may also name elementwise state, which then keeps at least 16 bits.
         """
 
     def norm(self, value: Tensor, per: Unit = "tensor") -> Tensor:

@@ -14,6 +14,7 @@ from ..compiler.operands import WEIGHT
 from ..compiler.program import Program, Variant
 from ..compiler.setting import Answers, Setting
 from ..devices import arithmetic_of
+from ..matrices import batch_key, batch_length
 from ..storage.hypers import Group, is_zero
 from ..storage.sharding import Sharding, sharding_of
 from ..storage.slot import (
@@ -26,7 +27,6 @@ from ..storage.slot import (
     parameter_name,
 )
 from .inputs import Algorithm, StepInputs
-from .matrices import batch_length
 
 # By a group's id, which of its numbers have been in use. A schedule may pass through 0.
 Nonzero = dict[int, set[str]]
@@ -131,10 +131,9 @@ def arrange(
         cohort: Any = (id(program), device, sharding, param_index if is_apart else None)
         slot = Slot(params, param_index, index, name, program)
         if program.matrix_functions:
-            # All ranks must form the same batches, whatever their shards are like.
-            cohort += (param.shape, getattr(param, "placements", slot.layout))
+            cohort += batch_key(slot)
             batched[cohort] += 1
-            cohort += ((batched[cohort] - 1) // batch_length(param, sharding),)
+            cohort += ((batched[cohort] - 1) // batch_length(slot, sharding),)
         cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
     for slots, _ in cohorts.values():
         # Equal rows share a launch, and equal tensors an eager operation.

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._torch import private
 from ..compiler.operands import GRAD, WEIGHT, Ref, Role
+from ..matrices import Batch
 from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
-from . import matrices
 from .compiled import CompiledPasses
 from .eager import EagerPasses, Pool
 from .passes import Passes
@@ -19,6 +19,7 @@ from .passes import Passes
 
 class Cohort:
     passes: Passes
+    batch: Batch | None = None
 
     def __init__(
         self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], sharding: Sharding | None
@@ -33,6 +34,8 @@ class Cohort:
         self.always_runs = bool(self.program.exchanges)
         self._held: list[Any] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
+        if self.program.matrix_functions:
+            self.batch = Batch(slots, vectors, sharding)
         if sharding:
             # Ranks sort uneven shards differently, so they exchange sums in parameter order.
             order = sorted(range(len(slots)), key=lambda index: slots[index].param_index)
@@ -61,18 +64,23 @@ class Cohort:
     def run(self) -> Iterator[tuple[int, Tensor]]:
         """Run the stages, pausing at each sum over tensors with its number and our part of it."""
         for number, stage in enumerate(self.program.stages):
-            if stage.scope == "matrix":
-                matrices.rewrite(
-                    self.slots, stage.inputs[0].ref, self.passes.statuses, self.sharding
-                )
+            if self.batch and stage.scope == "matrix":
+                self.batch.run(stage.call)
                 continue
             totals = self.passes.run(number)
             if totals is not None and self.sharding:
                 exchanged = totals.index_select(1, self._order)
                 self.sharding.join_shards(exchanged, stage.is_max)
                 totals.index_copy_(1, self._order, exchanged)
+            if self.sharding and self.program.form.columns:
+                self.sharding.join_columns(self.slots, self.passes.statuses, stage)
             for ref in self._shared[number]:
                 yield ref.name, self.vectors[ref]
+
+    def follow_buffers(self) -> None:
+        self.passes.follow_buffers()
+        if self.batch:
+            self.batch.follow_buffers()
 
     def write_back(self) -> None:
         for tensor, staged in self._copies:

@@ -23,6 +23,7 @@ from ..compiler.operands import (
     Role,
     shape_in_tile,
 )
+from ..compiler.states import SHAPED
 from ..devices import kind_of, widest_dtype
 from ..storage import memory
 from ..storage.slot import Slot
@@ -195,7 +196,7 @@ class EagerPasses(Passes):
             if len(slots) > 1:
                 whole[WEIGHT] = memory.stacked(weights[members], slots[0].folded)
             for ref in slots[0].buffers:
-                if ref.unit != "tensor":
+                if ref.unit not in ("tensor", SHAPED):
                     shape = shape_in_tile(ref.unit, (1, rows, middle, last))[1:]
                     whole[ref] = memory.stacked([slot.buffers[ref] for slot in slots], shape)
             dim, length, size = (3, last, 1) if self.program.form.flat else (1, rows, middle * last)
@@ -235,7 +236,7 @@ class EagerPasses(Passes):
 
     def _runs(self, weights: Sequence[Any], limit: int) -> Iterator[slice]:
         """Neighbours of one shape, all of whose state is evenly spaced."""
-        refs = [ref for ref in self.slots[0].buffers if ref.unit != "tensor"]
+        refs = [ref for ref in self.slots[0].buffers if ref.unit not in ("tensor", SHAPED)]
         first, spacing = 0, None
         for index, slot in enumerate(self.slots):
             if weights[index] is None or not slot.numel:

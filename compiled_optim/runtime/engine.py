@@ -2,10 +2,12 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 
+from .. import matrices
 from .._torch import private
 from ..backends.orders import CompileError
 from ..storage.hypers import Group
@@ -95,7 +97,8 @@ class Engine:
         """Prepare, and return what a graph would freeze of the engine. Compare it with `==`."""
         plan = self.prepare(inputs, wait=True, known_to_fit=known_to_fit)
         live = [(cell, tensor.data_ptr()) for cell, tensor in plan.hypers.tensors.items()]
-        return [plan.identity, self.compiled, live]
+        asked = [batch.follow_group(inputs.groups) for batch in plan.batches if batch.reads_group]
+        return [plan.identity, self.compiled, live, asked]
 
     def settled_plan(self, inputs: StepInputs) -> object:
         """The first part of the fingerprint, if the devices have these very floats already."""
@@ -108,10 +111,21 @@ class Engine:
         with self.lock:
             self.planner.push(inputs)
 
-    def after_replay(self, inputs: StepInputs) -> None:
-        """A graph that holds a step has run: list the groups' new numbers."""
+    def can_replay(self, lent: Sequence[object] | None = None, steps: int = 1) -> bool:
+        """Whether a graph that has been `lent` this, or a new one of so many `steps`, may run now.
+
+        If not, work is due that no graph holds, and the steps must be taken without one.
+        """
+        plan = self.planner.plan
+        return not (plan and plan.batches) or matrices.can_replay(plan.batches, lent, steps)
+
+    def after_replay(self, inputs: StepInputs, lent: Sequence[object] = ()) -> None:
+        """A graph has run: list the groups' new numbers, and do the work that is now due."""
         with self.lock:
             self.planner.after_step(inputs)
+            if steps := matrices.steps_in(lent):
+                with self.planner.params.borrow(inputs.groups):
+                    self._runner.matrices.finish(steps)
 
     def set_compile(self, compile: Compile) -> None:
         self.planner.set_compile(compile)

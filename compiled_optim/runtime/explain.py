@@ -44,7 +44,7 @@ def explain(engine: Engine, inputs: StepInputs, rule_name: Callable[[Group], str
 
 def _width(program: Program) -> str:
     """That of the state which takes the memory: scales and counts are left out."""
-    specs = [spec for spec in program.states.values() if spec.per != "tensor"]
-    largest = [spec for spec in specs if spec.per == "element"] or specs
+    specs = [spec for spec in program.states.values() if spec.per != "tensor" and spec.shape != ()]
+    largest = [spec for spec in specs if spec.per in ("element", "shaped")] or specs
     bits = sorted({8 * spec.dtype.itemsize for spec in largest})
     return f"{'- and '.join(map(str, bits))}-bit state" if bits else "no state for its elements"

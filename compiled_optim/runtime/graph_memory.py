@@ -13,6 +13,10 @@ class GraphMemory:
     def is_lending(self) -> bool:
         return self._kept is not self._kept_for_good
 
+    @property
+    def lent(self) -> list[object] | None:
+        return self._kept if self.is_lending else None
+
     def keep(self, *things: object) -> None:
         self._kept.extend(things)
 

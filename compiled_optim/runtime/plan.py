@@ -11,6 +11,7 @@ from torch import Tensor
 from .._torch import cuda, private
 from ..compiler.operands import GRAD, WEIGHT, Ref
 from ..devices import kind_of
+from ..matrices import lend_scratch
 from ..storage import memory, tracker, watch
 from ..storage.hypers import Hypers
 from ..storage.sharding import is_distributed
@@ -23,7 +24,6 @@ from .compiled import CompiledPasses
 from .eager import Pool
 from .gradients import Gradients
 from .inputs import Algorithm, StepInputs
-from .matrices import lend_scratch
 from .passes import allocate_vectors
 
 
@@ -77,6 +77,7 @@ class Plan:
             vectors = allocate_vectors(slots, self.hypers.rows[slots[0].device], len(groups))
             self.cohorts.append(Cohort(slots, vectors, sharding))
         lend_scratch(members)
+        self.batches = [cohort.batch for cohort in self.cohorts if cohort.batch]
         self.buffers = StateBuffers(members, inputs.state, on_drop)
         self.cohort_of = {slot.param_index: c for c in self.cohorts for slot in c.slots}
 
@@ -137,7 +138,7 @@ class Plan:
             pinned = self.was_captured
             self.buffers.take_edits(state, in_place=in_place or pinned, show_again=pinned)
             for cohort in self.cohorts:
-                cohort.passes.follow_buffers()
+                cohort.follow_buffers()
         self.buffers.remember(state)
 
     def start_tracking(self) -> None:

@@ -77,6 +77,8 @@ class Planner:
             if self._numbers.cells:
                 self._numbers.take_edits(inputs.groups)
             plan.hypers.push(inputs.groups, inputs.settings)
+            for batch in plan.batches:
+                batch.follow_group(inputs.groups)
 
     def after_step(self, inputs: StepInputs) -> None:
         """List the numbers that a step or a replay has left. A capture has left none."""

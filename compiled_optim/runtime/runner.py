@@ -6,6 +6,7 @@ import torch
 
 from .._torch import cuda
 from ..compiler.operands import WEIGHT
+from ..matrices import MatrixWork
 from ..storage.sharding import local_part
 from ..storage.tracker import Tracked
 from .cohort import Cohort, run_in_lockstep
@@ -21,11 +22,12 @@ class Runner:
     def __init__(self, algorithm: Algorithm, numbers: Numbers, graph_memory: GraphMemory) -> None:
         self._algorithm, self._numbers, self._graph_memory = algorithm, numbers, graph_memory
         self.launches = 0
+        self.matrices = MatrixWork()
 
     def run(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:
         """Every gradient is taken before the first write, so a bad one leaves all as it was."""
         if not isinstance(gradients, Gradients):  # the tracker has done all that follows
-            return self._launch(plan, plan.running)
+            return self._launch(plan, inputs, plan.running)
         plan.select(gradients, inputs.state)
         cohorts = list(plan.running)
         with torch.no_grad():
@@ -33,7 +35,7 @@ class Runner:
                 grads = self._densify(plan, inputs, gradients, cohorts)
                 for cohort in cohorts:
                     cohort.load(grads)
-                self._launch(plan, cohorts)
+                self._launch(plan, inputs, cohorts)
                 for cohort in cohorts:
                     cohort.write_back()
             finally:
@@ -42,7 +44,7 @@ class Runner:
         if self._algorithm.target == WEIGHT:
             plan.bump_versions()
 
-    def _launch(self, plan: Plan, cohorts: Sequence[Cohort]) -> None:
+    def _launch(self, plan: Plan, inputs: StepInputs, cohorts: Sequence[Cohort]) -> None:
         for cohort in cohorts:
             is_capturing = cuda.is_capturing(cohort.device)
             used = cohort.passes.open(is_capturing)
@@ -53,7 +55,11 @@ class Runner:
                 # Holding a weight's memory also keeps it from being moved.
                 weights = [slot.param.detach() for slot in cohort.slots]
                 self._graph_memory.keep(plan, cohort.passes, used, weights)
-        run_in_lockstep(cohorts)
+        if not plan.batches:
+            return run_in_lockstep(cohorts)
+        batches = {cohort.batch: cohort.passes.statuses for cohort in cohorts if cohort.batch}
+        with self.matrices.step(batches, inputs.groups, self._graph_memory.lent):
+            run_in_lockstep(cohorts)
 
     def _densify(
         self, plan: Plan, inputs: StepInputs, gradients: Gradients, cohorts: list[Cohort]

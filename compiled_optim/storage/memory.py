@@ -57,7 +57,11 @@ def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def allocate(
-    layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device, as_views: bool = False
+    layouts: Sequence[Layout],
+    dtype: torch.dtype,
+    device: torch.device,
+    as_views: bool = False,
+    large_too: bool = False,
 ) -> list[Tensor]:
     """Zeros. The small ones lie in one buffer, each from the start of a cache line.
 
@@ -68,7 +72,7 @@ def allocate(
     # Single numbers are never loaded as vectors, and a row of them should be dense.
     line = _LINE // dtype.itemsize if any(layout.shape for layout in layouts) else 1
     large = kind_of(device).large
-    lengths = [round_up(count, line) * (count < large) for count in counts]
+    lengths = [round_up(count, line) * (large_too or count < large) for count in counts]
     *starts, total = itertools.accumulate(lengths, initial=0)
     buffer = zeros(total, dtype, device)
     whole, tensors = buffer.untyped_storage(), []

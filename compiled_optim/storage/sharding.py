@@ -1,6 +1,9 @@
 """Parameters that are DTensors: their local parts, and the collectives that complete their sums."""
 
+import math
 from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import private
+from ..compiler.lowering import Stage
+from ..compiler.operands import Role
 from ..compiler.program import Program
 
 
@@ -24,12 +29,27 @@ class Sharding(NamedTuple):
         for dim in self.split:
             self._all_reduce(totals, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, dim)
 
-    def swap_parts(self, parts: Tensor) -> Tensor:
-        """Send `parts[i]` to rank i of the one split dimension, and return what each has sent."""
-        sent = parts.to(self.mesh.device_type) if parts.is_cpu else parts
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self.mesh.get_group(*self.split))
-        return received.to(parts.device)
+    def join_columns(self, slots: Sequence[Any], statuses: bytes, stage: Stage) -> None:
+        """Complete a stage's sums over columns. A rank with an empty shard computes nothing, so it
+        gets the columns' new state from the first rank."""
+        present = sorted(compress(slots, statuses), key=attrgetter("param_index"))
+        is_first = not any(map(self.mesh.get_local_rank, self.split))
+        ranks = math.prod(map(self.mesh.size, self.split))
+        for ref in (ref for ref, _ in stage.outputs if ref.unit == "column" and self.split):
+            is_max = ref.role is Role.SUM and stage.is_max
+            if ref.role is Role.SUM:
+                parts = [(slot.buffers[ref], slot.numel) for slot in present]
+            elif ref.role is Role.STATE:
+                short = (slot for slot in present if len(slot.param) < ranks**2)
+                parts = [(slot.buffers[ref], is_first) for slot in short]
+            else:
+                continue
+            if parts:
+                for buffer in (buffer for buffer, counts in parts if not counts):
+                    buffer.fill_(-math.inf if is_max else 0)
+                flat = [buffer.as_strided([buffer.numel()], [1]) for buffer, _ in parts]
+                self.join_shards(joined := torch.cat(flat), is_max)
+                private.copy_each(flat, joined.split([*map(len, flat)]))
 
     def agree_across_replicas(self, values: Tensor) -> None:
         for dim in range(self.mesh.ndim):
@@ -53,7 +73,8 @@ def sharding_of(param: Any, program: Program, name: str) -> Sharding | None:
             continue
         if placement.is_partial():
             raise ValueError(f"{name} has the placement {placement!r}, which cannot be updated")
-        if form.columns or placement.dim in form.reduced_dims(param.ndim):
+        # Of all sums, only those over whole tensors and over columns are completed across ranks.
+        if placement.dim in form.reduced_dims(param.ndim) or (form.columns and placement.dim):
             units = " and ".join(f"{unit}s" for unit in sorted(form.units))
             raise ValueError(
                 f"{name} has the placement {placement!r}, but this optimizer sums over its "
@@ -62,11 +83,6 @@ def sharding_of(param: Any, program: Program, name: str) -> Sharding | None:
                 * bool(program.coded)
             )
         split.append(mesh_dim)
-        if program.matrix_functions and (len(split) > 1 or type(placement).__name__ != "Shard"):
-            raise ValueError(
-                f"{name} has the placements {param.placements}, but this optimizer needs whole "
-                "matrices, which it can gather only from a plain Shard along one mesh dimension"
-            )
     return Sharding(param.device_mesh, tuple(split))
 
 

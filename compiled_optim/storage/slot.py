@@ -13,7 +13,7 @@ from .._torch import private
 from ..compiler.form import Form
 from ..compiler.operands import GRAD, WEIGHT, Ref
 from ..compiler.program import Program
-from ..compiler.states import shape_per, spanned_dims
+from ..compiler.states import spanned_dims
 from ..devices import kind_of
 from . import memory
 from .memory import Layout
@@ -74,7 +74,9 @@ class Slot:
         """Dense, and in the order of the weight's memory."""
         if ref.unit in ("element", "tensor"):
             return self.layout if ref.unit == "element" else Layout((), ())
-        shape = shape_per(self.program.states[ref.name].per, self.layout.shape)
+        if (spec := self.program.states[ref.name]).shape is not None:
+            return Layout.contiguous(spec.shape)
+        shape = spec.shape_for(self.layout.shape)
         order = self.layout.strides[-len(shape) :]
         dims = list(zip(shape, order, strict=True))
         strides = (math.prod(max(n, 1) for n, inner in dims if inner < outer) for outer in order)

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._torch import private
 from ..compiler.operands import Ref
 from ..compiler.program import Program
-from ..compiler.states import StateSpec, shape_per
+from ..compiler.states import SHAPED, StateSpec
 from . import memory
 from .coded import conform, specs_as_found
 from .sharding import distribute_like, is_distributed, local_part
@@ -51,7 +51,7 @@ def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:
         return
     if not isinstance(value, Tensor):
         raise ValueError(f"{what} must be a tensor, not {type(value).__name__}")
-    if value.shape != (shape := shape_per(spec.per, param.shape)):
+    if value.shape != (shape := spec.shape_for(param.shape)):
         raise ValueError(f"{what} has shape {tuple(value.shape)}, but needs {shape}")
     if value.is_complex() != param.is_complex():
         raise ValueError(f"{what} has dtype {value.dtype}, but the parameter has {param.dtype}")
@@ -72,7 +72,11 @@ def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
         if spec.per == "element":
             buffer = memory.zeros_like(weight, spec.dtype)
         else:
-            buffer = weight.new_empty(shape_per(spec.per, weight.shape), dtype=spec.dtype)
+            buffer = torch.empty(
+                spec.shape_for(weight.shape),
+                dtype=spec.dtype,
+                device=spec.device_for(weight.device),
+            )
         entry[key] = _as_shown(buffer.fill_(spec.initial), spec, param)
     return entry
 
@@ -197,7 +201,10 @@ class StateBuffers:
             return
         first = unplaced[0][0]
         layouts = [slot.layout_of(ref) for slot, *_ in unplaced]
-        buffers = memory.allocate(layouts, first.program.dtypes[ref], first.device)
+        spec = first.program.states[key]
+        # Matrix functions take a batch's state as one view.
+        device, is_batched = spec.device_for(first.device), spec.per == SHAPED
+        buffers = memory.allocate(layouts, spec.dtype, device, large_too=is_batched)
         for (slot, entry, is_usable), buffer in zip(unplaced, buffers, strict=True):
             slot.buffers[ref] = buffer
             if not is_usable:
@@ -233,14 +240,14 @@ class StateBuffers:
 
 
 def _follows_shards(spec: StateSpec) -> bool:
-    return spec.per not in ("tensor", "column")
+    return spec.unit not in ("tensor", "column", SHAPED)
 
 
 def _as_shown(buffer: Tensor, spec: StateSpec, param: Tensor) -> Tensor:
     if not _follows_shards(spec):
         return buffer.detach()
     tensor = torch.view_as_complex(buffer) if param.is_complex() else buffer
-    return distribute_like(tensor.detach(), param, shape_per(spec.per, param.shape))
+    return distribute_like(tensor.detach(), param, spec.shape_for(param.shape))
 
 
 def _warn_if_widened(value: Any, buffer: Tensor, slot: Slot, key: str) -> None:
@@ -280,6 +287,8 @@ def _must_stay(value: Tensor, ref: Ref) -> bool:
 def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
     """Whether the tensor can be the state's buffer as it is. If so, its memory is then taken."""
     if not isinstance(value, Tensor) or value.requires_grad or value.is_inference():
+        return False
+    if ref.unit == SHAPED:
         return False
     like = slot.param if _follows_shards(slot.program.states[ref.name]) else None
     if any(

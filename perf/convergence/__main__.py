@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from perf.convergence import record
+from perf.convergence import race, record
 from perf.convergence.tasks import BITS, OPTIONS, SEEDS, TASKS, Run, train
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -35,11 +35,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--part", type=_part, default="1/1", metavar="K/N", help="every Nth run, from the Kth")
     add("--out", type=Path, default=RESULTS, help="the results' folder (default: perf/results)")
     add("--render", action="store_true", help="only rewrite the tables from the JSON")
+    add("--race", action="store_true", help="compare AdamW, Muon, NorMuon and SOAP instead")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if args.race:
+        print(race.main(args.out))
+        return 0
     chosen = itertools.product(args.tasks, args.optimizers, args.seeds, args.bits)
     runs = [] if args.render else [Run(*fields) for fields in chosen][args.part]
     for run in sorted(runs, key=lambda run: run.seed):  # a run that is cut short has whole seeds

@@ -108,16 +108,16 @@ def split(task: Task) -> tuple[Tensor, Tensor]:
     return windows[order[task.held_out :]], windows[order[: task.held_out]]
 
 
-def _loss(model: nn.Module, windows: Tensor) -> Tensor:
+def loss_on(model: nn.Module, windows: Tensor) -> Tensor:
     output = model(windows[:, :-1].long())
     logits = getattr(output, "logits", output)
     return cross_entropy(logits.flatten(0, 1), windows[:, 1:].long().flatten())
 
 
 @torch.no_grad()
-def _evaluate(model: nn.Module, windows: Tensor) -> float:
+def evaluate(model: nn.Module, windows: Tensor) -> float:
     model.eval()
-    total = sum(len(batch) * _loss(model, batch).item() for batch in windows.split(16))
+    total = sum(len(batch) * loss_on(model, batch).item() for batch in windows.split(16))
     return total / len(windows)
 
 
@@ -132,17 +132,17 @@ def train(run: Run) -> dict[str, float]:
     optimizer = co.create(run.optimizer.lower(), model, **options)
     warmup = max(1, steps // 20)
     scheduler = LambdaLR(optimizer, lambda step: min((step + 1) / warmup, 1 - step / steps))
-    found = {"first_loss": _evaluate(model, held_out)} if run.bits == 32 else {}
+    found = {"first_loss": evaluate(model, held_out)} if run.bits == 32 else {}
 
     model.train()
     order = torch.randperm(len(training), generator=torch.Generator().manual_seed(run.seed))
     for batch in order[: steps * task.batch].view(steps, task.batch):  # no window comes twice
-        _loss(model, training[batch]).backward()
+        loss_on(model, training[batch]).backward()
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
     return found | {
-        "loss": _evaluate(model, held_out),
+        "loss": evaluate(model, held_out),
         "state_bytes": state_bytes(optimizer),
         "weights": sum(param.numel() for param in model.parameters()),
         "seconds": round(time.perf_counter() - start, 1),

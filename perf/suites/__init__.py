@@ -20,6 +20,8 @@ SUITES = {
     "references": references.REFERENCES,
     "caution": references.CAUTION,
     "muon": muon.MUON,
+    "muon-gram": muon.GRAM,
+    "matrix-peers": muon.MATRIX_PEERS,
     "captured": captured.CAPTURED,
     "updates": captured.UPDATES,
     "odd-shapes": captured.ODD_SHAPES,

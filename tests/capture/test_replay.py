@@ -10,7 +10,7 @@ from tests.capture.replay import HostRead, Recording, StaticRun
 from tests.support import SHAPES, assert_identical, assert_ran_compiled, make_params, snapshot
 from tests.table import BY_NAME, MAIN, TABLE, over
 
-OURS = [config for config in TABLE if not config.foreign]
+OURS = [config for config in TABLE if not (config.foreign or config.is_periodic)]
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def test_replaying_one_steps_calls_equals_ordinary_steps(config):
     assert_identical(*replayed_and_ordinary(config, config.build))
 
 
-@over([config for config in MAIN if config.takes_extras])
+@over([config for config in MAIN if config.takes_extras and not config.is_periodic])
 @pytest.mark.parametrize("precision", ["stochastic", "master"])
 def test_the_extras_replay_too(config, precision):
     def build(groups):

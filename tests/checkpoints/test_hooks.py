@@ -9,7 +9,9 @@ CONFIGS = [*MAIN, "lars-torch-sgd"]
 @over(CONFIGS)
 def test_step_hooks_run_once_around_the_update(config):
     params = make_params()
-    opt, start, moved = config.build(params), params[0].detach().clone(), []
+    opt = config.build(params)
+    config.step(opt, params, make_grads(params, 2))  # SOAP's first step moves nothing
+    start, moved = params[0].detach().clone(), []
 
     def hook(optimizer, args, kwargs):
         assert optimizer is opt

@@ -24,7 +24,8 @@ one_worker = pytest.mark.xdist_group("distributed")
 
 
 class Ranks:
-    def __init__(self, directory):
+    def __init__(self, directory, world=WORLD):
+        self._world = world
         self._directory, self._processes, self._pipes = directory, [], []
 
     def run(self, function, *args, **kwargs):
@@ -49,7 +50,7 @@ class Ranks:
                 self.stop()
         if failures:
             pytest.fail("\n".join(failures), pytrace=False)
-        return [results[rank] for rank in range(WORLD)]
+        return [results[rank] for rank in range(self._world)]
 
     def stop(self):
         for process, pipe in zip(self._processes, self._pipes, strict=True):
@@ -61,9 +62,11 @@ class Ranks:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         store = Path(tempfile.mkdtemp(dir=self._directory), "store")
-        for rank in range(WORLD):
+        for rank in range(self._world):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(rank, self._world, store, theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -77,14 +80,14 @@ def _receive(pipe):
         return None, "the process died"
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, world, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo",
-        store=dist.FileStore(str(store), WORLD),
+        store=dist.FileStore(str(store), world),
         rank=rank,
-        world_size=WORLD,
+        world_size=world,
         timeout=timedelta(seconds=TIMEOUT),
     )
     with contextlib.suppress(EOFError):

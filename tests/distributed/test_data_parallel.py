@@ -23,7 +23,8 @@ from tests.table import BY_NAME, MAIN
 pytestmark = one_worker
 # DDP rebuilds its buckets after the first step.
 STEPS = range(3)
-UNSHARDABLE = ("adafactor", "agc-sgd", "overlap-sgd", "adalite")
+# This model leaves SOAP's factors short of full rank, where eigenvectors are arbitrary.
+STEPPING = [config.name for config in MAIN if not config.in_backward and config.name != "soap"]
 bucket_views = pytest.mark.parametrize("bucket_view", [False, True], ids=["copies", "bucket-view"])
 
 
@@ -55,7 +56,7 @@ def under_fsdp(config, mesh_shape=(2,), dtype=torch.float64, wide=False, **optio
 
 
 @bucket_views
-@each([config.name for config in MAIN if not config.in_backward])
+@each(STEPPING)
 def test_ddp_ranks_are_identical_and_match_one_process(ranks, config, bucket_view):
     first, second = ranks.run(under_ddp, config, bucket_view)
     assert_identical(first, second)
@@ -90,7 +91,7 @@ def test_stochastic_rounding_is_equal_across_ddp_ranks(ranks, config):
     assert not torch.equal(first[0]["weight"], reseeded[0]["weight"])
 
 
-@each([config.name for config in MAIN if config.name not in UNSHARDABLE] + ["prodigy-growing"])
+@each([*STEPPING, "prodigy-growing"])
 def test_fsdp_matches_one_process(ranks, config):
     wide = config.name in ("adamw", "sgdlars")
     first, second = ranks.run(under_fsdp, config, wide=wide)

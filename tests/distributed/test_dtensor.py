@@ -241,8 +241,8 @@ def refusal(config, placement):
 @pytest.mark.parametrize(
     ("name", "placement", "cause"),
     [
-        ("agc-sgd", Shard(0), "columns"),
-        ("adafactor", Shard(0), "columns"),
+        ("agc-sgd", Shard(1), "columns"),
+        ("adafactor", Shard(1), "rows"),
         ("agc-output-adamw", Shard(1), "slices"),
         ("sparse-lamb", Shard(1), "rows"),
         ("adamw", Partial(), "cannot be updated"),

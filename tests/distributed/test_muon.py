@@ -3,13 +3,13 @@
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from compiled_optim.rules import newton_schulz
 from tests.distributed.common import assert_all_near, gather, make_model, shard_model, train
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import Ranks, one_worker
 from tests.distributed.test_dtensor import COLUMNS, COPIES, ROWS, give_grads, place
 from tests.support import make_grads
 from tests.table import BY_NAME
@@ -75,13 +75,40 @@ def test_collectives_depend_on_the_shapes_and_ranks_share_the_work(ranks, depth)
         assert (count, collectives) == (depth, 4)
 
 
-def step_adafactor_on_shards():
-    _, params = place((2,), [((5, 3), ROWS)])
-    give_grads(params, [torch.ones(5, 3, dtype=torch.float64)])
-    with pytest.raises(ValueError, match=r"Shard\(dim=0\).*columns"):
-        BY_NAME["adafactor"].build(params).step()
-    return True
+def on_shards_and_whole(config, mesh_shape, tensors, steps=4, **options):
+    originals, params = place(mesh_shape, tensors)
+    whole, opt = (config.build(each, **options) for each in (originals, params))
+    for step in range(steps):
+        grads = make_grads(originals, step)
+        config.step(whole, originals, grads)
+        give_grads(params, grads)
+        opt.step()
+    return gather(opt), gather(whole)
 
 
-def test_a_rule_with_columns_refuses_shards_by_name(ranks):
-    assert all(ranks.run(step_adafactor_on_shards))
+@pytest.mark.parametrize("name", ["normuon", "soap"])
+def test_matrix_state_does_not_depend_on_the_ranks(ranks, name):
+    tensors = [((5, 3), ROWS), ((3, 7), COLUMNS), ((1, 3), ROWS), ((3, 4, 3), ROWS)] * 2
+    for sharded, whole in ranks.run(on_shards_and_whole, BY_NAME[name], (2,), tensors):
+        assert_all_near(sharded, whole, 1e-9)
+
+
+def on_four_ranks():
+    """Both dimensions of the mesh shard; the last tensors as FSDP2 shards tensor-parallel ones."""
+    strided = [_StridedShard(0, split_factor=2), Shard(0)]
+    tensors = [((5, 3), ROWS + COLUMNS), ((6, 3), ROWS + ROWS), ((3, 4, 3), ROWS + COLUMNS)] * 5
+    tensors += [((8, 3), strided)] * 2
+    found = [on_shards_and_whole(BY_NAME[name], (2, 2), tensors) for name in ("muon", "normuon")]
+    # Two ranks have no row of the first.
+    columns = [((2, 5), ROWS), ((7, 3), ROWS), ((2, 5), ROWS)]
+    return [*found, on_shards_and_whole(BY_NAME["adafactor"], (4,), columns)]
+
+
+def test_a_mesh_with_two_sharded_dimensions_and_empty_shards(tmp_path):
+    four = Ranks(tmp_path, world=4)
+    try:
+        results = four.run(on_four_ranks)
+    finally:
+        four.stop()
+    for sharded, whole in (pair for own in results for pair in own):
+        assert_all_near(sharded, whole, 1e-9)

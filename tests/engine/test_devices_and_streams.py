@@ -62,7 +62,7 @@ class NoFloat64(TorchDispatchMode):
 def test_a_device_without_a_record_steps_eagerly_in_float32(config):
     params = make_params([*SHAPES, (5, 3), (37, 33)], torch.float32)
     addresses = [p.data_ptr() for p in params]
-    options = {"ns_dtype": torch.float32} if config.optimizer == "Muon" else {}
+    options = {"ns_dtype": torch.float32} if config.optimizer.endswith("Muon") else {}
     pair = Pair(config, params, tolerance=2e-4, **options)
     pair.run(range(3))
     grads = make_grads(params, 3)

@@ -19,14 +19,15 @@ MAY_IMPORT = {
     "compiler": ("rules.step", "devices"),
     "backends": ("compiler", "devices", "_torch"),
     "storage": ("compiler", "devices", "_torch"),
-    "runtime": ("compiler", "backends", "storage", "devices", "_torch"),
+    "matrices": ("compiler", "storage", "devices", "_torch"),
+    "runtime": ("compiler", "backends", "storage", "matrices", "devices", "_torch"),
     "checkpoints": ("compiler", "storage", "runtime", "devices", "_torch"),
     "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints"),
     "capture": ("_torch", "devices", "runtime", "optimizers"),
     "switch": ("_torch", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }
-ENGINE = ("compiler", "backends", "storage", "runtime", "checkpoints")
+ENGINE = ("compiler", "backends", "storage", "matrices", "runtime", "checkpoints")
 
 
 def files(layer):
@@ -74,7 +75,7 @@ def test_the_engine_has_one_entry_point_and_keeps_its_plan(layer):
 
 @pytest.mark.parametrize("layer", ENGINE)
 def test_the_engine_knows_no_algorithm(layer):
-    names = [name for name in co.__all__ if re.search("Ad[a]|SGD|Lamb|LARS|AGC", name)]
+    names = [name for name in co.__all__ if re.search("Ad[a]|SGD|Muon|SOAP|Lamb|LARS|AGC", name)]
     names += ["exp_avg", "previous_loss", "grad_norm", "skipped_steps", "steps_taken"]
     for file in files(layer):
         assert not re.findall("|".join(names), file.read_text("utf-8")), file.name

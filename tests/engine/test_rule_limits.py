@@ -67,7 +67,7 @@ def test_an_endless_rule_is_refused(operation, limit):
         opt.step()
 
 
-@over(config for config in MAIN if config.optimizer != "Muon")
+@over(config for config in MAIN if not config.optimizer.endswith("Muon"))
 def test_no_program_has_float64_on_a_device_without_it(config, monkeypatch):
     (p,) = params = make_params([(70, 80)], torch.bfloat16)
     extras = dict(max_grad_norm=1.0, track_norms=True, ema_decay=0.9) if config.takes_extras else {}

@@ -101,3 +101,41 @@ def test_distilgpt2_follows_torchs_loss_curve():
     theirs, ours = load("finetune_distilgpt2")["main"](batches=2, epochs=2)
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert fmean(ours[2:]) < fmean(ours[:2]) - 0.3
+
+
+def shampoo_by_hand(weight, grads, lr=0.01, betas=(0.9, 0.99), epsilon=1e-4, period=3):
+    (beta1, beta2), m, v, roots = betas, 0, 0, None
+    factors = [0] * weight.dim()
+    for t, g in enumerate(grads, 1):
+        m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
+        direction = m / (1 - beta1**t)
+        update = direction / ((v / (1 - beta2**t)).sqrt() + 1e-10)
+        for dim in range(g.dim()):
+            rows = g.movedim(dim, 0).reshape(g.shape[dim], -1)
+            factors[dim] = beta2 * factors[dim] + (1 - beta2) * rows @ rows.T
+        if t % period == 0 and g.dim() > 1:
+            shifted = (c / (1 - beta2**t) + epsilon * torch.eye(len(c)).double() for c in factors)
+            roots = [u * s ** (-1 / (2 * g.dim())) @ u.T for u, s, _ in map(torch.svd, shifted)]
+        for dim, root in enumerate(roots or ()):
+            direction = torch.tensordot(root, direction, ([1], [dim])).movedim(0, dim)
+        update = direction * update.norm() / direction.norm() if roots else update
+        weight = weight - lr * (update + 0.1 * weight)
+    return weight
+
+
+def test_shampoo_matches_a_float64_loop():
+    params = make_params([(5, 3), (5, 3), (7,), (2, 3, 4), (4, 4)])
+    start, grads = clone_params(params), [make_grads(params, step) for step in range(8)]
+    options = dict(epsilon=1e-4, weight_decay=0.1, precondition_frequency=3)
+    opt = load("shampoo")["Shampoo"](params, **options)
+    for own in grads:
+        set_grads(params, own)
+        opt.step()
+    for param, first, *own in zip(params, start, *grads, strict=True):
+        torch.testing.assert_close(param, shampoo_by_hand(first, own), rtol=0, atol=1e-10)
+
+
+def test_shampoo_fits_a_line(capsys):
+    load("shampoo", run_name="__main__")
+    first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert last < first / 20

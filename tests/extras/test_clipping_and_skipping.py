@@ -76,7 +76,7 @@ def assert_skips(config, params, compile, bad, at_step):
     assert (ours.skipped_steps, plain.skipped_steps) == (2, 0)
 
 
-@over(WITH_EXTRAS)
+@over(config for config in WITH_EXTRAS if not config.is_periodic)
 @pytest.mark.parametrize(("bad", "at_step"), [(torch.nan, 0), (-torch.inf, 2)])
 def test_a_nonfinite_step_leaves_no_trace_but_its_count(config, params, bad, at_step):
     assert_skips(config, params, False, bad, at_step)
@@ -97,7 +97,7 @@ def test_a_finite_gradient_whose_square_overflows_is_not_skipped():
     assert (p < -1e29).all()
 
 
-@over([config for config in MAIN if config.takes_extras])
+@over([config for config in MAIN if config.takes_extras and not config.is_periodic])
 @pytest.mark.parametrize("fused", [False, True], ids=["as-any-optimizer", "fused"])
 @pytest.mark.parametrize("unscale_first", [False, True], ids=["step", "unscale-then-step"])
 def test_grad_scaler(config, params, device, fused, unscale_first):

@@ -182,7 +182,7 @@ SLOW = {
     "delta-adagrad": {"lr": 0.02, "initial_accumulator_value": 0.0},
     "adafactor": {"lr": 3e-4, "eps": (None, 1e-3)},
     "lars-adamw": {"lr": 3e-4},
-    "muon": {"lr": 0.03},
+    **{name: {"lr": 0.03} for name in ("muon", "normuon")},
     "prodigy": {"d0": 5e-5, "growth_rate": 1.0},
     "radam": {"lr": 0.005},
     "rmsprop": {"lr": 3e-5},

@@ -12,10 +12,11 @@ from .classic import SGD, Adagrad, Adam, AdamW
 from .delta_adagrad import DeltaAdaGrad
 from .lamb import Lamb, SparseLamb
 from .lion import Lion
-from .muon import Muon
+from .muon import Muon, NorMuon
 from .prodigy import Prodigy
 from .rescale_adam import RescaleAdam
 from .schedule_free import AdamWScheduleFree
+from .soap import SOAP
 from .sparse_adam import SparseAdam
 from .wrappers import AGC, LARS, SGDLARS, unitwise_norm
 
@@ -25,6 +26,7 @@ __all__ = [
     "LARS",
     "SGD",
     "SGDLARS",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
@@ -39,6 +41,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "OverlapSGD",
     "Prodigy",
     "RAdam",

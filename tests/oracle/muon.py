@@ -23,10 +23,14 @@ def adjustment(rows, columns, name):
 
 
 class Muon(Loop):
+    more = ()
+
     def __init__(self, params, **options):
         defaults = dict(lr=1e-3, weight_decay=0.1, momentum=0.95, nesterov=True, eps=1e-7)
         defaults |= dict(ns_coefficients=(3.4445, -4.775, 2.0315), ns_steps=5, adjust_lr_fn=None)
-        super().__init__(params, defaults | dict(use_muon=True, ns_dtype=None), **options)
+        super().__init__(
+            params, defaults | dict(self.more, use_muon=True, ns_dtype=None), **options
+        )
 
     def new_weight(self, p, g, state, group):
         if not group["use_muon"]:
@@ -37,6 +41,20 @@ class Muon(Loop):
         if p.numel() == 0:
             return p
         matrices = u if p.dim() == 3 else u.reshape(1, len(p), -1)
-        u = torch.stack([orthogonalized(matrix, group) for matrix in matrices]).reshape(p.shape)
+        u = torch.stack([orthogonalized(matrix, group) for matrix in matrices])
+        u *= matrices.any(-1, keepdim=True)  # NorMuon would magnify the noise in a row of zeros
+        u = self.normalized(u if p.dim() == 3 else u[0], state, group).reshape(p.shape)
         rate = group["lr"] * adjustment(*matrices.shape[1:], group["adjust_lr_fn"])
         return p * (1 - group["lr"] * group["weight_decay"]) - rate * u
+
+    def normalized(self, o, state, group):
+        return o
+
+
+class NorMuon(Muon):
+    more = (("beta2", 0.95),)
+
+    def normalized(self, o, state, group):
+        v = average(state, "second_momentum_buffer", group["beta2"], (o * o).mean(-1, True))
+        n = o / (v.sqrt() + 1e-10)
+        return n * o.norm(dim=(-2, -1), keepdim=True) / (n.norm(dim=(-2, -1), keepdim=True) + 1e-10)

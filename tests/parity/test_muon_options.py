@@ -12,11 +12,11 @@ from tests.support import assert_near, make_grads, make_params
 POLAR_EXPRESS, _ = TABLES["polar_express"]
 
 
-def change(weight, grads, **options):
+def change(weight, grads, cls=co.Muon, **options):
     """What the steps take from a weight, by default in float64 at lr 1 with no decay."""
     p = Parameter(weight.detach().clone())
     group = dict(params=[p], ns_dtype=torch.float64, weight_decay=0.0, lr=1.0) | options
-    opt = co.Muon([group], compile=False)
+    opt = cls([group], compile=False)
     for grad in grads:
         p.grad = torch.empty_like(p).copy_(grad)
         opt.step()
@@ -155,3 +155,13 @@ def test_the_gram_form_holds_on_ill_conditioned_matrices(coefficients, decades, 
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         change(torch.zeros(6, 4), [], **options)
+
+
+@pytest.mark.parametrize("view", [None, "transposed"])
+def test_normuon_has_a_number_for_each_output_and_norms_for_each_block(view):
+    (weight, grads), sizes = inputs(12, 3), [8, 2, 2]
+    pieces = zip(*(tensor.split(sizes) for tensor in (weight, *grads)), strict=True)
+    expected = torch.cat([change(piece, own, co.NorMuon) for piece, *own in pieces])
+    weight, *grads = (t.T.contiguous() if view else t for t in (weight, *grads))
+    found = change(weight, grads, co.NorMuon, split_sizes=sizes, matrix_view=view)
+    assert_near(found.T if view else found, expected, 1e-12, "the change")

@@ -151,7 +151,7 @@ class WeightArithmetic(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@over(config for config in TABLE if not config.foreign)
+@over(config for config in TABLE if not config.foreign and config.name != "normuon")
 def test_compiled_step_leaves_no_arithmetic_to_aten(config, device):
     calls = {}
     for compile in (False, True):

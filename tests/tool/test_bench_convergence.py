@@ -8,7 +8,7 @@ import torch
 
 from compiled_optim.demo.model import Transformer
 from compiled_optim.demo.text import python_documentation, tokenize
-from perf.convergence import record
+from perf.convergence import race, record
 from perf.convergence.__main__ import main
 from perf.convergence.tasks import OPTIONS, TASKS, Run, Schedule, split
 
@@ -65,3 +65,14 @@ def test_runs_with_other_settings_are_not_mixed_in(task, tmp_path, monkeypatch):
     monkeypatch.setitem(TASKS, "scratch", replace(task, batch=2))
     save(tmp_path, 0, 8, 2.0)
     assert [run["bits"] for run in json.loads((tmp_path / "convergence.json").read_text())] == [8]
+
+
+def test_the_race_gives_each_optimizers_first_evaluation_at_the_goal(task, tmp_path, monkeypatch):
+    for name, value in dict(RATES=(1e-9, 1e-2), STEPS=4, WARMUP=1, EVALUATE_EVERY=2).items():
+        monkeypatch.setattr(race, name, value)
+    runners = {"AdamW": race.RUNNERS["AdamW"], "twin": race.RUNNERS["AdamW"]}
+    monkeypatch.setattr(race, "RUNNERS", runners | {"SOAP": ("SOAP", {"eps": 1e9})})
+    assert main(["--race", f"--out={tmp_path}"]) == 0
+    page = (tmp_path / "race.md").read_text(encoding="utf-8")
+    assert "| AdamW | 0.01 | 4 |" in page and "| twin | 0.01 | 4 |" in page
+    assert page.count("not reached") == 1

@@ -131,6 +131,8 @@ def test_every_rule_is_in_a_suite():
         ("references", "SparseAdam", "200x4", [""]),
         pytest.param("caution", "Lion", SHAPES, [""], marks=needs_peers),
         ("muon", "Muon", "3*8x8", ["", ""]),
+        ("muon-gram", "Muon", "32x64", ["≥ 1.3x"]),
+        pytest.param("matrix-peers", "NorMuon", "3*8x8", [""], marks=needs_peers),
         ("ema", "AdamW", SHAPES, [""]),
         ("norms", "AdamW", SHAPES, [""]),
         ("sparse", "SparseLamb", "200x4", ["≥ 10x", ""]),
