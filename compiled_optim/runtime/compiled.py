@@ -81,11 +81,13 @@ class CompiledPasses(Passes):
 
     def point_at(self, weights: Sequence[Any], grads: Sequence[Any]) -> None:
         cells, weight_row, grad_row = self._cells, self._rows[WEIGHT], self._rows[GRAD]
-        for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
-            self._statuses[index] = grad is not None
+        dtypes = self.program.dtypes
+        weight_size, grad_size = dtypes[WEIGHT].itemsize, dtypes[GRAD].itemsize
+        self._statuses[:] = bytes([grad is not None for grad in grads])
+        for index, grad in enumerate(grads):
             if grad is not None:
-                cells[weight_row + index] = weight.data_ptr() // weight.itemsize
-                cells[grad_row + index] = grad.data_ptr() // grad.itemsize
+                cells[weight_row + index] = weights[index].data_ptr() // weight_size
+                cells[grad_row + index] = grad.data_ptr() // grad_size
 
     def open(self, is_capturing: bool) -> object:
         if is_capturing:

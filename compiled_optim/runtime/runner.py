@@ -65,8 +65,10 @@ class Runner:
         self, plan: Plan, inputs: StepInputs, gradients: Gradients, cohorts: list[Cohort]
     ) -> dict[int, torch.Tensor]:
         """Local, dense gradients. A table of which few rows change is replaced in `cohorts`."""
+        if not (plan.converts_gradients or gradients.sparse):
+            return gradients.tensors
         grads = dict(gradients.tensors)
-        for index in grads.keys() - gradients.sparse if plan.converts_gradients else ():
+        for index in grads.keys() - gradients.sparse:
             slot = plan.slots[index]
             grad = local_part(grads[index], slot.param)
             grads[index] = list_all(grad) if slot.program.reads_listing else grad

@@ -18,7 +18,6 @@ from ..devices import kind_of
 from . import memory
 from .memory import Layout
 from .sharding import is_distributed
-from .watch import get_form
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -51,7 +50,7 @@ class Slot:
             and local is self.param
             and program.dtypes[GRAD] == local.dtype
         )
-        self._form, self._itemsize = get_form(local), local.itemsize
+        self._dtype, self._device_index = local.dtype, local.get_device()
 
     @property
     def param(self) -> Tensor:
@@ -62,12 +61,14 @@ class Slot:
         return (
             self.is_ordinary
             and type(grad) is Tensor
-            and get_form(grad) == self._form
+            and grad.dtype is self._dtype
+            and grad.shape == self.layout.shape
+            and grad.get_device() == self._device_index
             and grad.stride() == self.layout.strides
             and not (grad.is_neg() or weight.is_neg() or weight.is_inference())
             and (at := weight.data_ptr()) > 0
             and (grad_at := grad.data_ptr()) > 0
-            and not (at | grad_at) % self._itemsize
+            and not (at | grad_at) % self._dtype.itemsize
         )
 
     def layout_of(self, ref: Ref) -> Layout:

@@ -38,7 +38,7 @@ class _Shown(NamedTuple):
         if (held := self.get()) is None or value is not held:
             return False
         local = private.local_shard(held)
-        return (local.data_ptr(), form_of(local)) == self[1:]
+        return form_of(local) == self.form
 
 
 def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:

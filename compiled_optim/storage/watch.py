@@ -9,28 +9,31 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._torch import private
 from . import tracker
 
-get_form = attrgetter("shape", "dtype", "device")
-_LAYOUT = attrgetter("shape"), attrgetter("dtype"), Tensor.stride
-# Without and with addresses. An address implies the device.
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+# Without and with addresses. An address implies the device, and with strides a count the shape.
 _FACTS: tuple[Any, Any] = (
-    (*_LAYOUT, attrgetter("device"), type),
-    (*_LAYOUT, Tensor.data_ptr, Tensor.is_conj, Tensor.is_neg),
+    (attrgetter("shape"), attrgetter("dtype"), attrgetter("device"), Tensor.stride, type),
+    (Tensor.numel, attrgetter("dtype"), Tensor.data_ptr, Tensor.stride, Tensor.is_neg),
 )
 
 
 def form_of(tensor: Tensor) -> tuple[Any, ...]:
-    return get_form(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    facts = tensor.shape, tensor.dtype, tensor.device, tensor.stride()
+    return *facts, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg()
 
 
 def _forms(tensors: list[Tensor], with_addresses: bool) -> list[Any]:
     found: list[Any] = []
     for fact in _FACTS[with_addresses]:
         found += map(fact, tensors)
+    if not _COMPLEX.isdisjoint(found[len(tensors) : 2 * len(tensors)]):
+        found += map(Tensor.is_conj, tensors)
     return found
 
 
@@ -41,7 +44,7 @@ def _contents(containers: Any) -> list[Any]:
         if isinstance(container, dict):
             found += container
             found += container.values()
-        elif isinstance(container, list | tuple):
+        elif isinstance(container, (list, tuple)):
             found += container
         found.append(_contents)
     return found
