@@ -25,6 +25,7 @@ SECTIONS = {
 # The methods that these classes add to those of every optimizer, or change.
 METHODS = {
     "AdamWScheduleFree": ["train", "eval"],
+    "RuleOptimizer": ["step", "state_dict"],
     "DeltaAdaGrad": ["step"],
     "RescaleAdam": ["step"],
     "OverlapSGD": ["init", "step", "accumulating", "remove_hooks"],
@@ -51,14 +52,16 @@ def render(item, level, heading=None):
         if isinstance(name := parameter.default, griffe.ExprName):
             parameter.default = repr(pkgutil.resolve_name(name.canonical_path))
     for section in target.docstring.parsed:
-        if isinstance(section, griffe.DocstringSectionParameters):
+        if section.kind in ("parameters", "attributes"):
             if {"extras", "track_norms"} & {parameter.name for parameter in parameters}:
                 section.value.append(griffe.DocstringParameter("**extras", description=SHARED))
-            for parameter in section.value:
-                parameter.name, parameter.annotation = f"`{parameter.name}`", None
+            for entry in section.value:
+                entry.name, entry.annotation = f"`{entry.name}`", None
     style = STYLE | {"heading_level": level, "filters": ["!."]}
     text = render_object_docs(item, style | {"separate_signature": not item.is_attribute})
     text = re.sub(r"^#.*", f"{'#' * level} `{heading or item.name}`", text.strip(), count=1)
+    # Attributes have no headings that their links could lead to.
+    text = re.sub(r"\[(\S+)\]\(#\S+\)", r"\1", text)
     return re.sub(r"```python\n(.*)\n+```", _wrapped, text)
 
 

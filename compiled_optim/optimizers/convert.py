@@ -49,10 +49,11 @@ def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
     ValueError leaves it as it was.
 
     Args:
-        optimizer: An instance of one of torch.optim's classes, with or without state.
-        **keywords: Those that every optimizer takes, such as `compile` (see `RuleOptimizer`), and
-            the class's own, such as `lr`. A value goes to every group. It is refused where the
-            groups differ in it, or a scheduler would overwrite it.
+        optimizer: An instance of one of torch.optim's classes, with or without state. A subclass
+            with methods of its own is refused.
+        **keywords: Those that every optimizer takes, such as `compile`, and the class's own, such
+            as `lr`. A value goes to every group. It is refused where the groups differ in it, or a
+            scheduler would overwrite it. A group keeps its own value of a shared keyword.
     """
     if hasattr(optimizer, "_hand_back"):  # `enable` has been here, and this call prevails
         optimizer._hand_back()

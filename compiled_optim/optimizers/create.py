@@ -40,9 +40,11 @@ def create(
     Vectors and scalars form a group without weight decay. SparseLamb gets the embeddings in a
     `sparse=True` group. Muon and NorMuon get the matrices of hidden layers, read as their modules
     store them, and leave to AdamW the embeddings, heads, routers, gains and whatever is in doubt.
+    Parameters keep their names. The main group comes first and the vectors' last, and after that
+    those that `overrides` make.
 
     Args:
-        name: An optimizer's name in any case, its class, or a rule.
+        name: An optimizer's name, in which case, - and _ do not count; its class; or a rule.
         model: The module whose parameters it steps.
         overrides: Group options for some tensors, as `{"*.qkv.weight": {"num_heads": 3}}`. A key
             is a parameter, a module, or the name of either with `*` for anything. Later entries

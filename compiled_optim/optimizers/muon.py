@@ -87,10 +87,14 @@ class MuonFamily(BuiltIn):
 
 
 class Muon(MuonFamily, torch.optim.Muon):
-    """torch.optim.Muon (Jordan et al., 2024), with the keywords of `RuleOptimizer`.
+    """torch.optim.Muon (Jordan et al., kellerjordan.github.io/posts/muon).
+
+    It steps along the momentum, with its singular values brought near 1:
 
         m ← momentum·m + (1−momentum)·g        u = m, or with `nesterov` one such step further
-        p ← p·(1 − lr·weight_decay) − lr·√max(1, rows/columns)·orthogonalize(u)
+        X = u / max(‖u‖, eps)
+        X ← a·X + (b·A + c·A²)·X  with A = X·Xᵀ, ns_steps times
+        p ← p·(1 − lr·weight_decay) − lr·√max(1, rows/columns)·X
 
     Args:
         params: Parameters, named parameters or groups.
@@ -103,7 +107,8 @@ class Muon(MuonFamily, torch.optim.Muon):
         eps: The least norm that a matrix is divided by.
         ns_steps: How many iterations to take.
         adjust_lr_fn: The shape factor: "original" as above, "match_rms_adamw" for
-            0.2·√max(rows, columns), or "spectral_unclamped" for √(rows/columns).
+            0.2·√max(rows, columns) (Liu et al., arXiv:2502.16982), or "spectral_unclamped" for
+            √(rows/columns) (Bernstein, "Deriving Muon").
         ns_dtype: The iteration's. By default bfloat16, but float32 where a device lacks that.
         ns_norm_factor: The iteration starts from u / (factor·‖u‖). By default 1, and 1.02 for
             "polar_express".
@@ -112,14 +117,15 @@ class Muon(MuonFamily, torch.optim.Muon):
         cautious_decay: Decay only where the update also shrinks the weight (arXiv:2510.12402).
 
     A 3-D weight is a stack of matrices, and one of a higher rank is `(out, everything else)`.
-    A group may also have these keys:
+    A vector is refused. `eps` and the `ns_*` options are flags, so they cannot be tensors. A group
+    may also have these keys:
 
-        use_muon: With False it is stepped by AdamW, with its own `lr`, `betas` (0.9 and 0.95
-            unless given), `eps` and `weight_decay`.
-        split_sizes: The sizes of blocks of rows, such as Q, K and V, that are separate matrices.
-        num_heads: The number of such blocks, if they are equal.
-        matrix_view: "filters" reads 3-D weights as a Conv1d's. "transposed" says that matrices are
-            stored (in, out), as GPT-2's are, and "transposed_stacks" says it of 3-D weights alone.
+    - `use_muon`: With False it is stepped by AdamW, as in KellerJordan/Muon. It has its own `lr`,
+      `eps` and `weight_decay`, or else the constructor's, and `betas`, by default (0.9, 0.95).
+    - `split_sizes`: The sizes of blocks of rows, such as Q, K and V, that are separate matrices.
+    - `num_heads`: The number of such blocks, if they are equal.
+    - `matrix_view`: "filters" reads 3-D weights as a Conv1d's. "transposed" says that matrices are
+      stored (in, out), as GPT-2's are, and "transposed_stacks" says it of 3-D weights alone.
     """
 
     def __init__(

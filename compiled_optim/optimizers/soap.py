@@ -23,6 +23,12 @@ class SOAP(BuiltIn):
     As in the original, a tensor's first step only finds its bases and moves nothing. Factors and
     bases are kept in float32, or in float64 for such weights.
 
+    The state is `step`, `exp_avg`, `exp_avg_sq`, `GG_i` and `Q_i`; the authors' checkpoints do not
+    load. With `state_bits=8` the moments of rotated tensors keep 16 bits. Results equal the
+    authors' only where the factors have full rank, since a null space has no unique basis. The
+    first step waits for the device once. Skipped steps count towards the next renewal, and if the
+    first is skipped, the bases start as the identity.
+
     Args:
         params: Parameters, named parameters or groups.
         lr: The learning rate.

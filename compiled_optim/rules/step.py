@@ -29,14 +29,19 @@ class Step(ABC):
     A unit is the set of elements that share one result: the whole "tensor", a "slice" `p[i]`, a
     "row" along the last dimension, a "column" `p[:, j]`, a "matrix" over the last two dimensions,
     or a "matrix_column" `p[..., :, j]`. A vector or scalar is always one unit.
+
+    Attributes:
+        weight: The parameter, in float32, or in float64 if it is that wide.
+        grad: Its gradient in the same dtype, after any unscaling, clipping and wrappers.
+        dtype: The parameter's own dtype, whatever the arithmetic's.
+        device_type: The type of its device, such as "cuda".
+        has_bf16: Whether that device multiplies bf16 matrices itself, instead of imitating it.
     """
 
     weight: Tensor
     grad: Tensor
-    # The parameter's own dtype, whatever the arithmetic's, and its device's type, such as "cuda".
     dtype: torch.dtype
     device_type: str
-    # Whether that device multiplies bf16 matrices itself, instead of imitating it.
     has_bf16: bool
 
     @property
@@ -77,7 +82,14 @@ class Step(ABC):
         initial: float | Tensor = 0.0,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The state `name` before this update. A tensor as `initial` is taken at the first one."""
+        """Declare the state `name`, and return its value before this update.
+
+        Args:
+            name: Its key in `optimizer.state`, or in the groups.
+            per: It has one number for each "element", unit, "group" or "optimizer".
+            initial: Its first value. One of the rule's values is taken at the first update.
+            dtype: Keep it in this dtype, whatever `state_bits` and `precision` are.
+        """
 
     @abstractmethod
     def store(self, **values: Tensor) -> None:

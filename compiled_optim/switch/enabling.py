@@ -38,9 +38,10 @@ def enable(
 
     Args:
         state_bits: Keep each element of state in 32, 16 or 8 bits. None follows the weight.
-        precision: How bf16 and fp16 weights are kept; see `RuleOptimizer`.
+        precision: How bf16 and fp16 weights are kept: "stochastic", which None means too,
+            "master", "master24" or "native".
         background: Step eagerly until the kernels are built. Short for `compile="background"`.
-        compile: Whether and when steps compile; see `RuleOptimizer`.
+        compile: Whether and when steps compile, as for every optimizer.
     """
     options = keywords(background, state_bits=state_bits, precision=precision, compile=compile)
     # Under `compiled-optim run`, this import is what makes the command's own call.
