@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import private
-from ..runtime import BackwardHooks, Engine, StepInputs, explain
+from ..backward import BackwardHooks
+from ..runtime import Engine, StepInputs, explain
 from .averages import Averages
 from .observed import norms_of
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import private
+from ..backward import BackwardHooks
 from ..rules.overlap import adalite, overlap_sgd
-from ..runtime import AnyRule, BackwardHooks
+from ..runtime import AnyRule
 from .base import BaseOptimizer, Closure, evaluate
 from .built_in import BuiltIn
 from .rule_optimizer import Extras, Number

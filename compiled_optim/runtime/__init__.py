@@ -16,41 +16,7 @@ from ..storage.sharding import is_distributed
 from ..storage.slot import check_dtype, parameter_name
 from ..storage.watch import Contents, Forms
 from .arrangement import check_counts, program_for
-from .backward import BackwardHooks
 from .compile_mode import Compile
 from .engine import Engine, refuse_tracing
 from .explain import explain
 from .inputs import Algorithm, SparseSupport, StepInputs
-
-__all__ = [
-    "CORRECTION",
-    "GRAD",
-    "MASTER",
-    "NARROW_FROM",
-    "PRECISIONS",
-    "STATE_BITS",
-    "Algorithm",
-    "AnyRule",
-    "BackwardHooks",
-    "Compile",
-    "Contents",
-    "Engine",
-    "Forms",
-    "Group",
-    "Programs",
-    "Role",
-    "SparseSupport",
-    "StepInputs",
-    "Transform",
-    "check_counts",
-    "check_dtype",
-    "corrected",
-    "explain",
-    "given_to",
-    "is_distributed",
-    "is_zero",
-    "parameter_name",
-    "program_for",
-    "refuse_tracing",
-    "with_correction",
-]

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ from ..storage.tracker import Tracked
 from . import forks
 from .arrangement import program_for
 from .compile_mode import Compile
-from .gradients import Gradients, read_gradients
+from .gradients import Gradients
 from .graph_memory import GraphMemory
 from .inputs import Algorithm, StepInputs
 from .numbers import Numbers
@@ -37,7 +38,7 @@ class Engine:
         self.lending_to_graph = graph_memory.lending
         # Kernels run without the GIL, so whoever replaces their memory or tables holds this.
         self.lock = threading.RLock()
-        forks.register(self)
+        forks.owners.add(self)
         self._numbers = numbers
 
     def cell_of(self, name: str) -> torch.Tensor | None:
@@ -163,20 +164,18 @@ class Engine:
         try:
             self._runner.run(plan, inputs, gradients)
         except CompileError as error:
-            # These gradients lie in a way that needs one more kernel. Nothing has been written.
+            # The rows of a sparse gradient need one more kernel. Nothing has been written.
             self.planner.give_up(plan, error)
-            if not isinstance(gradients, Gradients):
-                gradients = read_gradients(self.algorithm, inputs, self.planner.params)
             self._runner.run(plan, inputs, gradients)
         if not (isinstance(gradients, Gradients) and gradients.is_partial):
             self.planner.after_step(inputs)
 
 
-def _release(reference: "weakref.ref[Engine]", _: object) -> None:
+def _release(reference: weakref.ref[Any], _: object) -> None:
     """A large tensor of the state has been dropped, and only the plan still holds its memory."""
     engine = reference()
-    is_ours = engine is None or engine.lock._is_owned()  # type: ignore[attr-defined]
-    if engine is not None and not is_ours and engine.lock.acquire(blocking=False):
+    # Whoever holds the lock, in this thread or another, is using the plan.
+    if engine and not engine.lock._is_owned() and engine.lock.acquire(blocking=False):
         try:
             engine.planner.release()
         finally:

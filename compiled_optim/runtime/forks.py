@@ -3,24 +3,16 @@
 import os
 import threading
 import weakref
-from typing import Protocol
+from typing import Any
 
 from .._torch import private
 
-
-class Locked(Protocol):
-    lock: threading.RLock
-
-
-_owners: weakref.WeakSet[Locked] = weakref.WeakSet()
-
-
-def register(owner: Locked) -> None:
-    _owners.add(owner)
+# Whatever has a `lock`.
+owners: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _in_child() -> None:
-    for owner in _owners:
+    for owner in owners:
         owner.lock = threading.RLock()
 
 

@@ -64,6 +64,16 @@ def test_so_does_a_model_that_has_trained(tracked, in_backward):
     assert alive() == 0
 
 
+def test_weights_can_still_be_swapped():
+    """That is how `Module.to` may convert them, and a weak reference to one would stop it."""
+    model = make_model("cpu", torch.float32)
+    opt = co.AdamW(model.parameters(), compile=False)
+    co.step_in_backward(opt)
+    loss_of(model, 0).backward()
+    torch.utils.swap_tensors(model[0].bias, torch.nn.Parameter(torch.full((4,), 7.0)))
+    assert model[0].bias.tolist() == [7.0] * 4
+
+
 def from_its_list(opt):
     return opt.param_groups[1]["params"].pop()
 

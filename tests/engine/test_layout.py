@@ -22,12 +22,13 @@ MAY_IMPORT = {
     "matrices": ("compiler", "storage", "devices", "_torch"),
     "runtime": ("compiler", "backends", "storage", "matrices", "devices", "_torch"),
     "checkpoints": ("compiler", "storage", "runtime", "devices", "_torch"),
-    "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints"),
+    "backward": ("storage", "runtime", "devices", "_torch"),
+    "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints", "backward"),
     "capture": ("_torch", "devices", "runtime", "optimizers"),
     "switch": ("_torch", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }
-ENGINE = ("compiler", "backends", "storage", "matrices", "runtime", "checkpoints")
+ENGINE = ("compiler", "backends", "storage", "matrices", "runtime", "checkpoints", "backward")
 
 
 def files(layer):

@@ -4,12 +4,16 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .._torch import fsdp, parallel
 from ..storage.sharding import is_distributed
+
+# The hooks of every optimizer that steps in backward.
+guarded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class WrappedError(ValueError, RuntimeError):
@@ -22,23 +26,12 @@ class WrappedError(ValueError, RuntimeError):
         )
 
 
-class WrapperGuard:
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self.params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        _watch()
-        self.check(params)
-        _guards.add(self)
-
-    def check(self, params: Sequence[Tensor]) -> None:
-        if len(params) != len(self.params):
-            self.params = weakref.WeakValueDictionary({id(param): param for param in params})
-        if parallel.wrappers_of(params):
-            gc.collect()  # a wrapper that has been dropped may only be waiting for this
-            for wrapper in parallel.wrappers_of(params):
-                raise WrappedError(type(wrapper).__name__)
-
-    def close(self) -> None:
-        _guards.discard(self)
+def refuse_wrapped(params: Sequence[Tensor]) -> None:
+    _watch()
+    if parallel.wrappers_of(params):
+        gc.collect()  # a wrapper that has been dropped may only be waiting for this
+        for wrapper in parallel.wrappers_of(params):
+            raise WrappedError(type(wrapper).__name__)
 
 
 @functools.cache
@@ -52,7 +45,7 @@ def _watch() -> None:
 
 def _refuse(wrapper: str, is_affected: Callable[[Tensor], bool]) -> None:
     def clashes() -> bool:
-        return any(is_affected(param) for guard in _guards for param in guard.params.values())
+        return any(is_affected(param) for hooks in guarded for param in hooks.params())
 
     if clashes():
         gc.collect()  # their optimizer may only be waiting for this
@@ -72,13 +65,10 @@ def _refuse_distributing(module: nn.Module, name: str, new: Tensor | None) -> No
 
 def _refuse_flattening(wrapper: nn.Module) -> None:
     """FSDP1 has marked its parameters by now, or else taken them out of their modules."""
-    modules = parallel.all_modules() if _guards else ()
+    modules = parallel.all_modules() if guarded else ()
     held = {id(p) for module in modules for p in parallel.own_parameters(module).values()}
     shapes = set(fsdp.flattened_shapes(wrapper))
     _refuse(
         "FullyShardedDataParallel",
         lambda param: fsdp.is_flattened(param) or (id(param) not in held and param.shape in shapes),
     )
-
-
-_guards: weakref.WeakSet[WrapperGuard] = weakref.WeakSet()

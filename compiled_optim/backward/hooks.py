@@ -1,4 +1,4 @@
-"""Stepping during the backward pass, from post-accumulate-grad hooks."""
+"""The post-accumulate-grad hooks that make each backward pass one step."""
 
 import gc
 import threading
@@ -13,12 +13,11 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from ..devices import kind_of
+from ..runtime import Engine, StepInputs
+from ..runtime.gradients import Gradients, check_layouts
 from ..storage.sharding import is_distributed
 from ..storage.slot import can_be_trained, is_large, parameter_name
-from .data_parallel import WrapperGuard
-from .engine import Engine
-from .gradients import Gradients, check_layouts
-from .inputs import StepInputs
+from .data_parallel import guarded, refuse_wrapped
 
 _REFUSAL = "cannot step in backward"
 
@@ -64,7 +63,7 @@ class BackwardHooks:
         engine, inputs = engine_and_inputs(optimizer)
         _refuse_global_rules(engine, inputs)
         _refuse_second_optimizer(inputs.params())
-        self._guard = WrapperGuard(inputs.params())
+        refuse_wrapped(inputs.params())
         engine.planner.set_stepping_apart(True)
 
         self.is_accumulating = self._has_accumulated = False
@@ -74,13 +73,16 @@ class BackwardHooks:
         self._lock = threading.Lock()
         # By a parameter's id. They hold neither it nor its hooks, and so end with it.
         self._handles: dict[int, Any] = {}
-        self._remove = weakref.finalize(optimizer, _remove_all, self._handles, self._guard)
+        self._remove = weakref.finalize(optimizer, _remove_all, self._handles)
         self._attach(inputs.params())
-        _all_hooks.add(self)
+        guarded.add(self)
 
     @property
     def attached(self) -> bool:
         return self._remove.alive
+
+    def params(self) -> list[Tensor]:
+        return self._engine_and_inputs(self._optimizer())[1].params() if self.attached else []
 
     def remove(self) -> None:
         """Detach the hooks. The optimizer then steps in the ordinary way."""
@@ -100,8 +102,7 @@ class BackwardHooks:
 
     def refuse_wrappers(self) -> None:
         """For a caller whose backward pass may have reached no hook, as after `fully_shard`."""
-        if self.attached:
-            self._guard.check(self._engine_and_inputs(self._optimizer())[1].params())
+        refuse_wrapped(self.params())
 
     def _is_attached_to(self, param: Tensor) -> bool:
         handle = self._handles.get(id(param))
@@ -128,7 +129,7 @@ class BackwardHooks:
             current = self._current() or self._open()
         except Exception:
             # The step is lost whole, or the next one would get a part of its gradients.
-            for each in (param, *self._engine_and_inputs(self._optimizer())[1].params()):
+            for each in (param, *self.params()):
                 each.grad = None
             raise
         index, grad = current.indices.get(id(param)), param.grad
@@ -159,7 +160,7 @@ class BackwardHooks:
                 return current
             engine, inputs = self._engine_and_inputs(self._optimizer())
             self._check_ready(self._optimizer())
-            self._guard.check(inputs.params())
+            refuse_wrapped(inputs.params())
             if inputs.transforms or not engine.fits(inputs):
                 _refuse_global_rules(engine, inputs)
             current = _Pass(engine, inputs._replace(rows_suffice=False), self._close)
@@ -187,9 +188,6 @@ class BackwardHooks:
         vars(current).clear()  # autograd may hold it for a while yet
 
 
-_all_hooks: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
-
-
 def _stream(device: torch.device) -> torch.Stream:
     return torch.accelerator.current_stream(device)
 
@@ -198,8 +196,7 @@ def _no_pass() -> None:
     return None
 
 
-def _remove_all(handles: dict[int, Any], guard: WrapperGuard) -> None:
-    guard.close()
+def _remove_all(handles: dict[int, Any]) -> None:
     for handle in handles.values():
         handle.remove()
     handles.clear()
@@ -207,7 +204,7 @@ def _remove_all(handles: dict[int, Any], guard: WrapperGuard) -> None:
 
 def _refuse_second_optimizer(params: Sequence[Tensor]) -> None:
     def clashes() -> bool:
-        return any(h.attached and any(map(h._is_attached_to, params)) for h in _all_hooks)
+        return any(h.attached and any(map(h._is_attached_to, params)) for h in guarded)
 
     if clashes():
         gc.collect()  # the other may only be waiting to be collected
