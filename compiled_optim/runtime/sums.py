@@ -37,7 +37,9 @@ class Sums:
                 for ref, row in zip(refs, totals, strict=True):
                     self.addresses[ref] = _starts(row, plan.parts_left)
             for ref, dtype in stage.outputs:
-                if ref.role is Role.SUM and ref.unit != "tensor":
+                if ref.role is Role.SUM and ref.unit == "column":  # shards exchange these
+                    self.addresses[ref] = [_address(slot.buffers[ref]) for slot in slots]
+                elif ref.role is Role.SUM and ref.unit != "tensor":
                     allocate(ref, dtype, [values_in(ref.unit, slot.folded) for slot in slots])
                 elif ref.role is Role.SHARED:
                     terms = torch.zeros(len(vectors[ref]), len(slots), dtype=dtype, device=device)
@@ -58,4 +60,8 @@ def no_terms(is_max: bool) -> float:
 
 
 def _starts(buffer: Tensor, counts: Sequence[int]) -> list[int]:
-    return [*accumulate(counts[:-1], initial=buffer.data_ptr() // buffer.itemsize)]
+    return [*accumulate(counts[:-1], initial=_address(buffer))]
+
+
+def _address(buffer: Tensor) -> int:
+    return buffer.data_ptr() // buffer.itemsize

@@ -260,7 +260,7 @@ def compiled_beside_eager(config):
     """The second tensor has several tiles on one rank, and none on the other."""
     results = []
     for compile in (True, False):
-        originals, params = place((2,), [((5, 3), ROWS), ((1, 5000), ROWS)], torch.float32)
+        originals, params = place((2,), [((140, 9), ROWS), ((1, 5000), ROWS)], torch.float32)
         opt = config.build(params, compile)
         for step in range(3):
             give_grads(params, make_grads(originals, step))
@@ -270,6 +270,6 @@ def compiled_beside_eager(config):
     assert_all_near(*results, 1e-5)
 
 
-@each(["lamb"])
+@each(["lamb", "adafactor"])
 def test_kernels_exchange_whole_totals(ranks, config):
     ranks.run(compiled_beside_eager, config)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compiled_optim.bench.shapes import SHAPE_SETS
-from compiled_optim.runtime import matrices
+from compiled_optim.matrices import Batch
 from compiled_optim.runtime.compiled import CompiledPasses
 from tests.triton_check import simulation
 from tests.triton_check.function import Launched
@@ -71,6 +71,6 @@ def count(case, shapes, architecture="90"):
 
 def cost(case, shapes=BLOCK):
     """A step's `Cost`. Matrix functions are torch's own kernels, and are left out."""
-    with mock.patch.object(matrices, "rewrite"):
+    with mock.patch.object(Batch, "run"):
         launches = count(case, shapes).triton
     return cost_of(launches)
