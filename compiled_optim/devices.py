@@ -89,7 +89,7 @@ CUDA = DeviceKind(
         "row_sum": _on_gpu(2**15, 2**12, XBLOCK=8, R0_BLOCK=128),
         "short_row_sum": _on_gpu(2**12, 2**12, XBLOCK=128, R0_BLOCK=4),
         "column_sum": _on_gpu(2**15, 128, 256, XBLOCK=128, R0_BLOCK=8),
-        "short_column_sum": _on_gpu(2**12, 2**12, 256, XBLOCK=64, R0_BLOCK=4, warps=2),
+        "short_column_sum": _on_gpu(2**12, 2**12, 128, XBLOCK=64, R0_BLOCK=4, warps=2),
     },
 )
 # torch calls an AMD GPU "cuda", and gives it the same streams.
