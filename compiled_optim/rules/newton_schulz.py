@@ -73,7 +73,11 @@ def on_matrix(x: Tensor, rows: Sequence[Row]) -> Tensor:
         # A lies in the memory of the next X, so only two temporaries are needed.
         gram = _gram(x, out=spare.view(-1)[: polynomial.numel()].view_as(polynomial))
         torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)
-        torch.baddbmm(x, *_on_short_side(polynomial, x), beta=a, out=spare)
+        if x.itemsize > 2:  # this saves a copy of X, but in 16 bits it would lose digits
+            polynomial.diagonal(dim1=1, dim2=2).add_(a)
+            torch.bmm(*_on_short_side(polynomial, x), out=spare)
+        else:
+            torch.baddbmm(x, *_on_short_side(polynomial, x), beta=a, out=spare)
         x, spare = spare, x
     return x
 

@@ -63,9 +63,9 @@ def refresh(axes: Axes, m: Tensor, v: Tensor, Q: Matrices, C: Matrices) -> list[
     for axis, q, c in zip(axes.chosen, Q, C, strict=True):
         power = c @ q
         order = (q * power).sum(1, keepdim=True).argsort(dim=-1, descending=True, stable=True)
-        bases.append(torch.linalg.qr(power.take_along_dim(order, -1)).Q)
+        bases.append(torch.linalg.qr(power.gather(-1, order.expand_as(power))).Q)
         places = order.view(len(v), *[1] * (folded.ndim - 2), -1).movedim(-1, axis + 1)
-        folded = folded.take_along_dim(places, axis + 1)
+        folded = folded.gather(axis + 1, places.expand_as(folded))
     return [axes.multiply(rotate_back(axes, m, Q), bases), axes.unfold(folded, v), *bases]
 
 
