@@ -80,6 +80,8 @@ def loops_of(stage: Stage, shape: Shape, has_middle: bool, kind: DeviceKind) -> 
     else:
         name = "flat" if is_short or len(axes) == 1 else "rows"
     fixed = _extents(axes, shape)[1:] if shape[1:] in kind.unrolled else ()
+    # A part of a vector pays if its length is known, and it is only loaded.
+    is_short &= not (fixed and name == "sum")
     return Loops(axes, summed, is_short, kind.tilings[name], fixed)
 
 
