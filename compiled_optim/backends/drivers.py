@@ -22,19 +22,34 @@ template <class... Parameters, class... Arguments>
 static inline void call(void (*kernel)(Parameters...), Arguments... arguments) {{
     kernel((Parameters)arguments...);
 }}
+// The number of tiles that this tile's tensor has, and the cost of each, in elements.
+static inline std::pair<int64_t, int64_t> weigh(const int64_t* parameters, int32_t tile) {{
+    {lookups}
+    return {{{count}, is_active ? {length} + {tile_cost} : 0}};
+}}
 static void run_tile(const int64_t* parameters, int32_t tile) {{
     {body}
 }}
-extern "C" void launch(int64_t tiles, int64_t is_threaded, const int64_t* parameters) {{
-    const int64_t threads = is_threaded ? omp_get_max_threads() : 1;
-    // Short turns share out idle tensors evenly, and fixed ones keep a tile in its core's cache.
-    const int64_t turn = std::clamp<int64_t>(tiles / (16 * threads), 1, 256);
-    if (threads == 1) {{
-        for (int32_t tile = 0; tile < tiles; ++tile) run_tile(parameters, tile);
-        return;
+// Each thread gets one run of tiles, and so finds in its cache what the last pass read.
+static void run_share(const int64_t* parameters, int64_t tiles, int64_t thread, int64_t threads) {{
+    int64_t total = 0, spent = 0;
+    for (int64_t tile = 0; tile < tiles;) {{
+        const auto [count, cost] = weigh(parameters, tile);
+        tile += count, total += count * cost;
     }}
-    #pragma omp parallel for schedule(static, turn)
-    for (int32_t tile = 0; tile < tiles; ++tile) run_tile(parameters, tile);
+    const int64_t from = total * thread / threads, to = total * (thread + 1) / threads;
+    for (int64_t tile = 0; spent < to;) {{
+        const auto [count, cost] = weigh(parameters, tile);
+        for (int64_t next = 0; cost && next < count && spent < to; ++next, spent += cost) {{
+            if (spent >= from) run_tile(parameters, tile + next);
+        }}
+        tile += count;
+    }}
+}}
+extern "C" void launch(int64_t tiles, int64_t is_threaded, const int64_t* parameters) {{
+    if (!is_threaded) return run_share(parameters, tiles, 0, 1);
+    #pragma omp parallel
+    run_share(parameters, tiles, omp_get_thread_num(), omp_get_num_threads());
 }}
 """
 _TRITON = """
@@ -51,17 +66,21 @@ def least(a, b):
     return tl.minimum(a, b)
 """
 _VECTOR_BYTES = 16
+# A tile costs a CPU about as much as this many more elements.
+TILE_COST = 64
 
 
 def cpp_driver(source: Source, generated: "Generated") -> str:
     lines = [f"const auto {name} = parameters[{i}];" for i, name in enumerate(source.parameters)]
-    for name, value in source.lookups:
-        lines.append(f"const auto {name} = {value.replace('//', '/')};")
-        lines += ["if (!is_active) return;"] * (name == "is_active")
+    lines += [f"const auto {name} = {value.replace('//', '/')};" for name, value in source.lookups]
+    lookups = "\n    ".join(lines)
     for name, (count, dtype) in generated.temporaries.items():
         lines.append(f"void* const {name} = alloca(({count}) * {dtype.itemsize});")
     lines += [f"call({', '.join([name, *arguments])});" for name, arguments in generated.calls]
-    return _CPP.format(body="\n    ".join(lines))
+    axes = range(len(source.loops.axes))
+    count, length = (" * ".join(f"{name}{axis}" for axis in axes) for name in ("count", "length"))
+    body = "\n    ".join(lines)
+    return _CPP.format(lookups=lookups, body=body, count=count, length=length, tile_cost=TILE_COST)
 
 
 def triton_driver(

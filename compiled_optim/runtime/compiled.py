@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._torch import cuda
 from ..backends import kernels
+from ..backends.drivers import TILE_COST
 from ..backends.launch import Launch
 from ..backends.tiles import Cut
 from ..compiler.operands import ACTIVE, GRAD, GROUP, WEIGHT, Ref, Role
@@ -26,8 +27,6 @@ from .sums import Sums, no_terms
 
 # Fewer elements than this are not worth waking other threads for.
 _THREADED_FROM = 2**15
-# A tile costs about as much as this many elements, however small it is.
-_TILE_COST = 64
 
 
 class _Tiles(NamedTuple):
@@ -142,5 +141,5 @@ def _tiles_of(cuts: Sequence[Cut | None], device: torch.device) -> _Tiles:
     # Only this grows with the elements, so the device makes it.
     tiles = sum(counts)
     owners = torch.repeat_interleave(memory.upload(counts, torch.int32, device), output_size=tiles)
-    cost = sum(math.prod(cut.extents) for cut in cuts if cut) + _TILE_COST * tiles
+    cost = sum(math.prod(cut.extents) for cut in cuts if cut) + TILE_COST * tiles
     return _Tiles(owners, memory.upload(rows, torch.int64, device), cost >= _THREADED_FROM)
