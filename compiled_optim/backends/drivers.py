@@ -60,7 +60,7 @@ def read{bits}(table, index):
 _TRITON_HELPERS = """
 @triton.jit
 def narrow(value):
-    return value.to(tl.int32)
+    return tl.cast(value, tl.int32)
 @triton.jit
 def least(a, b):
     return tl.minimum(a, b)

@@ -120,9 +120,13 @@ class _Writer:
     def _read(self, operand: Operand) -> str:
         ref = operand.ref
         if ref == POSITION:
-            self._lookups["position"] = self._offset(ref)
+            # Triton's sum is as wide as its terms, whatever dtype the function asks for.
+            self._lookups["position"] = f"narrow({self._offset(ref)})"
             value = self._size("position")
-            for axis, stride in enumerate(self._strides(ref)):
+            for axis in self._axes:
+                pitch = self._pitch(self._axes[axis + 1 :])
+                self._lookups[name := f"narrow_{pitch}"] = f"narrow({pitch})"
+                stride = "1" if axis == self._axes[-1] else self._size(name)
                 steps = f"torch.arange({self._size(f'size{axis}')}, dtype=torch.int32, "
                 steps += f"device=memory0.device).view([-1{', 1' * self._axes[~axis]}])"
                 value += f" + {steps} * {stride}"

@@ -45,6 +45,7 @@ CASES = {config.name: Case(config) for config in TABLE} | {
     "adamw+16-bits": Case(_ADAMW, extras=dict(state_bits=16)),
     "adamw+8-bits": Case(_ADAMW, extras=dict(state_bits=8)),
     "adamw+average+norms": Case(_ADAMW, extras=dict(ema_decay=0.5, track_norms=True)),
+    "adafactor+bf16": Case(BY_NAME["adafactor"], torch.bfloat16),
     "lamb+clip": Case(BY_NAME["lamb"], extras=dict(max_grad_norm=1.0)),
 }
 
