@@ -15,6 +15,7 @@ from ..runtime import AnyRule, Group
 from . import layers
 from .base import BaseOptimizer
 from .muon import MuonFamily
+from .regrouping import MATRIX_KEYS
 from .rule_optimizer import Extras, RuleOptimizer
 
 # A parameter, a module, a name of either in which * stands for anything, or several of these.
@@ -63,7 +64,7 @@ def create(
         raise ValueError(f"{type(model).__name__} has no parameter that requires a gradient")
     own: dict[Tensor, dict[str, Any]] = {param: {} for param in params}
     for selection, given in (overrides or {}).items():
-        given = _override(given, issubclass(cls, MuonFamily))
+        given = _override(given, cls)
         for param in _select(model, selection) & own.keys():
             own[param] |= given
 
@@ -149,12 +150,17 @@ def _select(model: nn.Module, selection: Selection) -> set[Tensor]:
     return found
 
 
-def _override(given: Any, is_muon: bool) -> dict[str, Any]:
+def _override(given: Any, cls: type) -> dict[str, Any]:
+    is_muon = issubclass(cls, MuonFamily)
     if is_muon and given in ("muon", "adamw"):
         return {"use_muon": given == "muon"}
     if not isinstance(given, Mapping):
         names = ', "muon" or "adamw"' * is_muon
         raise ValueError(f"an override is a dict of group options{names}, not {given!r}")
+    known = _keywords(cls) - {"flatten"} | {"lars", "rule"}
+    known |= {"use_muon", "betas", *MATRIX_KEYS} if is_muon else set()
+    for key in () if cls is RuleOptimizer else sorted(given.keys() - known):
+        raise TypeError(f"a group of {cls.__name__} has no option {key!r}")
     return dict(given)
 
 
@@ -199,6 +205,9 @@ def _muon_choices(
     hidden = layers.hidden_matrices(model, None if head is None else _select(model, head))
     offsets, views = layers.offsets(model), layers.stored_views(model)
     on_muon = {param for param in own if own[param].get("use_muon", param in hidden)}
+    for param in own.keys() - on_muon:  # as the bias of a layer whose weight is split
+        for key in MATRIX_KEYS:
+            own[param].pop(key, None)
     if not on_muon:
         warnings.warn(
             f"no trainable tensor of {type(model).__name__} is surely a hidden layer's matrix, so "

@@ -80,13 +80,18 @@ def _matrices(model: nn.Module) -> Iterator[_Matrix]:
                 yield _Matrix(path, weight, module.in_channels, module.out_channels, view)
             elif weight.dim() == 3:
                 yield from _experts(model, path, weight)
-            elif weight.dim() == 2 and type(module).__name__ == "Conv1D":
+            elif weight.dim() == 2 and _is_conv1d(module):
                 yield _Matrix(path, weight, weight.shape[0], weight.shape[1], "transposed")
             elif weight.dim() == 2 and (
                 isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase)
                 or (is_linear and weight.shape == (module.out_features, module.in_features))
             ):
                 yield _Matrix(path, weight, weight.shape[1], weight.shape[0])
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, of which FSDP2 makes a subclass."""
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 
 def _experts(model: nn.Module, path: str, weight: Tensor) -> Iterator[_Matrix]:
@@ -144,7 +149,7 @@ def _guessed_ends(model: nn.Module, matrices: list[_Matrix]) -> set[Tensor]:
     if blocks:
         return {m.weight for m in matrices if blocks.isdisjoint(_ancestors(m.path))}
     sizes = {
-        (m.embedding_dim, m.num_embeddings) for m in model.modules() if type(m) is nn.Embedding
+        (m.embedding_dim, m.num_embeddings) for m in model.modules() if isinstance(m, nn.Embedding)
     }
     named = _named_outputs(model)
     heads = [m for m in matrices if m.weight in named or _HEAD.search(m.path)]
@@ -159,7 +164,9 @@ def _guessed_ends(model: nn.Module, matrices: list[_Matrix]) -> set[Tensor]:
             break
         ends.add(matrix.weight)
         read.add(matrix.inputs)
-        if type(model) is nn.Sequential and "." not in matrix.path:
+        around = matrix.path.rpartition(".")[0]
+        is_all = all(not around or around in _ancestors(other.path) for other in matrices)
+        if is_all and isinstance(model.get_submodule(around), nn.Sequential):
             break
     return ends
 

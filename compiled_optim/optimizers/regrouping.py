@@ -11,7 +11,8 @@ from ..runtime import Group
 # What DDP, FSDP, torch.compile and activation checkpointing put into names.
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 # The options that describe a group's members, and so must not pass to other tensors.
-_PER_TENSOR = {"use_muon", "matrix_view", "split_sizes", "num_heads"}
+MATRIX_KEYS = ("matrix_view", "split_sizes", "num_heads")
+_PER_TENSOR = {"use_muon", *MATRIX_KEYS}
 
 
 @contextmanager

@@ -140,6 +140,8 @@ def test_the_user_names_the_head_and_overrules_any_tensor():
         on_muon(model, head="lm_head")
     with pytest.raises(ValueError, match="not 'lion'"):
         on_muon(model, overrides={"a": "lion"})
+    with pytest.raises(TypeError, match="no option 'num_head'"):
+        on_muon(model, overrides={"a": {"num_head": 2}})
     with pytest.warns(UserWarning, match="AdamW steps them all"):
         assert not on_muon(nn.Linear(4, 4))
 
