@@ -20,8 +20,9 @@ RUNNERS: dict[str, tuple[str, dict[str, Any]]] = {
     "NorMuon, Polar Express": ("NorMuon", MUON_OPTIONS | {"ns_coefficients": "polar_express"}),
     "SOAP": ("SOAP", {"weight_decay": 0.01}),
 }
-RATES = (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2)
-STEPS, WARMUP, EVALUATE_EVERY, HELD_OUT = 600, 20, 20, 128
+# The likeliest come first, since a run ends once it cannot beat an earlier one.
+RATES = (4e-3, 8e-3, 2e-3, 1.6e-2, 1e-3)
+STEPS, WARMUP, EVALUATE_EVERY, HELD_OUT = 400, 20, 20, 64
 HEADERS = ("optimizer", "best lr", "steps", "seconds", "of them in the optimizer", "loss")
 
 
@@ -89,8 +90,8 @@ def render(task: Task, best: dict[str, Point], steps: int) -> str:
         f"{task.batch} × {task.length} tokens, with one seed and one thread. The goal is "
         f"{target:.3f}, the lowest loss that AdamW reaches in {steps:,} steps on "
         f"{HELD_OUT * task.length:,} held-out tokens, which are evaluated every {EVALUATE_EVERY} "
-        f"steps. Each optimizer gets the best of the rates {', '.join(map(str, RATES))}, constant "
-        f"after {WARMUP} steps of warm-up. Seconds leave out evaluation and compiling.",
+        f"steps. Each optimizer gets the best of the rates {', '.join(map(str, sorted(RATES)))}, "
+        f"constant after {WARMUP} steps of warm-up. Seconds leave out evaluation and compiling.",
         markdown_table(HEADERS, rows),
     ]
     return "\n\n".join(parts) + "\n"
