@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .capture import capture_step, graphed
+    from .checkpoints.planner import LoadPlanner
     from .optimizers import (
         AGC,
         ASGD,
@@ -86,6 +87,7 @@ __all__ = [
     "DeltaAdaGrad",
     "Lamb",
     "Lion",
+    "LoadPlanner",
     "Muon",
     "NAdam",
     "NorMuon",
@@ -117,6 +119,7 @@ __all__ = [
 # Each name is imported at its first use, so that `compiled-optim run` starts without torch.
 # These are the ones that are not in `optimizers`.
 _HOMES = {
+    "LoadPlanner": "checkpoints.planner:LoadPlanner",
     "Step": "rules.step:Step",
     "capture_step": "capture:capture_step",
     "chain": "rules.chain:chain",

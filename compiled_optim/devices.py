@@ -68,6 +68,9 @@ CPU = DeviceKind(
         "row_sum": Tiling(2**12, 2**12, adds_in_float64=True),
         "column_sum": Tiling(2**16, 2**10, 64),
         "short_column_sum": Tiling(2**12, 2**12, 64),
+        # With 8-bit state a tile is one block wide: in the pass that writes it, and in the others.
+        "blocks": Tiling(2**12, 64),
+        **{f"blocks_{n}": Tiling(2**12, 64) for n in ("rows", "sum", "row_sum", "column_sum")},
     },
 )
 CUDA = DeviceKind(
@@ -90,6 +93,11 @@ CUDA = DeviceKind(
         "short_row_sum": _on_gpu(2**12, 2**12, XBLOCK=128, R0_BLOCK=4),
         "column_sum": _on_gpu(2**15, 128, 256, XBLOCK=128, R0_BLOCK=8),
         "short_column_sum": _on_gpu(2**12, 2**12, 128, XBLOCK=64, R0_BLOCK=4, warps=2),
+        "blocks": _on_gpu(2**13, 64, XBLOCK=32, R0_BLOCK=64)._replace(registers=255),
+        "blocks_rows": _on_gpu(2**12, 64, YBLOCK=32, XBLOCK=64),
+        "blocks_sum": _on_gpu(2**12, 64, XBLOCK=1, R0_BLOCK=2048),
+        "blocks_row_sum": _on_gpu(2**12, 64, XBLOCK=32, R0_BLOCK=64),
+        "blocks_column_sum": _on_gpu(2**14, 64, 256, XBLOCK=64, R0_BLOCK=32),
     },
 )
 # torch calls an AMD GPU "cuda", and gives it the same streams.

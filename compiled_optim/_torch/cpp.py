@@ -49,11 +49,11 @@ def _vectorise_bit_casts() -> None:
     """Inductor casts one lane at a time, through memory."""
     by_lanes = CppVecOverrides.to_dtype_bitcast
 
-    def bit_cast(value: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+    def to_dtype_bitcast(value: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
         if not (getattr(value, "is_vec", False) and dtype.itemsize == src_dtype.itemsize == 4):
             return by_lanes(value, dtype, src_dtype)
         # In torch 2.11, c10::bit_cast refuses vectors.
         vector = V.kernel._get_vec_type(dtype)
         return f"[&]{{ {vector} to; std::memcpy(&to, &{value}, sizeof to); return to; }}()"
 
-    CppVecOverrides.to_dtype_bitcast = staticmethod(bit_cast)  # type: ignore[method-assign,assignment]
+    CppVecOverrides.to_dtype_bitcast = staticmethod(to_dtype_bitcast)  # type: ignore[method-assign,assignment]

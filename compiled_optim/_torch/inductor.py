@@ -59,6 +59,9 @@ _library.define("load(Tensor memory, SymInt[] strides, SymInt[] shape) -> Tensor
 _library.define("store(Tensor(a!) memory, SymInt[] strides, Tensor value) -> ()")
 torch.library.register_fake("compiled_optim::load", lambda *a: a[0].new_empty(a[-1]), lib=_library)
 torch.library.register_fake("compiled_optim::store", lambda *_: None, lib=_library)
+_library.define("hold(Tensor value) -> Tensor")
+torch.library.register_fake("compiled_optim::hold", torch.empty_like, lib=_library)
+hold = torch.ops.compiled_optim.hold
 load, store = torch.ops.compiled_optim.load, torch.ops.compiled_optim.store
 
 
@@ -90,6 +93,12 @@ def _lower_store(memory: Any, strides: Sequence[Any], value: Any) -> None:
     buffer = ir.ComputedBuffer(name=None, layout=layout, data=scatter)
     buffer.name = V.graph.register_buffer(buffer)
     V.graph.register_operation(buffer)
+
+
+@register_lowering(hold, type_promotion_kind=None)
+def _lower_hold(value: Any) -> Any:
+    value.realize()
+    return value
 
 
 class Generated(NamedTuple):

@@ -37,16 +37,15 @@ def build(what: Source | str, target: Target) -> Entry:
 def _generate(source: Source, device: torch.device) -> Any:
     from .._torch import inductor
 
-    typical, sizes = _TYPICAL_SIZES[-len(source.loops.axes) :], {}
+    tiling, sizes = source.loops.tiling, {}
+    typical = [min(size, tiling.width) for size in _TYPICAL_SIZES[-len(source.loops.axes) :]]
     for place, name in enumerate(source.sizes):
         hint = math.prod(typical[int(axis)] for axis in name if axis.isdigit())
+        most = tiling.width if name == f"size{len(typical) - 1}" else tiling.size
         # They all differ, which tells them apart.
-        is_size = name.startswith("size")
-        sizes[name] = (
-            (hint, source.loops.tiling.size) if is_size else (2 * hint + 40 + place, 2**48)
-        )
+        sizes[name] = (hint, most) if name.startswith("size") else (2 * hint + 70 + place, 2**48)
     return inductor.generate(
-        source.function(inductor.load, inductor.store),
+        source.function(inductor.load, inductor.store, inductor.hold, device.type == "cuda"),
         [(f"at{pointer.operand}", pointer.dtype) for pointer in source.pointers],
         sizes,
         device,

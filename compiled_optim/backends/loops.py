@@ -11,6 +11,9 @@ _VECTOR_LOAD = re.compile(
     r"(in_ptr\d+ \+ static_cast<int64_t>\(.*\)), static_cast<int64_t>\(\d+\)\);$)",
     re.MULTILINE,
 )
+_BYTES_LOAD = re.compile(
+    r"at::vec::Vectorized<int8_t>::loadu\((.*), static_cast<int64_t>\((8|16)\)\);$", re.MULTILINE
+)
 _RAMP = re.compile(r"(at::vec::VectorizedN?<int32_t(?:,\d)?>)::arange\((tmp\d+), 1\)")
 _MASKED_TO_BF16 = re.compile(
     r"(auto (tmp\d+) = (?P<bits>tmp\d+) & (?P<mask>tmp\d+);\s*"
@@ -20,13 +23,18 @@ _MASKED_TO_BF16 = re.compile(
 # In bytes. A core's own prefetcher stops at the end of each page.
 _AHEAD = 1024
 # In a template, g++ would not take these types for vectors.
-_UPPER_HALVES = """
+_MACROS = """
 #include <cstdint>
 #include <cstring>
+#define BYTES at::vec::Vectorized<int8_t>
 #ifdef CPU_CAPABILITY_AVX2
 #define UPPER_HALVES(wide) at::vec::Vectorized<at::BFloat16>(_mm256_permute4x64_epi64( \
     _mm256_packus_epi32(_mm256_srli_epi32(wide[0], 16), _mm256_srli_epi32(wide[1], 16)), 0xd8))
+#define LOAD_BYTES_8(from) BYTES(_mm256_castsi128_si256(_mm_loadl_epi64((const __m128i*)(from))))
+#define LOAD_BYTES_16(from) BYTES(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i*)(from))))
 #else
+#define LOAD_BYTES_8(from) BYTES::loadu(from, 8)
+#define LOAD_BYTES_16(from) BYTES::loadu(from, 16)
 #define UPPER_HALVES(wide) ({ \
     uint32_t __attribute__((vector_size(sizeof wide))) words; \
     typedef uint16_t Halves __attribute__((vector_size(sizeof wide / 2))); \
@@ -51,7 +59,7 @@ def edited(name: str, code: str) -> tuple[str, list[str]]:
     for edit in EDITS:
         before, code = code, edit(code)
         made += [edit.__name__] * (code != before)
-    return _UPPER_HALVES + code, made
+    return _MACROS + code, made
 
 
 def hoist_reads(code: str) -> str:
@@ -98,6 +106,11 @@ def prefetch(code: str) -> str:
     return _VECTOR_LOAD.sub(rf"\1{lines} {hint}\n\1", code)
 
 
+def load_bytes_directly(code: str) -> str:
+    """With AVX2, ATen copies a part of a vector through the stack, where its load then stalls."""
+    return _BYTES_LOAD.sub(r"LOAD_BYTES_\2(\1);", code)
+
+
 def add_constant_ramps(code: str) -> str:
     """ATen fills a ramp lane by lane, unless it is a constant."""
     return _RAMP.sub(r"\1(\2) + \1::arange(0, 1)", code)
@@ -107,5 +120,6 @@ EDITS: list[Callable[[str], str]] = [
     hoist_reads,
     skip_second_rounding,
     prefetch,
+    load_bytes_directly,
     add_constant_ramps,
 ]

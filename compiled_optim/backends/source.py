@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from ..compiler import blocks
 from ..compiler.lowering import Stage
 from ..compiler.operands import POSITION, Operand, Ref, Role
+from ..compiler.states import BLOCK
 from .tiles import Loops, varies
 
 # A launch gets the addresses of these, and then one address for each operand. They hold each
@@ -51,13 +53,45 @@ class Source:
         count = len({pointer.operand for pointer in self.pointers})
         return [*TABLES, *(f"operand{index}" for index in range(count))]
 
-    def function(self, load: Callable[..., Any], store: Callable[..., Any]) -> Callable[..., None]:
-        return define(self.text, "kernel", load=load, store=store)
+    def function(
+        self,
+        load: Callable[..., Any],
+        store: Callable[..., Any],
+        hold: Callable[..., Any] = torch.clone,
+        is_on_gpu: bool = False,
+    ) -> Callable[..., None]:
+        """`hold` keeps a value in memory or registers, so that it is computed once."""
+        in_tile = {
+            "largest": _largest_on_gpu if is_on_gpu else lambda value: value.amax(-1, keepdim=True),
+            "spread": lambda value, like: hold(value),
+            "held": hold,
+            "root": _root_on_gpu if is_on_gpu else blocks.root.__wrapped__,  # type: ignore[attr-defined]
+        }
+        prefix = blocks.__name__.replace(".", "_")  # as FX names them
+        functions = {f"{prefix}_{name}": function for name, function in in_tile.items()}
+        return define(self.text, "kernel", load=load, store=store, **functions)
+
+
+def _largest_on_gpu(magnitudes: torch.Tensor) -> torch.Tensor:
+    """Their bits order as they do, and need no test for NaN."""
+    return magnitudes.view(torch.int32).amax(-1, keepdim=True).view(torch.float32)
+
+
+def _root_on_gpu(value: torch.Tensor, power: int) -> torch.Tensor:
+    """There an inverse root is one instruction, and an exact root about ten."""
+    fourth = value.rsqrt().rsqrt()
+    return fourth.rsqrt().rsqrt().square() if power == 8 else fourth
 
 
 def define(text: str, name: str, **names: Any) -> Any:
     """Run generated code, and return what it calls `name`."""
-    namespace = {"torch": torch, "math": math, "inf": math.inf, "nan": math.nan, **names}
+    namespace = {
+        "torch": torch,
+        "math": math,
+        "inf": math.inf,
+        "nan": math.nan,
+        **names,
+    }
     exec(text, namespace)
     return namespace[name]
 
@@ -90,7 +124,11 @@ class _Writer:
     def finish(self) -> Source:
         stage, loops = self._stage, self._loops
         self._locate_tile()
-        lines = [f"results = forward(None, {', '.join(map(self._read, stage.inputs))})"]
+        lines = []
+        if any(ref.unit == "block" for ref, _ in stage.outputs) and not loops.fixed:
+            # Knowing this, a GPU keeps the block in registers while it finds its scale.
+            lines.append(f"if {self._size(f'size{self._axes[-1]}')} > {BLOCK}: raise ValueError")
+        lines += [f"results = forward(None, {', '.join(map(self._read, stage.inputs))})"]
         # Inductor puts a sum into the loop of the stores before it, but not of those after it.
         outputs = sorted(enumerate(stage.outputs), key=lambda item: item[1].ref.role is Role.SUM)
         lines += [self._write(operand, f"results[{i}]") for i, operand in outputs]
@@ -172,19 +210,22 @@ class _Writer:
 
     def _offset(self, ref: Ref) -> str:
         own = self._own_axes(ref)
-        terms = (f"start{axis} * {self._pitch(own[i + 1 :])}" for i, axis in enumerate(own))
-        return " + ".join(terms) or "0"
+        terms = [f"start{axis} * {self._pitch(own[i + 1 :], ref)}" for i, axis in enumerate(own)]
+        return " + ".join(terms + [f"index{self._axes[-1]}"] * (ref.unit == "block")) or "0"
 
     def _strides(self, ref: Ref) -> list[str]:
         own, strides = self._own_axes(ref), ["0"] * len(self._axes)
         for place, axis in enumerate(own):
-            strides[axis] = self._size(self._pitch(own[place + 1 :])) if own[place + 1 :] else "1"
+            is_last = axis == own[-1] and (ref.unit != "block" or self._loops.is_blocks)
+            strides[axis] = "1" if is_last else self._size(self._pitch(own[place + 1 :], ref))
         return strides
 
-    def _pitch(self, inner: Iterable[int]) -> str:
+    def _pitch(self, inner: Sequence[int], ref: Ref | None = None) -> str:
         """Not knowing that it is a product, Inductor gives every operand the same loops."""
-        name = "pitch" + "".join(map(str, inner))
-        self._lookups[name] = " * ".join(f"extent{axis}" for axis in inner) or "1"
+        name, factors = "pitch" + "".join(map(str, inner)), [f"extent{axis}" for axis in inner]
+        if ref is not None and ref.unit == "block":
+            name, factors = f"{name}_blocks", [*factors, f"count{self._axes[-1]}"]
+        self._lookups[name] = " * ".join(factors) or "1"
         return name
 
     def _shape(self, ref: Ref) -> str:

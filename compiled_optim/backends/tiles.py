@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..compiler.lowering import Stage
 from ..compiler.operands import SUMMED_DIMS, Ref, Role
+from ..compiler.states import BLOCK
 from ..devices import DeviceKind, Tiling
 
 Shape = tuple[int, ...]
@@ -40,9 +41,12 @@ class Loops(NamedTuple):
     tiling: Tiling
     # The extents of all axes but the first, if the kernel is compiled for these alone.
     fixed: Shape = ()
+    # Whether the tensor is nothing but whole blocks, which then take the place of its rows.
+    is_blocks: bool = False
 
     def cut(self, shape: Shape) -> Cut:
         extents, tiling = _extents(self.axes, shape), self.tiling
+        extents = (math.prod(extents) // BLOCK, BLOCK) if self.is_blocks else extents
         lengths = [min(extents[-1], tiling.width)]
         for axis in reversed(range(len(extents) - 1)):
             # A power of two fills whole thread blocks.
@@ -72,13 +76,19 @@ def loops_of(stage: Stage, shape: Shape, has_middle: bool, kind: DeviceKind) -> 
 
     sums = [ref for ref, _ in stage.outputs if ref.role is Role.SUM]
     summed = tuple(i for i, dims in enumerate(axes) if sums and not varies(stage, sums[0], dims[0]))
-    is_short = len(axes) > 1 and _extents(axes, shape)[-1] < kind.short_row
+    units = {ref.unit for ref in refs} - {"element", "tensor", "group", "all"}
+    is_short = "block" not in units and len(axes) > 1 and _extents(axes, shape)[-1] < kind.short_row
     if len(summed) == len(axes):
         name = "sum"
     elif summed:
         name = "short_" * is_short + ("row_sum" if len(axes) - 1 in summed else "column_sum")
     else:
         name = "flat" if is_short or len(axes) == 1 else "rows"
+    if "block" in units:
+        is_writer = any(ref.unit == "block" for ref, _ in stage.outputs)
+        tiling = kind.tilings["blocks" if is_writer else f"blocks_{name}"]
+        is_blocks = units == {"block"} and shape[-1] % BLOCK == 0
+        return Loops(axes, summed, False, tiling, (BLOCK,) * is_blocks, is_blocks)
     fixed = _extents(axes, shape)[1:] if shape[1:] in kind.unrolled else ()
     # A part of a vector pays if its length is known, and it is only loaded.
     is_short &= not (fixed and name == "sum")

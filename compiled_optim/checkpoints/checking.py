@@ -20,7 +20,7 @@ from ..storage.hypers import Group
 from ..storage.sharding import distribute_like, is_distributed, local_part
 from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
-from . import masters
+from . import masters, other_codes
 from .formats import upgrade
 
 
@@ -195,6 +195,12 @@ class _StateReader:
             # torch.distributed.checkpoint puts an empty dict for a key that was not saved.
             if entry[key] is None or (_is_dict(entry[key]) and not entry[key]):
                 del entry[key]
+        other_codes.translate(
+            entry,
+            fullest,
+            param,
+            lambda value, spec, key: _readable(value, spec, param, f"its {key!r} for {name}"),
+        )
         needed = specs_as_found(entry, least)
         known = specs_as_found(entry, fullest) | needed
         self._known.update(known)

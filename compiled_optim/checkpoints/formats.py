@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime.engine import Engine
 from ..storage.hypers import Group
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = "format_version"
 
 
@@ -26,6 +26,7 @@ def upgrade(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     """The checkpoint in today's format, before anything else reads it. The original stays as it is.
 
     A new format adds its step here, under `if version < ...`. One with no version is format 1.
+    Format 2 changed only 8-bit state, whose keys tell the two apart: see `other_codes`.
     """
     version = max((_version(group) for group in checkpoint["param_groups"]), default=1)
     if version > FORMAT_VERSION:

@@ -12,6 +12,8 @@ class Form:
     """The units below the whole tensor that a rule uses."""
 
     units: frozenset[str]
+    # Which of `BLOCKS` its 8-bit state has, if any. They run along the last of the three.
+    block: str | None = None
 
     @property
     def flat(self) -> bool:

@@ -1,6 +1,6 @@
 """A rule's state while it is recorded: what the rule declares, and how that is really stored."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -9,19 +9,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import codes
+from . import blocks, codes
+from .codes import Coding
 from .mistakes import Line, at, current_line
 from .operands import GRAD, PARAM_INDEX, POSITION, WEIGHT, Ref, Role, hyper_ref
 from .precision import ROUNDING_STEP, compute_dtype, noise_at, round_at_random
 from .scopes import lies_within
-from .states import WIDE, StateSpec
-from .tracing import is_symbol, node_of, sources_of, unit_of
+from .states import BLOCK, WIDE, StateSpec
+from .terms import terms_of
+from .tracing import as_computed, is_symbol, node_of, sources_of, unit_of
 
 if TYPE_CHECKING:
     from .recorder import Recorder
 
-# A smaller tensor's state is never narrowed, and a shorter block is not worth its scale.
-NARROW_FROM, BLOCK_FROM = 4096, 16
+# A smaller tensor's state is not narrowed. A matrix gets codes earlier, as an adapter is made of
+# thin ones. A shorter block is not worth its scale.
+NARROW_FROM, CODED_FROM, BLOCK_FROM = 4096, 256, 4
 
 
 @dataclass
@@ -38,14 +41,15 @@ class _Declared:
 
 
 class Keeper:
-    def __init__(self, x: "Recorder") -> None:
-        self._x = x
+    """`codings` are those that `chosen_codings` has found in an earlier run of the same rule."""
+
+    def __init__(self, x: "Recorder", codings: Mapping[str, Coding]) -> None:
+        self._x, self._codings = x, codings
         self.precision = "native"
-        # What lies in `optimizer.state` or the groups, and the blocks of state that is in codes.
+        # What lies in `optimizer.state` or the groups, and the state that is in codes.
         self.specs: dict[str, StateSpec] = {}
-        self.coded: dict[str, str] = {}
-        # State that may not be in codes, since plain torch functions rewrite it.
-        self.uncoded: Collection[str] = ()
+        self.coded: dict[str, Coding] = {}
+        self._codable: list[str] = []
         self._declared: dict[str, _Declared] = {}
         self._stored: dict[str, Tensor] = {}
         self._is_narrowed = False
@@ -98,7 +102,8 @@ class Keeper:
         return new
 
     def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
-        flag, key = f"{name}_written", codes.keys(name)[0] if name in self.coded else name
+        flag, coding = f"{name}_written", self.coded.get(name)
+        key = codes.keys(name, coding.power)[0] if coding else name
         spec = StateSpec("tensor", "tensor", self._x.widest, implied_by=key, optional=True)
         written = self.add(flag, spec)
         now = torch.ones_like(written)
@@ -107,7 +112,7 @@ class Keeper:
 
     def resolution(self, name: str) -> float:
         if name in self.coded:
-            return codes.RESOLUTION
+            return self.coded[name].resolution
         dtype = self.specs[name].dtype
         return 0.0 if dtype == compute_dtype(dtype) else torch.finfo(dtype).eps
 
@@ -139,9 +144,11 @@ class Keeper:
                 self.put(name, new)
                 continue
             new = new if unit_of(new) == "element" else new * torch.ones_like(known.old)
-            scale = self._x.max(codes.magnitude(new), self.coded[name]).float()  # type: ignore[arg-type]
-            values = codes.encode(new, scale, self.noise * 2**-16), scale
-            self._stored.update(zip(codes.keys(name), values, strict=True))
+            coding, new = self.coded[name], blocks.held(new)
+            scale = codes.scale_for(blocks.largest(codes.magnitude(new)))
+            inverse = blocks.spread(codes.inverse(scale), new)
+            code = codes.encode(new, inverse, self.noise * 2**-16, coding)
+            self._stored.update(zip(codes.keys(name, coding.power), (code, scale), strict=True))
         return self._stored
 
     @cached_property
@@ -180,32 +187,60 @@ class Keeper:
         if bits == 32:
             dtype = compute_dtype(x.dtype) if is_like_weight else torch.float32
             return self.add(name, replace(spec, dtype=dtype))
-        if bits is None or is_like_weight or not x.ask("shape", "at least", 0, None, NARROW_FROM):
-            if self.precision == "stochastic":
-                # A squared gradient needs float32's range, and a copy of the weight its digits.
-                is_copy = is_like_weight and sources_of(initial) & {WEIGHT, GRAD} == {WEIGHT}
-                dtype = x.dtype if is_copy else torch.bfloat16
-                spec = replace(spec, dtype=dtype, is_rounded_at_random=True)
-            return self.add(name, spec)
-        self._is_narrowed = True
-        if bits == 16 or name in self.uncoded or (block := self._block()) is None:
-            return self.add(name, replace(spec, dtype=torch.bfloat16, is_rounded_at_random=True))
+        if coding := self._codings.get(name):
+            return self._declare_codes(name, spec, coding)
+        if bits == 8 and not is_like_weight:
+            self._codable.append(name)
+        if bits is not None and not is_like_weight and self._has(0, NARROW_FROM):
+            self._is_narrowed = True
+            spec = replace(spec, dtype=torch.bfloat16, is_rounded_at_random=True)
+        elif self.precision == "stochastic":
+            # A squared gradient needs float32's range, and a copy of the weight its digits.
+            is_copy = is_like_weight and sources_of(initial) & {WEIGHT, GRAD} == {WEIGHT}
+            dtype = x.dtype if is_copy else torch.bfloat16
+            spec = replace(spec, dtype=dtype, is_rounded_at_random=True)
+        return self.add(name, spec)
 
-        self.coded[name] = block
-        (key, scale_key), (code, scale) = codes.keys(name), codes.constant(spec.initial)
-        return codes.decode(
-            self.add(key, replace(spec, dtype=torch.int8, initial=code)),
-            self.add(scale_key, StateSpec(block, x.unit(block), torch.float32, scale)),
-        )
+    def _declare_codes(self, name: str, spec: StateSpec, coding: Coding) -> Tensor:
+        self.coded[name], self._is_narrowed = coding, True
+        self._x.unit("row" if coding.block == "row_block" else "slice")
+        key, scale_key = codes.keys(name, coding.power)
+        first_code, first_scale = codes.constant(spec.initial, coding)
+        code = self.add(key, replace(spec, dtype=torch.int8, initial=first_code))
+        scale = self.add(scale_key, StateSpec(coding.block, "block", torch.int8, first_scale))
+        factor = blocks.spread(codes.factor(scale, coding.power), code)
+        return as_computed(codes.decode(code, factor, coding.power), compute_dtype(self._x.dtype))
+
+    def chosen_codings(self) -> dict[str, Coding]:
+        """For `state_bits=8`. They depend on all that the rule does, so it must then run again."""
+        if not self._codable or (block := self._block()) is None:
+            return {}
+        old, chosen = {node_of(known.old) for known in self._declared.values()}, {}
+        # Plain torch functions cannot rewrite codes.
+        for name in (name for name in self._codable if name not in self._x.callouts.stored):
+            new = self._declared[name].new
+            terms = set() if new is None else terms_of(node_of(new), old)
+            # A momentum may fade to nothing. A square's floor keeps its root above that noise.
+            least = 0 if terms == {"gradient"} else 1
+            chosen[name] = Coding(block, 8, 2) if "square" in terms else Coding(block, 4, least)
+        return chosen
 
     def _block(self) -> str | None:
-        """The unit that shares a scale. It follows the shape, so scales shard as weights do."""
+        """Blocks follow the shape, so scales shard as weights do."""
         x = self._x
-        if x.ndim < 2 or x.is_complex:
+        if x.ndim < 2 or x.is_complex or not self._has(0, CODED_FROM):
             return None
-        if x.ndim == 3 and x.ask("shape", "at least", -1, None, 4 * BLOCK_FROM):
-            return "row"
-        return "slice" if x.ask("shape", "at least", 1, None, BLOCK_FROM) else None
+        # A block cannot span rows that the rule tells apart.
+        has_rows = x.ndim > 2 and not x.units <= {"slice", "column"}
+        if x.ndim == 3 and (has_rows or self._has(-1, BLOCK)):
+            return "row_block" if self._has(-1, BLOCK_FROM) else None
+        if has_rows or not self._has(1, BLOCK_FROM):
+            return None
+        return "channel_block" if x.ask("shape", "channels last") else "slice_block"
+
+    def _has(self, dim: int, count: int) -> bool:
+        """Whether the dimensions from `dim` on hold as many elements."""
+        return bool(self._x.ask("shape", "at least", dim, None, count))
 
     def _check_unit(self, name: str, value: Any) -> None:
         known = self._declared[name]

@@ -104,7 +104,9 @@ def lower(
     # The finest stages go first, since they say which values the coarser ones must export.
     for kind in reversed(SCOPES[:-1]):
         exports = {node: level for node, level in context.exports.items() if scope(node) == kind}
-        written = {ref: node for ref, node in writes.items() if ref.unit == kind}
+        # A block never spans two tiles, so its scale is written in the same pass as its codes.
+        units = (kind, "block") if kind == "element" else (kind,)
+        written = {ref: node for ref, node in writes.items() if ref.unit in units}
         final = last
         if kind == "tensor":
             # Finishing early saves a stage.

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .states import BLOCK
+
 
 class Role(StrEnum):
     WEIGHT = auto()
@@ -33,7 +35,7 @@ class Role(StrEnum):
 
 class Ref(NamedTuple):
     """`unit` is what shares one value: an "element", "row", "slice", "column", "matrix_column",
-    "tensor" or "group", or "all" tensors."""
+    "block", "tensor" or "group", or "all" tensors."""
 
     role: Role
     name: Any = None
@@ -62,12 +64,15 @@ ACTIVE, GROUP, PARAM_INDEX = Ref(Role.ACTIVE), Ref(Role.GROUP), Ref(Role.PARAM_I
 
 # The dimensions of `[tiles, rows, middle, last]` that a sum over each unit removes.
 SUMMED_DIMS = dict(tensor=(1, 2, 3), slice=(2, 3), row=(3,), column=(1,), matrix_column=(2,))
+SUMMED_DIMS["block"] = SUMMED_DIMS["row"]
 # The units that never span two tiles.
 WITHIN_TILE = ("slice", "row", "matrix_column")
 
 
 def shape_in_tile(unit: str, shape: Sequence[Any]) -> list[Any]:
     """The shape of a value for each `unit` of `[tiles, rows, middle, last]`."""
+    if unit == "block":
+        return [*shape[:-1], -(-shape[-1] // BLOCK)]
     return [1 if dim in SUMMED_DIMS.get(unit, ()) else size for dim, size in enumerate(shape)]
 
 

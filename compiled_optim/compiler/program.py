@@ -1,6 +1,6 @@
 """Composes gradient transforms, a rule and a precision into a program of stages."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..devices import Arithmetic
 from .calls import MatrixCall
+from .codes import Coding
 from .form import Form
 from .lowering import Stage, lower
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
@@ -63,8 +64,8 @@ class Program:
     # What it keeps in a parameter's state, and the numbers that it keeps in the groups.
     states: Mapping[str, StateSpec] = field(hash=False)
     numbers: Mapping[str, StateSpec] = field(hash=False)
-    # For state that is kept in codes, the unit that shares a scale.
-    coded: Mapping[str, str] = field(hash=False)
+    # The state that is kept in codes.
+    coded: Mapping[str, Coding] = field(hash=False)
     # The type of everything that it keeps, reads or writes.
     dtypes: Mapping[Ref, torch.dtype] = field(hash=False)
     matrix_functions: list[MatrixCall] = field(hash=False)
@@ -105,9 +106,10 @@ class Programs:
         for answers, program in known:
             if all(setting.answer(question) == answer for question, answer in answers.items()):
                 return answers, program
-        x, result = self._record(variant, setting, ())
-        if not x.callouts.stored.isdisjoint(x.keeper.coded):
-            x, result = self._record(variant, setting, x.callouts.stored)
+        x, result = self._record(variant, setting, {})
+        if codings := x.keeper.chosen_codings():
+            asked, (x, result) = x.answers, self._record(variant, setting, codings)
+            x.answers.update(asked)
         program = _finish(x, result, variant)
         # Equal programs become one object, so that tensors of different ranks can share launches.
         program = next((other for _, other in known if other == program), program)
@@ -115,10 +117,10 @@ class Programs:
         return x.answers, program
 
     def _record(
-        self, variant: Variant, setting: Setting, uncoded: Collection[str]
+        self, variant: Variant, setting: Setting, codings: Mapping[str, Coding]
     ) -> tuple[Recorder, Tensor]:
-        x = Recorder(setting, variant.dtype, variant.arithmetic)
-        x.defaults, x.keeper.uncoded = self._defaults, uncoded
+        x = Recorder(setting, variant.dtype, variant.arithmetic, codings)
+        x.defaults = self._defaults
         return x, self._run(x, variant)
 
     def _run(self, x: Recorder, variant: Variant) -> Tensor:
@@ -187,7 +189,7 @@ def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
     dtypes.update(operand for stage in stages for operand in (*stage.inputs, *stage.outputs))
     return Program(
         stages,
-        Form(frozenset(x.units)),
+        Form(frozenset(x.units), next((coding.block for coding in keeper.coded.values()), None)),
         {key: spec for key, spec in keeper.specs.items() if spec.per not in WIDE},
         {key: spec for key, spec in keeper.specs.items() if spec.per in WIDE},
         keeper.coded,

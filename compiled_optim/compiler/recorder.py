@@ -1,6 +1,6 @@
 """Records what a rule does to its symbolic `Step` as an FX graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast, get_args
 
 import torch
@@ -11,6 +11,7 @@ from ..rules.step import FullStep, MatrixState, Per, Unit
 from . import markers
 from .callouts import AsMatrices, Callouts
 from .calls import running
+from .codes import Coding
 from .keeper import Keeper
 from .mistakes import at, current_line
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role, given, hyper_ref
@@ -23,7 +24,13 @@ MOST_SUMS = 100
 
 
 class Recorder(FullStep):
-    def __init__(self, setting: Setting, dtype: torch.dtype, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        dtype: torch.dtype,
+        arithmetic: Arithmetic,
+        codings: Mapping[str, Coding],
+    ) -> None:
         self.dtype, self.is_complex = dtype.to_real(), dtype.is_complex
         self.device_type, self.widest, self.has_bf16 = arithmetic
         self.prefix = ""
@@ -37,7 +44,7 @@ class Recorder(FullStep):
         # The function being recorded, and for each sum over tensors, who took it and where.
         self.author: Any = None
         self.exchanges: list[Any] = []
-        self.keeper, self.callouts = Keeper(self), Callouts(self)
+        self.keeper, self.callouts = Keeper(self, codings), Callouts(self)
         self._setting, self._marks = setting, 0
         self._tracer = Tracer(self.graph)
         self._leaves: dict[Ref, Tensor] = {}

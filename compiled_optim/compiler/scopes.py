@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from . import blocks
 from .markers import matrix_call, matrix_result, reduction, shared_sum
 from .mistakes import at
 
@@ -19,6 +20,8 @@ _SHAPES: dict[str, tuple[int, ...]] = {
     "element": (2, 2, 3, 4),
 }
 _UNITS = {shape: unit for unit, shape in _SHAPES.items()}
+# The samples' rows are one block long.
+_SHAPES["block"] = _SHAPES["row"]
 
 
 def annotate(node: fx.Node) -> None:
@@ -32,6 +35,8 @@ def annotate(node: fx.Node) -> None:
     elif node.target in (reduction, shared_sum, matrix_call, matrix_result):
         unit = str(node.args[1]) if node.target in (reduction, shared_sum) else "element"
         sample, is_wide = sample_of(unit), node.target is shared_sum
+    elif node.target in (blocks.largest, blocks.spread):
+        sample, is_wide = node.target(*(n.meta["sample"] for n in node.all_input_nodes)), False
     else:
         sample = _run_elementwise(node)
         is_wide = all(source.meta["wide"] for source in node.all_input_nodes)

@@ -14,6 +14,7 @@ class Setting(NamedTuple):
     group: Mapping[str, Any]
     shape: Sequence[int]
     nonzero: Callable[[str], bool]
+    is_channels_last: bool = False
 
     def answer(self, question: Question) -> Any:
         match question:
@@ -29,6 +30,8 @@ class Setting(NamedTuple):
                 return tuple(item is not None for item in value) if is_several(value) else None
             case ("shape", "whole"):
                 return tuple(self.shape)
+            case ("shape", "channels last"):
+                return self.is_channels_last
             case ("shape", "ndim"):
                 return len(self.shape)
             case ("shape", "at least", start, stop, count):

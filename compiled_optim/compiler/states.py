@@ -1,5 +1,6 @@
 """What a program keeps between steps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ import torch
 WIDE = ("group", "optimizer")
 # Of a shape that the rule has given. Only matrix functions touch it, and every rank has all of it.
 SHAPED = "shaped"
+# This many elements share a scale, and fewer at the end of a run. A run is a slice, a row, or a
+# slice in the order of channels-last memory.
+BLOCK, BLOCKS = 64, ("slice_block", "row_block", "channel_block")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ def shape_per(per: str, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of a value that has one number for each such unit of a parameter."""
     if per in ("tensor", "column"):
         return tuple(shape[1:]) if per == "column" else ()
+    if per == "row_block":
+        return (*shape[:-1], -(-shape[-1] // BLOCK))
+    if per in BLOCKS:
+        count, ones = -(-math.prod(shape[1:]) // BLOCK), (1,) * (len(shape) - 2)
+        return (shape[0], *ones, count) if per == "slice_block" else (shape[0], count, *ones)
     dims = spanned_dims(per, len(shape))
     return tuple(1 if dim in dims else size for dim, size in enumerate(shape))
 

@@ -70,6 +70,13 @@ def unit_of(value: Tensor) -> str:
     return cast(str, node_of(value).meta["unit"])
 
 
+def as_computed(value: Tensor, compute: torch.dtype) -> Tensor:
+    """A float32 value as one more of the rule's floats, whose samples are all float64."""
+    node = node_of(result := value if compute == torch.float32 else value.to(compute))
+    node.meta.update(sample=node.meta["sample"].double(), dtype=torch.float64)
+    return result
+
+
 def sources_of(value: Tensor) -> set[Ref]:
     """The operands whose values it depends on. `zeros_like` and its kin take only a shape."""
     needed = {node_of(value)}

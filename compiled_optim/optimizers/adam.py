@@ -6,6 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules.adam import adam
 from ..runtime import Group
+from . import bitsandbytes
 from .built_in import BuiltIn, caution_option
 from .rule_optimizer import Extras, Number
 from .validation import check_pair
@@ -84,6 +85,9 @@ class Adam(BuiltIn, torch.optim.Adam):
         )
         super().__init__(params, adam, defaults, **extras)
 
+    def _translated(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        return bitsandbytes.translated(state_dict)
+
 
 class AdamW(Adam, torch.optim.AdamW):
     """torch.optim.AdamW (Loshchilov and Hutter, arXiv:1711.05101).
@@ -143,4 +147,4 @@ class AdamW(Adam, torch.optim.AdamW):
     def _translated(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         # As in torch, a checkpoint of Adam does not turn AdamW's decay into Adam's.
         groups = [{**g, "decoupled_weight_decay": True} for g in state_dict["param_groups"]]
-        return {**state_dict, "param_groups": groups}
+        return {**super()._translated(state_dict), "param_groups": groups}

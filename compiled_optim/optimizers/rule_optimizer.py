@@ -173,7 +173,7 @@ class RuleOptimizer(BaseOptimizer):
         try:
             groups = self.param_groups
             check_counts(sum(len(group["params"]) for group in groups), len(groups))
-            refuse_optimizer_wide(param_group, self._compile)
+            refuse_optimizer_wide(param_group, self._compile, self._flatten)
             self._check_contents(len(self.param_groups) - 1, param_group)
         except Exception:
             self.param_groups.pop()
@@ -320,8 +320,10 @@ class RuleOptimizer(BaseOptimizer):
         )
         for group in groups:
             group[checkpoints.VERSION_KEY] = checkpoints.FORMAT_VERSION
-            for key in (*unspoken, checkpoints.VERSION_KEY) if is_as_torch else ():
+            for key in unspoken if is_as_torch else ():
                 group.pop(key, None)
+            if is_as_torch and group.get("state_bits") != 8:
+                del group[checkpoints.VERSION_KEY]
 
     @private.untraced
     def state_dict(self) -> dict[str, Any]:
@@ -384,8 +386,15 @@ class RuleOptimizer(BaseOptimizer):
         Optimizer.__setstate__(self, state)
         # Frameworks also call this on a live optimizer, with only its state and groups.
         if "_rule" in state:
+            # A pickle of format 1 lacks these.
+            vars(self).setdefault("_buffer_averages", BufferAverages())
+            vars(self).setdefault("_fused_unscale", vars(self).pop("fused_unscale", False))
             self._start_engine()
             rounding.restore(self._engine, vars(self).pop("_count", None))
+            if any(
+                isinstance(e, dict) and checkpoints.has_format_1(e) for e in self.state.values()
+            ):
+                self._load(self.state_dict())
 
 
 def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:

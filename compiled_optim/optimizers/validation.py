@@ -57,7 +57,7 @@ _USUAL_RANGES = {
 }
 # A schedule that subtracts its way to 0 can end this far below it.
 _ROUNDING = 1e-9
-_OPTIMIZER_WIDE = ("compile", "max_grad_norm", "skip_nonfinite", "fused_unscale")
+_OPTIMIZER_WIDE = ("compile", "flatten", "max_grad_norm", "skip_nonfinite", "fused_unscale")
 
 
 def plain(value: Any) -> Any:
@@ -128,10 +128,11 @@ def check_options(
         raise ValueError("differentiable=True is not supported: a step records no autograd graph")
 
 
-def refuse_optimizer_wide(group: Mapping[str, Any], compile: Compile) -> None:
+def refuse_optimizer_wide(group: Mapping[str, Any], compile: Compile, flatten: bool | None) -> None:
+    repeated = {"compile": compile, "flatten": flatten}
     for name in _OPTIMIZER_WIDE:
         # ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
-        if name in group and not (name == "compile" and group[name] is compile):
+        if name in group and not (name in repeated and group[name] is repeated[name]):
             raise ValueError(
                 f"{name} holds for the whole optimizer: pass it to the constructor, and not "
                 "through ZeroRedundancyOptimizer, whose ranks each see a part of the gradients"

@@ -48,6 +48,11 @@ def setting_of(group: Group, shape: Sequence[int], in_use: set[str]) -> Setting:
     return Setting(group, shape, partial(_ever_nonzero, group, in_use))
 
 
+def _is_channels_last(param: Tensor) -> bool:
+    is_candidate = param.ndim > 3 and param.layout == torch.strided and not param.is_contiguous()
+    return is_candidate and param.detach().movedim(1, -1).is_contiguous()
+
+
 def _ever_nonzero(group: Group, names: set[str], name: str) -> bool:
     if not is_zero(group[name]):
         names.add(name)
@@ -79,7 +84,7 @@ def program_for(
     algorithm: Algorithm, inputs: StepInputs, group: Group, param: Tensor, nonzero: bool = False
 ) -> Program:
     """The program if all numbers have been in use, or else the one that keeps the least state."""
-    setting = Setting(options_of(group), param.shape, lambda _: nonzero)
+    setting = Setting(options_of(group), param.shape, lambda _: nonzero, _is_channels_last(param))
     return algorithm.programs.get(variant_of(param, algorithm, inputs), setting)[1]
 
 
@@ -113,11 +118,12 @@ def arrange(
                 f"but its gradient is {tuple(grad.shape)} on {grad.device}"
             )
         variant = variant_of(param, algorithm, inputs)
-        key = (index, variant, param.shape)
+        key = (index, variant, param.shape, is_channels_last := _is_channels_last(param))
         if key not in chosen:
             group = inputs.groups[index]
             in_use = nonzero.setdefault(id(group), set())
             setting = setting_of(options_of(group), param.shape, in_use)
+            setting = setting._replace(is_channels_last=is_channels_last)
             answers, chosen[key] = algorithm.programs.get(variant, setting)
             result.answers[index].update(item for item in answers.items() if item[0][0] != "shape")
         program = chosen[key]

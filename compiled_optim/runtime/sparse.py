@@ -37,6 +37,7 @@ def wants_rows(algorithm: Algorithm, inputs: StepInputs, slot: Slot, grad: Tenso
         and is_large(slot.param)
         and not (is_distributed(slot.param) or grad.is_complex())
         and grad.ndim > 1
+        and slot.program.form.block != "channel_block"
         and len(indices) == 1
         and 0 < 4 * len(values) <= len(grad)
     )

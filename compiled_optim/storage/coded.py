@@ -1,67 +1,104 @@
-"""Converts a state entry between whole values and 8-bit codes, a part of a tensor at a time."""
+"""Converts a state entry between whole values and 8-bit codes, a few slices at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compiler import codes
+from ..compiler import blocks, codes
+from ..compiler.codes import Coding
 from ..compiler.program import Program
-from ..compiler.states import StateSpec, shape_per, spanned_dims
+from ..compiler.states import BLOCKS, StateSpec, shape_per
+from . import memory
 from .sharding import distribute_like, local_part
 
 # The elements that are at full precision at any one time.
 _PART = 2**16
+# Gives the values of some of a rank's slices.
+Reader = Callable[[slice], Tensor]
+
+
+def coding_in(entry: Mapping[str, Any], name: str) -> Coding | None:
+    """The key of its scales tells the power, and their shape the blocks."""
+    for power in codes.POWERS:
+        coded, scales = map(entry.get, codes.keys(name, power))
+        if coded is not None and scales is not None:
+            shape = getattr(coded, "shape", None) or (0, 0)
+            fits = (b for b in BLOCKS if shape_per(b, shape) == getattr(scales, "shape", None))
+            return Coding(next(fits, BLOCKS[0]), power)
+    return None
 
 
 def specs_as_found(entry: Mapping[str, Any], program: Program) -> dict[str, StateSpec]:
     """The program's state in the form in which the entry has it, which `conform` would change."""
     specs = dict(program.states)
-    for name in _to_encode(entry, program):
-        key, scale_key = codes.keys(name)
-        specs[name] = specs.pop(key)
-        del specs[scale_key]
-    for name in _to_decode(entry, program):
-        key, scale_key = codes.keys(name)
-        shape, scale = getattr(entry[key], "shape", ()), getattr(entry.get(scale_key), "shape", ())
-        block = "slice" if scale == shape_per("slice", shape) else "row"
-        specs[key] = specs.pop(name)
-        specs[scale_key] = replace(specs[key], per=block)
+    for name, found in _misfits(entry, program):
+        own = codes.keys(name, program.coded[name].power) if name in program.coded else [name]
+        spec, *_ = [specs.pop(key) for key in own]
+        if found is None:
+            specs[name] = replace(spec, dtype=torch.float32)
+        else:
+            key, scale_key = codes.keys(name, found.power)
+            specs[key] = replace(spec, dtype=torch.int8)
+            specs[scale_key] = replace(specs[key], per=found.block)
     return specs
 
 
 def conform(entry: dict[str, Any], program: Program, param: Tensor) -> None:
     """Give a checked entry the form that the program keeps. No tensor of it is written."""
-    for name in _to_encode(entry, program):
-        block, whole = program.coded[name], local_part(entry[name].to_dense(), param).detach()
-        coded = torch.empty_like(whole, dtype=torch.int8, device=param.device)
-        scales = coded.new_empty(shape_per(block, whole.shape), dtype=torch.float32)
-        for part, code, scale in ((whole[i], coded[i], scales[i]) for i in parts_of(whole)):
-            values = part.to(code.device, torch.float32)
-            scale.copy_(codes.magnitude(values).amax(tuple(spanned_dims(block, part.ndim)), True))
-            code.copy_(codes.encode(values, scale, 0.5))
-        key, scale_key = codes.keys(name)
-        entry[key] = distribute_like(coded, param, param.shape)
-        entry[scale_key] = distribute_like(scales, param, shape_per(block, param.shape))
-        del entry[name]
-    for name in _to_decode(entry, program):
-        coded, scales = (local_part(entry[key], param) for key in codes.keys(name))
-        whole = torch.empty_like(coded, dtype=program.states[name].dtype, device=param.device)
-        for part, code, scale in ((whole[i], coded[i], scales[i]) for i in parts_of(whole)):
-            part.copy_(codes.decode(code, scale))
-        entry[name] = distribute_like(whole, param, param.shape)
-        for key in codes.keys(name):
+    for name, found in [*_misfits(entry, program)]:
+        if found is None:
+            old, read = [name], local_part(entry[name].to_dense(), param).detach().__getitem__
+        else:
+            old = [*codes.keys(name, found.power)]
+            read = decoder(*(local_part(entry[key], param) for key in old), coding=found)
+        new = kept_as(program, name, read, param)
+        entry.update(new)
+        for key in old - new.keys():
             del entry[key]
 
 
-def _to_encode(entry: Mapping[str, Any], program: Program) -> list[str]:
-    return [name for name in program.coded if entry.get(name) is not None]
+def kept_as(program: Program, name: str, read: Reader, param: Tensor) -> dict[str, Tensor]:
+    """The entries under which the program keeps these values of the state `name`."""
+    weight = local_part(param, param).detach()
+    if (coding := program.coded.get(name)) is None:
+        whole = memory.zeros_like(weight, program.states[name].dtype)
+        for part in parts_of(whole):
+            whole[part] = read(part)
+        return {name: distribute_like(whole, param, param.shape)}
+    coded = memory.zeros_like(weight, torch.int8)
+    scales = coded.new_empty(shape_per(coding.block, coded.shape))
+    encode_into(coded, scales, coding, read)
+    key, scale_key = codes.keys(name, coding.power)
+    shape = shape_per(coding.block, param.shape)
+    return {
+        key: distribute_like(coded, param, param.shape),
+        scale_key: distribute_like(scales, param, shape),
+    }
 
 
-def _to_decode(entry: Mapping[str, Any], program: Program) -> list[str]:
-    return [name for name in program.states if entry.get(codes.keys(name)[0]) is not None]
+def encode_into(coded: Tensor, scales: Tensor, coding: Coding, read: Reader) -> None:
+    for part in parts_of(coded):
+        values = _in_order(read(part).to(coded.device, torch.float32), coding)
+        flat = _by_blocks(values, coding)
+        scale = codes.scale_for(blocks.largest(codes.magnitude(flat)))
+        code = codes.encode(flat, blocks.spread(codes.inverse(scale), flat), 0.5, coding)
+        _in_order(coded[part], coding).copy_(code.view(values.shape))
+        scales[part] = scale.view(scales[part].shape)
+
+
+def decoder(coded: Tensor, scales: Tensor, coding: Coding) -> Reader:
+    def read(part: slice) -> Tensor:
+        result = torch.empty(coded[part].shape, dtype=torch.float32, device=coded.device)
+        flat = _by_blocks(_in_order(coded[part], coding), coding)
+        factors = blocks.spread(codes.factor(_by_blocks(scales[part], coding), coding.power), flat)
+        ordered = _in_order(result, coding)
+        ordered.copy_(codes.decode(flat, factors, coding.power).view(ordered.shape))
+        return result
+
+    return read
 
 
 def parts_of(tensor: Tensor) -> Iterator[Any]:
@@ -70,3 +107,28 @@ def parts_of(tensor: Tensor) -> Iterator[Any]:
         return iter([...])
     rows = max(_PART // max(tensor.shape[1:].numel(), 1), 1)
     return (slice(start, start + rows) for start in range(0, len(tensor), rows))
+
+
+def _misfits(entry: Mapping[str, Any], program: Program) -> Iterator[tuple[str, Coding | None]]:
+    """The state that the entry has in another form than the program's, with that form."""
+    for name in (*program.states, *program.coded):
+        wanted = program.coded.get(name)
+        if wanted and entry.get(name) is not None:
+            yield name, None
+        elif (found := coding_in(entry, name)) and not _is_same(found, wanted, entry, name):
+            yield name, found
+
+
+def _is_same(found: Coding, wanted: Coding | None, entry: Mapping[str, Any], name: str) -> bool:
+    shape = getattr(entry[codes.keys(name, found.power)[0]], "shape", None) or (0, 0)
+    if wanted is None or found.power != wanted.power:
+        return False
+    return shape_per(found.block, shape) == shape_per(wanted.block, shape)
+
+
+def _in_order(values: Tensor, coding: Coding) -> Tensor:
+    return values.movedim(1, -1) if coding.block == "channel_block" else values
+
+
+def _by_blocks(values: Tensor, coding: Coding) -> Tensor:
+    return values if coding.block == "row_block" else values.flatten(1)

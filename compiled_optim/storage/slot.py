@@ -78,6 +78,8 @@ class Slot:
         if (spec := self.program.states[ref.name]).shape is not None:
             return Layout.contiguous(spec.shape)
         shape = spec.shape_for(self.layout.shape)
+        if ref.unit == "block":
+            return Layout.contiguous(shape)
         order = self.layout.strides[-len(shape) :]
         dims = list(zip(shape, order, strict=True))
         strides = (math.prod(max(n, 1) for n, inner in dims if inner < outer) for outer in order)
@@ -128,8 +130,8 @@ def _reads_in_order(tensor: Tensor, form: Form) -> bool:
     """Whether the tensor's memory, read in order, is the rows that the rule sees."""
     if tensor.is_contiguous():
         return True
-    if not memory.is_dense(tensor):
-        return False
+    if form.block or not memory.is_dense(tensor):
+        return form.block == "channel_block"
     if form.flat or form.stacked:
         return form.flat
     if "row" in form.units and tensor.stride(-1) != 1:

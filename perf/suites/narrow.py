@@ -12,7 +12,7 @@ from perf.state import state_bytes
 from perf.suites.steps import peer_contender
 
 BYTES_TARGETS = {16: 4, 8: 2.2}
-SPEED_TARGETS = {16: 1.25, 8: 0.6}
+SPEED_TARGETS = {16: 1.25, 8: 0.85}
 
 
 def speed(case: Case) -> Iterator[Row]:

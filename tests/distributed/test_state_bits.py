@@ -2,12 +2,21 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.tensor import Shard, distribute_tensor
 
-from tests.distributed.common import gather, train, whole
+import compiled_optim as co
+from tests.checkpoints.files import FORMAT_1, FORMAT_1_SHAPES
+from tests.checkpoints.test_other_codes import load_folder
+from tests.distributed.common import gather, mesh, train, whole
 from tests.distributed.ranks import one_worker
 from tests.distributed.test_checkpoint import WRAPPERS, load, save
-from tests.support import assert_identical
+from tests.support import assert_identical, make_params
 from tests.table import BY_NAME
 
 pytestmark = [one_worker, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -66,6 +75,27 @@ def test_a_distributed_checkpoint_resumes_exactly_and_on_one_process(ranks, bits
     assert_identical(gather(opt), saved)
     train(ADAMW, model, opt, [3])
     assert opt.param_groups[0]["ema_updates"] == 4
+
+
+def opened_format_1():
+    params = (
+        distribute_tensor(p.data, mesh(2), [Shard(0)])
+        for p in make_params(FORMAT_1_SHAPES, torch.float32)
+    )
+    model = nn.ParameterList(map(nn.Parameter, params))
+    opt = co.AdamW(model.parameters(), state_bits=8, compile=False)
+    saved = {"optimizer": get_optimizer_state_dict(model, opt)}
+    dcp.load(saved, checkpoint_id=FORMAT_1 / "adamw-8-bits-two-ranks", planner=co.LoadPlanner())
+    set_optimizer_state_dict(model, opt, saved["optimizer"])
+    return gather(opt)
+
+
+def test_shards_open_a_folder_of_format_1_as_one_process_does(ranks):
+    model = nn.ParameterList(make_params(FORMAT_1_SHAPES, torch.float32))
+    opt = co.AdamW(model.parameters(), state_bits=8, compile=False)
+    load_folder(model, opt, "adamw-8-bits-two-ranks", planner=co.LoadPlanner())
+    for found in ranks.run(opened_format_1):
+        assert_identical(found, gather(opt))
 
 
 def narrowed_later():

@@ -76,3 +76,8 @@ def test_no_program_has_float64_on_a_device_without_it(config, monkeypatch):
     program = program_for(engine.algorithm, inputs, inputs.groups[0], p, nonzero=True)
     assert torch.float64 not in program.dtypes.values()
     assert not any(word in s.code for s in program.stages for word in ("float64", "double"))
+
+
+def test_a_group_cannot_choose_flatten():
+    with pytest.raises(ValueError, match="flatten holds for the whole optimizer"):
+        co.AdamW([{"params": make_params(), "flatten": True}], compile=False)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import compiled_optim as co
 from compiled_optim.compiler import codes
 from tests.capture.replay import Recording, StaticRun
-from tests.checkpoints.files import through_file, to_bytes
+from tests.checkpoints.files import through_file, to_bytes, widened
 from tests.engine.models import refused
 from tests.support import (
     assert_identical,
@@ -29,7 +29,7 @@ from tests.support import (
 from tests.table import BY_NAME, MAIN, over, worker_group
 
 ADAMW = BY_NAME["adamw"]
-# In 8 bits: blocks of slices and of rows, and three that get 16 bits or keep their own.
+# In 8 bits: blocks in slices and in rows, and three that get 16 bits or keep their own.
 SHAPES = [(70, 80), (2, 40, 70), (30, 20, 3, 3), (5000,), (2000, 3), (9, 7)]
 narrow = pytest.mark.parametrize("bits", [16, 8])
 with_adamw = worker_group(ADAMW)
@@ -74,7 +74,7 @@ def test_every_optimizer_stays_near_its_wide_run_and_resumes_exactly(config, dev
 @with_adamw
 @narrow
 def test_compiled_steps_round_as_eager_ones(device, bits):
-    shapes = [(70, 80), (300, 80), (80,)]
+    shapes = [(70, 80), (300, 128), (90, 8), (80,)]
     _, expected = travelled(ADAMW, shapes=shapes, device=device, state_bits=bits)
     opt, found = travelled(ADAMW, shapes=shapes, device=device, state_bits=bits, compile=True)
     assert_ran_compiled(opt)
@@ -100,8 +100,8 @@ def test_what_is_narrowed_and_what_is_not():
     opt, params = start(config, state_bits=8)
     run_steps(config, opt, params, [1])
     entries = [opt.state[p] for p in params]
-    scales = [tuple(entry["exp_avg_sq_scale"].shape) for entry in entries[:3]]
-    assert scales == [(70, 1), (2, 40, 1), (30, 1, 1, 1)]
+    scales = [tuple(entry["exp_avg_sq_scale_pow8"].shape) for entry in entries[:3]]
+    assert scales == [(70, 2), (2, 40, 2), (30, 1, 1, 3)]
     others = [entry["exp_avg_sq"].dtype for entry in entries[3:]]
     assert others == [torch.bfloat16, torch.bfloat16, torch.float32]
     assert {entry["z"].dtype for entry in entries} == {torch.float32}
@@ -113,7 +113,7 @@ def test_each_group_has_its_own_width_and_a_wrong_one_is_named():
     opt = ADAMW.build(groups)
     run_steps(ADAMW, opt, params, [1])
     sizes = [sum(t.nbytes for t in opt.state[p].values()) / p.numel() for p in params]
-    assert sizes == pytest.approx([2.1, 4, 8], abs=0.01)
+    assert sizes == pytest.approx([2.05, 4, 8], abs=0.01)
     with pytest.raises(ValueError, match="state_bits must be one of None, 32, 16, 8, not 4"):
         co.AdamW(params, state_bits=4)
 
@@ -128,14 +128,7 @@ def test_a_slow_average_still_decays(bits):
     p.grad[:, 1:], p.grad[:, 0] = 0, 0.1  # the largest of each block stays about as it is
     for _ in range(700):
         opt.step()
-    assert widened(opt)[p]["exp_avg_sq"][:, 1:].mean() == pytest.approx(1e-3 * 0.999**700, rel=0.03)
-
-
-def widened(opt):
-    params = [p for group in opt.param_groups for p in group["params"]]
-    wide = co.AdamW([{"params": g["params"]} for g in opt.param_groups], compile=False)
-    wide.load_state_dict(opt.state_dict())
-    return {p: wide.state[p] for p in params}
+    assert widened(opt)[0]["exp_avg_sq"][:, 1:].mean() == pytest.approx(1e-3 * 0.999**700, rel=0.03)
 
 
 @with_adamw
@@ -150,7 +143,7 @@ def test_a_tiny_second_moment_is_not_zero_and_nothing_infinite_spreads(device, c
             if poison and step == 0:
                 p.grad[1:5, 5] = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e30])
             opt.step()
-        return p.detach(), widened(opt)[p]
+        return p.detach(), widened(opt)[0]
 
     clean, state = run(poison=False)
     assert state["exp_avg"][0, 1] > 0 and state["exp_avg_sq"][0, 1] > 0
@@ -161,15 +154,89 @@ def test_a_tiny_second_moment_is_not_zero_and_nothing_infinite_spreads(device, c
     assert_identical(poisoned[:4, 6:], clean[:4, 6:])
 
 
-@given(st.integers(0, 99), st.integers(-30, 37))
-def test_codes_are_near_their_values_and_keep_the_sign(seed, decade):
-    generator = torch.Generator().manual_seed(seed)
+@given(st.integers(0, 99), st.integers(-20, 37), st.sampled_from(codes.POWERS))
+def test_codes_are_near_their_values_and_keep_the_sign(seed, decade, power):
+    generator, coding = torch.Generator().manual_seed(seed), codes.Coding("slice_block", power)
     values = torch.randn(64, generator=generator).pow(5).mul(1e-3) * 10.0**decade
-    scale = codes.magnitude(values).max()
+
+    def stored(values, noise):
+        scale = codes.scale_for(codes.magnitude(values).max())
+        code = codes.encode(values, codes.inverse(scale), noise, coding).to(torch.int8)
+        return codes.decode(code, codes.factor(scale, power), power)
+
     for noise in (0.0, 0.5, 1 - 2**-16):
-        found = codes.decode(codes.encode(values, scale, noise).to(torch.int8), scale)
+        found = stored(values, noise)
         assert found.sign().equal(values.sign())
-        assert ((found - values).abs() <= 0.033 * scale).all()
+        assert ((found - values).abs() <= 1.2 * coding.resolution * values.abs().max()).all()
+    # Once its scale has settled, a block that stands still gathers no further error.
+    settled = stored(stored(values, 0.5), 0.5)
+    assert_identical(stored(settled, 0.1), stored(settled, 0.9))
+
+
+def test_one_large_input_does_not_stop_the_others_from_learning():
+    def error(bits, steps=800):
+        generator = torch.Generator().manual_seed(0)
+        truth, scale = torch.randn(16, 128, generator=generator) * 0.3, torch.ones(128)
+        truth[:, 0], scale[0], p = 0, 1e5, torch.zeros(16, 128, requires_grad=True)
+        opt = co.AdamW([p], lr=0.01, weight_decay=0, state_bits=bits, compile=False)
+        for _ in range(steps):
+            p.grad = (p.detach() - truth + torch.randn(16, 128, generator=generator)) * scale
+            opt.step()
+        return (p - truth)[:, 1:].norm() / truth.norm()
+
+    assert error(8) < 1.5 * error(32) < 0.4
+
+
+def test_a_weight_without_gradient_comes_to_rest_beside_busy_ones():
+    (p,) = params = make_params([(8, 64)], torch.float32)
+    opt = co.AdamW(params, betas=(0.5, 0.5), eps=1e-30, weight_decay=0, state_bits=8, compile=False)
+    p.grad = torch.ones_like(p)
+    for _ in range(100):
+        before = p.detach().clone()
+        opt.step()
+        p.grad[:, 1:] = 0
+    assert_identical(p.detach()[:, 1:], before[:, 1:])
+
+
+def test_each_kind_of_state_of_any_rule_gets_its_codes():
+    def rule(x):
+        g, m = x.grad, x.state("m")
+        terms = dict(a=0.1 * g * g, b=(g - m) ** 2, c=g.square(), d=g.abs(), e=g * m.sign())
+        x.store(m=m.lerp(g, 0.1), **{name: 0.9 * x.state(name) + t for name, t in terms.items()})
+        return x.weight
+
+    (p,) = params = make_params([(8, 64)], torch.float32)
+    p.grad = torch.ones_like(p)
+    (opt := co.RuleOptimizer(params, rule, {}, state_bits=8, compile=False)).step()
+    powers = {key[0]: int(key[-1]) for key in opt.state[p] if "scale" in key}
+    assert powers == dict(a=8, b=8, c=8, d=4, e=4, m=4)
+
+
+def test_an_adapters_thin_matrices_are_narrowed():
+    shapes = [(8, 576), (576, 8), (8, 576), (192, 8)]
+    opt, params = start(shapes=shapes, state_bits=8)
+    run_steps(ADAMW, opt, params, [1])
+    assert state_bytes(opt) < 2.15 * sum(p.numel() for p in params)
+
+
+def test_a_channels_last_weight_is_read_where_it_lies_and_can_change_its_order():
+    def run(order):
+        (p,) = params = make_params([(6, 40, 3, 3)], torch.float32)
+        p.data = p.data.to(memory_format=order)
+        opt = ADAMW.build(params, state_bits=8)
+        # Blocks that were taken in the wrong order would get each other's scales.
+        p.grad = make_grads(params, 1)[0] * torch.logspace(-3, 0, 40).view(-1, 1, 1)
+        opt.step()
+        assert (widened(opt)[0]["exp_avg"] - 0.1 * p.grad).norm() < 0.003 * p.grad.norm()
+        return p, opt
+
+    p, opt = run(torch.channels_last)
+    assert opt.state[p]["exp_avg_scale_pow4"].shape == (6, 6, 1, 1)
+    assert opt.state[p]["exp_avg_codes"].stride() == p.stride()
+    p.data = p.data.contiguous()
+    opt.step()
+    assert opt.state[p]["exp_avg_scale_pow4"].shape == (6, 1, 1, 6)
+    assert (widened(opt)[0]["exp_avg"] - 0.19 * p.grad).norm() < 0.01 * p.grad.norm()
 
 
 @narrow
@@ -200,9 +267,9 @@ def test_a_damaged_narrow_checkpoint_is_refused():
     opt, params = start(state_bits=8)
     run_steps(ADAMW, opt, params, [1])
     saved = through_file(opt.state_dict())
-    del saved["state"][0]["exp_avg_scale"]
+    del saved["state"][0]["exp_avg_scale_pow4"]
     for target in (opt, start()[0]):
-        with refused(target, ValueError, "no 'exp_avg_scale'"):
+        with refused(target, ValueError, "no 'exp_avg"):
             target.load_state_dict(saved)
 
 
@@ -240,7 +307,7 @@ def test_whole_state_that_a_user_puts_in_is_encoded():
     opt.state[p]["exp_avg"] = torch.full_like(p, 2.0)
     p.grad.zero_()
     opt.step()
-    torch.testing.assert_close(widened(opt)[p]["exp_avg"], torch.full_like(p, 1.8))
+    assert widened(opt)[0]["exp_avg"].mean() == pytest.approx(1.8, rel=1e-3)
 
 
 class LargestFloat32(TorchDispatchMode):

@@ -287,7 +287,9 @@ def test_checkpoints_cross_both_ways(options, dtype, tolerance, monkeypatch):
             assert errors.abs().mean() < tolerance / 10
             assert [int(entry["step"]) for entry in loader.state.values()] == [5, 5]
         saved, plain = (loader.state_dict() for loader in loaders)
-        assert saved["param_groups"][0].keys() == plain["param_groups"][0].keys()
+        assert (
+            saved["param_groups"][0].keys() - {"format_version"} == plain["param_groups"][0].keys()
+        )
         assert saved["state"][0].keys() - {"master_weight"} == {"step", "exp_avg", "exp_avg_sq"}
         sizes = [t.element_size() for t in loaders[0].state[weights_of(loaders[0])[0]].values()]
         assert (1 in sizes) == (options.get("state_bits") == 8)

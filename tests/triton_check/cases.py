@@ -23,7 +23,7 @@ SHAPES = [
     (1, 300),
 ]
 # Large enough for their state to be narrowed.
-NARROW_SHAPES = [(90, 48), (130, 33), (7,)]
+NARROW_SHAPES = {16: [(90, 48), (130, 33), (7,)], 8: [(3, 100), (2, 128), (7,)]}
 
 
 class Case(NamedTuple):
@@ -44,6 +44,9 @@ CASES = {config.name: Case(config) for config in TABLE} | {
     "adamw+float64": Case(_ADAMW, torch.float64),
     "adamw+16-bits": Case(_ADAMW, extras=dict(state_bits=16)),
     "adamw+8-bits": Case(_ADAMW, extras=dict(state_bits=8)),
+    "adamw+8-bits+bf16": Case(_ADAMW, torch.bfloat16, dict(state_bits=8)),
+    "adamw+8-bits+master24": Case(_ADAMW, torch.bfloat16, dict(state_bits=8, precision="master24")),
+    "lamb+8-bits": Case(BY_NAME["lamb"], extras=dict(state_bits=8)),
     "adamw+average+norms": Case(_ADAMW, extras=dict(ema_decay=0.5, track_norms=True)),
     "adafactor+bf16": Case(BY_NAME["adafactor"], torch.bfloat16),
     "lamb+clip": Case(BY_NAME["lamb"], extras=dict(max_grad_norm=1.0)),
@@ -58,7 +61,7 @@ def three_steps(config, opt, params):
 def compare(case, shapes=None, make=make_params, train=three_steps):
     """Return the interpreted optimizer, the eager one and the launches."""
     config, dtype, extras = case
-    shapes = shapes or (NARROW_SHAPES if "state_bits" in extras else SHAPES)
+    shapes = shapes or NARROW_SHAPES.get(extras.get("state_bits"), SHAPES)
 
     def run(compile):
         params = make(shapes, dtype)

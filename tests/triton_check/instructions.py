@@ -96,6 +96,7 @@ def rounds_of(loops, lengths):
     blocks, whole = dict(loops.tiling.blocks), math.prod(lengths)
     if "R0_BLOCK" in blocks:
         terms = math.prod(lengths[axis] for axis in loops.summed) if loops.summed else whole
+        terms = terms if loops.summed or len(lengths) == 1 else lengths[-1]  # a block's maximum
         numbers = {"XBLOCK": whole // terms, "R0_BLOCK": terms}
     elif "YBLOCK" in blocks:
         numbers = {"XBLOCK": lengths[-1], "YBLOCK": whole // lengths[-1]}

@@ -49,6 +49,16 @@ def test_narrow_weights_can_too(case):
     assert found.issue_over_memory < 1 and found.bytes_in_vectors > 0.99 * found.bytes
 
 
+@pytest.mark.parametrize(
+    ("case", "limit"), [case("adamw+8-bits", 1), case("adamw+8-bits+bf16", 1.2)]
+)
+def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit):
+    found = cost(case)
+    assert found.issue_over_memory < limit and not found.spilled_bytes
+    assert found.bytes_in_vectors >= found.bytes
+    assert count(case, SHAPE_SETS["gpt2"]()).total <= 5
+
+
 @over(["adafactor"])
 def test_no_long_sum_is_left_to_one_block(config):
     shapes = [(2**21, 32), (32, 32), (2, 2**22), (2**27,)]
