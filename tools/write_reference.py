@@ -18,6 +18,7 @@ PAGE = ROOT / "docs" / "reference.md"
 SECTIONS = {
     "Switching and building": "enable convert create use_in_trainer profile",
     "Graphs and backward passes": "graphed capture_step step_in_backward",
+    "Checkpoints": "LoadPlanner",
     "Optimizers": None,
     "Helpers of AGC and RescaleAdam": "unitwise_norm Scale Bias get_ordered_params",
     "Rules": "RuleOptimizer Step chain transforms",

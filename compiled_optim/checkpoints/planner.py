@@ -26,8 +26,9 @@ class LoadPlanner(DefaultLoadPlanner):
     converts only its own shards.
 
     Args:
-        flatten_state_dict, flatten_sharded_tensors, allow_partial_load: As for torch's
-            `DefaultLoadPlanner`.
+        flatten_state_dict: As for torch's `DefaultLoadPlanner`: take nested state dicts.
+        flatten_sharded_tensors: As there: take the nested shards of FSDP with tensor parallelism.
+        allow_partial_load: As there: leave alone the keys that the checkpoint lacks.
     """
 
     def set_up_planner(

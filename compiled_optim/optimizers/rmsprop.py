@@ -16,7 +16,7 @@ class RMSprop(BuiltIn, torch.optim.RMSprop):
 
     Departure: where rounding takes the centered variance below 0 we use 0, and torch gets NaN. With
     16-bit or 8-bit state that variance is at least v times twice the state's resolution, since less
-    is rounding error. So a gradient that is steadier than about 12%, or 25% with 8 bits, gets
+    is rounding error. So a gradient that is steadier than about 12%, or 36% with 8 bits, gets
     shorter steps than in float32.
 
     Args:
