@@ -39,6 +39,7 @@ _ORIGINS = (
     _Origin("LARS", "trust_coefficient trust_coeff", ""),
     _Origin("EmoNavi's family", "shadow_weight", ""),
     _Origin("an optimizer of pytorch_optimizer", "weight_decouple", "", "Lion"),
+    _Origin("NorMuon", "", "second_momentum_buffer variance_neuron", "NorMuon"),
     _Origin("Muon", "ns_steps", "", "Muon"),
     _Origin("NAdam", "momentum_decay", "mu_product", _ADAMS),
     _Origin("Adamax", "", "exp_inf", "Adamax"),
