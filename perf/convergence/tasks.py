@@ -51,7 +51,7 @@ class Task:
         return self.schedules[optimizer]._asdict() | sizes
 
 
-def _documentation() -> list[str]:
+def documentation() -> list[str]:
     """Each paragraph once. The topics repeat many, which would leak into the held-out text."""
     return list(dict.fromkeys(python_documentation().split("\n\n")))
 
@@ -60,7 +60,7 @@ def _documentation() -> list[str]:
 def _documentation_tokens() -> Tensor:
     from transformers import AutoTokenizer
 
-    text = "\n".join(" ".join(paragraph.split()) for paragraph in _documentation())
+    text = "\n".join(" ".join(paragraph.split()) for paragraph in documentation())
     return torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(text, verbose=False).input_ids)
 
 
@@ -69,7 +69,7 @@ def _library_bytes() -> Tensor:
     """Some five megabytes, several times what a run reads."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     sources = [module.read_text("utf-8", "replace") for module in modules]
-    return tokenize("\n\n".join(_documentation() + sources))
+    return tokenize("\n\n".join(documentation() + sources))
 
 
 def _pretrained() -> nn.Module:
