@@ -42,27 +42,17 @@ class LoadPlanner(DefaultLoadPlanner):
         for key in live.keys() - saved.keys():
             if key.endswith((f".{VERSION_KEY}", f".{ROUNDING_STEP}")):
                 del live[key]
-        for name in {
-            key.removesuffix("_codes") for key in (*live, *saved) if key.endswith("_codes")
-        }:
+        coded = {key for key in (*live, *saved) if key.endswith("_codes")}
+        for name in (key.removesuffix("_codes") for key in coded):
             own = {key: live[key] for key in _keys_of(name) if isinstance(live.get(key), Tensor)}
             found = {key: saved[key] for key in _keys_of(name) if hasattr(saved.get(key), "size")}
-            sizes = {key: tensor.shape for key, tensor in own.items()}
-            if not (own and found) or sizes == {key: each.size for key, each in found.items()}:
-                continue
-            like = next(iter(own.values()))
-            if (
-                not (_is_whole(name, own) and _is_whole(name, found))
-                or next(iter(found.values())).size != like.shape
-            ):
-                continue  # torch says what is missing
-            for key in own:
-                del live[key]
-            for key, each in found.items():
-                is_reused = key == f"{name}_codes" and key in own
-                live[key] = own[key] if is_reused else _room(like, each.size, each.properties.dtype)
-                self._names[key] = name
-            self._targets[name] = own
+            if _needs_converting(name, own, {key: each.size for key, each in found.items()}):
+                like, *_ = [live.pop(key) for key in own]
+                for key, each in found.items():
+                    is_reused = key == f"{name}_codes" and key in own
+                    live[key] = like if is_reused else _room(like, each.size, each.properties.dtype)
+                    self._names[key] = name
+                self._targets[name] = own
 
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
         self._awaited = Counter(self._names.get(item.dest_index.fqn) for item in new_plan.items)
@@ -84,8 +74,14 @@ def _keys_of(name: str) -> list[str]:
     return [name, *format_1_keys(name), *(codes.keys(name, power)[1] for power in codes.POWERS)]
 
 
-def _is_whole(name: str, keys: dict[str, Any]) -> bool:
-    return [*keys] == [name] or (len(keys) == 2 and f"{name}_codes" in keys and name not in keys)
+def _needs_converting(name: str, own: dict[str, Tensor], found: dict[str, torch.Size]) -> bool:
+    """Not what is incomplete, which torch reports, nor a quantised model's own codes."""
+    is_ours = [*own] == [name] or (len(own) == 2 and coding_in(own, name) is not None)
+    is_complete = [*found] == [name] or (len(found) == 2 and next(iter(found)) == f"{name}_codes")
+    shapes = {key: tensor.shape for key, tensor in own.items()}
+    if not (is_ours and is_complete) or shapes == found:
+        return False
+    return next(iter(shapes.values())) == next(iter(found.values()))
 
 
 def _room(like: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -49,11 +49,13 @@ def specs_as_found(entry: Mapping[str, Any], program: Program) -> dict[str, Stat
 def conform(entry: dict[str, Any], program: Program, param: Tensor) -> None:
     """Give a checked entry the form that the program keeps. No tensor of it is written."""
     for name, found in [*_misfits(entry, program)]:
+        read: Reader
         if found is None:
             old, read = [name], local_part(entry[name].to_dense(), param).detach().__getitem__
         else:
             old = [*codes.keys(name, found.power)]
-            read = decoder(*(local_part(entry[key], param) for key in old), coding=found)
+            coded, scales = (local_part(entry[key], param) for key in old)
+            read = decoder(coded, scales, found)
         new = kept_as(program, name, read, param)
         entry.update(new)
         for key in old - new.keys():

@@ -144,13 +144,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     headers = ("weights", "precision", "state bits", "loss", "from float32", "peak", "in backward")
     parts = [
         "# A long fine-tune in each precision",
-        f"Written by `python -m perf.convergence.precisions{' --eager' * args.eager}`. AdamW trains "
-        f"the first layer of {PRETRAINED} ({count:,} weights) to guess masked tokens of "
+        f"Written by `python -m perf.convergence.precisions{' --eager' * args.eager}`. AdamW "
+        f"trains the first layer of {PRETRAINED} ({count:,} weights) to guess masked tokens of "
         f"Python's documentation, for {args.steps} steps of {BATCH} × {LENGTH} tokens, with one "
         f"seed. The held-out loss starts at {first:.4f}.",
         "The peak is that of the process in one whole iteration, beyond the frozen model. Products "
-        "are taken in float32, so for 16-bit weights it includes a widened copy of them. At this size "
-        "it varies by a few megabytes between runs.",
+        "are taken in float32, so for 16-bit weights it includes a widened copy of them. At this "
+        "size it varies by a few megabytes between runs.",
         markdown_table(headers, rows),
     ]
     PAGE.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
