@@ -57,11 +57,11 @@ def test_an_unknown_guard_stops_compiling_and_a_split_loop_is_told_of_aliases():
     assert result.returncode == 0, result.stderr
 
 
-def last_kernel(dtype, **options):
-    """That of SGD's pass, and its source."""
-    params = make_params([(40,)], dtype)
+def last_kernel(dtype, cls=co.SGD, **options):
+    """That of the optimizer's pass, and its source."""
+    params = make_params([(64, 128)], dtype)
     set_grads(params, make_grads(params, 0))
-    opt = co.SGD(params, lr=0.1, compile=True, **options)
+    opt = cls(params, lr=0.1, compile=True, **options)
     opt.step()
     (need,) = (need for need in opt._engine.planner.mode._needs if not need.source.is_per_tensor)
     return *kernels.load([need], "SGD"), need.source
@@ -85,6 +85,6 @@ def test_the_trial_does_not_depend_on_the_default_device():
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="tuned for x86"
 )
 def test_every_edit_of_inductors_code_finds_something_to_edit():
-    built = [last_kernel(torch.bfloat16, precision=name)[0] for name in (None, "master24")]
-    made = {name for kernel in built for name in kernel.entry.meta["edits"]}
+    built = last_kernel(torch.bfloat16), last_kernel(torch.float32, co.AdamW, state_bits=8)
+    made = {name for kernel, _ in built for name in kernel.entry.meta["edits"]}
     assert made == {edit.__name__ for edit in loops.EDITS}
