@@ -19,12 +19,14 @@ from compiled_optim.cli.arguments import add_device_option
 from compiled_optim.cli.bench import DTYPES
 from compiled_optim.cli.console import make_console, make_table, progress
 from compiled_optim.cli.errors import UsageError
+from compiled_optim.devices import CPU
 from compiled_optim.optimizers.rule_optimizer import Precision
 from compiled_optim.runtime import NARROW_FROM, native
 
 # Kernels depend on the number of dimensions, on those of size one, on whether rows are short or a
 # multiple of 16 long, and for narrow state on whether the tensor and its blocks are large enough.
 _MATRICES = [(rows, last) for rows in (1, 5, 16) for last in (1, 3, 7, 16, 31, 64, 65)]
+_MATRICES += CPU.unrolled
 _SMALL = [(1027,), (1040,), *((*stack, *m) for stack in ((), (5,), (5, 3)) for m in _MATRICES)]
 _LARGE = [(NARROW_FROM // math.prod(shape[1:]) + 19, *shape[1:]) for shape in _SMALL]
 SHAPES = [(), (1,), *_SMALL, *_LARGE, (1, NARROW_FROM), (1, NARROW_FROM + 1)]

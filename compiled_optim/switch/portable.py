@@ -18,10 +18,9 @@ def make_portable(
 ) -> None:
     """Edit the state dict `saved` of an optimizer of class `cls` with `groups`."""
     for group in saved["param_groups"]:
-        for name in ("state_bits", "precision", "seed"):
+        # Without 8-bit state, the format is the one that no version stands for.
+        for name in ("state_bits", "precision", "seed", "format_version"):
             group.pop(name, None)
-        if group.get("format_version") == 1:  # which is also what its absence means
-            del group["format_version"]
     if saved["state"] and any(group.get("state_bits") == 8 for group in groups):
         _widen(saved, cls, groups)
     _hide_counts(saved)

@@ -46,6 +46,7 @@ OPTIMIZERS = {
     "Muon": lambda model: co.create("muon", model, lr=0.02, adamw={"lr": 0.01}),
     "NorMuon": lambda model: co.create("normuon", model, lr=0.02, adamw={"lr": 0.01}),
     "SOAP": lambda model: co.SOAP(model.parameters(), lr=0.01),
+    "AdEMAMix": lambda model: co.AdEMAMix(model.parameters(), lr=0.01),
     "AdamWScheduleFree": schedule_free,
     "Prodigy": lambda model: co.Prodigy(model.parameters(), d0=1e-3),
     "Lion": lambda model: co.Lion(model.parameters(), lr=0.005),

@@ -153,7 +153,8 @@ def test_lora_with_8_bit_state_resumes_with_and_without_enable(tmp_path):
         full = train(tmp_path / "full", lora=True)
         resumed = train(tmp_path / "resumed", resume=tmp_path / "full", lora=True)
     assert has_codes(full) and has_codes(resumed)
-    torch.testing.assert_close(weights(resumed.model), weights(full.model))
+    # The state is saved as float32, and a block may get another scale when it is coded again.
+    torch.testing.assert_close(weights(resumed.model), weights(full.model), rtol=0, atol=RATE / 20)
     plain = train(tmp_path / "plain", resume=tmp_path / "full", lora=True)
     assert not has_codes(plain)
     assert losses(plain) == pytest.approx(losses(full), abs=5e-3)

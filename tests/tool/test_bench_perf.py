@@ -117,7 +117,7 @@ def test_every_rule_is_in_a_suite():
 @pytest.mark.parametrize(
     ("suite", "rule", "shapes", "targets"),
     [
-        ("steps", "AdamW", "ppo", ["≥ 3x"]),
+        ("steps", "AdamW", "ppo", ["≥ 4x"]),
         ("steps", "AdamW", SHAPES, [""]),
         ("steps", "RescaleAdam", SHAPES, ["≥ 1.5x"]),
         pytest.param("steps", "SGDLARS", "small", ["≥ 25x", "≥ 15x"], marks=needs_peers),
@@ -126,7 +126,7 @@ def test_every_rule_is_in_a_suite():
         ("eager", "AdamW", SHAPES, ["≥ 1x"]),
         ("reassigned", "AdamW", SHAPES, ["≤ 1.5x"]),
         ("experts", "AdamW", "16*4x4", ["≥ 1x"]),
-        ("precision", "AdamW", SHAPES, ["", "≥ 1x", ""]),
+        ("precision", "AdamW", SHAPES, ["", "≥ 1x", "", ""]),
         ("references", "RMSprop", "small", ["≥ 25x"]),
         ("references", "SparseAdam", "200x4", [""]),
         pytest.param("caution", "Lion", SHAPES, [""], marks=needs_peers),
@@ -153,7 +153,8 @@ def test_narrow_state_is_weighed_and_timed_beside_the_peers_that_run(monkeypatch
 
     monkeypatch.setattr(peers, "adamw_8_bit", lambda rule: {"A": refuse, "B": torch.optim.AdamW})
     rows = list(narrow.speed(Case("AdamW", "512x512", seconds=0)))
-    assert [row.target for row in rows] == ["≤ 4 bytes", "≥ 1.25x", "≤ 2.2 bytes", "≥ 0.6x", "≥ 1x"]
+    targets = ["≤ 4 bytes", "≥ 1.25x", "≤ 2.2 bytes", "≥ 0.85x", "≥ 1x"]
+    assert [row.target for row in rows] == targets
     assert rows[0].value == 4 and 2 < rows[2].value <= 2.2 and rows[4].measure.endswith("of B")
     assert "A does not run on cpu" in capsys.readouterr().out
 

@@ -485,5 +485,5 @@ def test_state_that_only_a_namesake_keeps_is_no_saving_of_fewer_bits(step_costs)
 
 def test_small_tensors_are_promised_no_saving(step_costs):
     with co.profile() as report:
-        stepped(torch.optim.AdamW, [(63, 65)] * 4)
+        stepped(torch.optim.AdamW, [(15, 17)] * 4)
     assert report.optimizers[0].narrower_state_bytes == {}

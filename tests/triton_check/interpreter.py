@@ -92,7 +92,8 @@ def _elementwise(function):
     return call
 
 
-_NUMPY = ("ceil", "exp", "expm1", "floor", "isinf", "isnan", "log", "log1p", "sqrt", "tanh")
+_EXPONENTIALS = ("exp", "exp2", "expm1", "log", "log1p", "log2", "tanh")
+_NUMPY = ("ceil", "floor", "isinf", "isnan", "sqrt", *_EXPONENTIALS)
 _LIBDEVICE = SimpleNamespace(
     **{name: _elementwise(getattr(np, name)) for name in _NUMPY},
     pow=_elementwise(np.power),

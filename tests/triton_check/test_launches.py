@@ -56,7 +56,9 @@ def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit):
     found = cost(case)
     assert found.issue_over_memory < limit and not found.spilled_bytes
     assert found.bytes_in_vectors >= found.bytes
-    assert count(case, SHAPE_SETS["gpt2"]()).total <= 5
+    # Matrices and vectors are two cohorts, each of which uploads its own table.
+    launches = count(case, SHAPE_SETS["gpt2"]())
+    assert len(launches.triton) <= 4 and len(launches.others) <= 2
 
 
 @over(["adafactor"])
