@@ -21,7 +21,7 @@ _MASKED_TO_BF16 = re.compile(
     r"auto tmp\d+ = )at::vec::convert<at::BFloat16,1,float,2>\((?P=wide)\);"
 )
 # In bytes. A core's own prefetcher stops at the end of each page.
-_AHEAD = 1024
+_AHEAD = 2048
 # In a template, g++ would not take these types for vectors.
 _MACROS = """
 #include <cstdint>
@@ -100,9 +100,12 @@ def skip_second_rounding(code: str) -> str:
 
 
 def prefetch(code: str) -> str:
-    """Ask early for what a load will need. A prefetch is a hint, and never faults."""
+    """Ask early for what a load will need. A prefetch is a hint, and never faults.
+
+    It fills only the second cache. Filling the first is slower than no prefetch on AMD's cores.
+    """
     lines = r"for (size_t at = 0; at < sizeof(\2); at += 64)"
-    hint = rf"__builtin_prefetch((const char*)(\3) + {_AHEAD} + at);"
+    hint = rf"__builtin_prefetch((const char*)(\3) + {_AHEAD} + at, 0, 2);"
     return _VECTOR_LOAD.sub(rf"\1{lines} {hint}\n\1", code)
 
 
