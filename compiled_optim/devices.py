@@ -39,6 +39,8 @@ class DeviceKind:
     matrix_batch: int
     # Whether work is queued on torch.cuda's streams, which a graph may be capturing.
     has_streams: bool
+    # Whether a copy from pinned host memory is queued without a wait.
+    pins_memory: bool
     has_float64: bool
     # Whether it multiplies bf16 matrices itself, instead of imitating that.
     has_bf16: Callable[[torch.device], bool]
@@ -57,6 +59,7 @@ CPU = DeviceKind(
     piece=2**18,
     matrix_batch=2**22,
     has_streams=False,
+    pins_memory=False,
     has_float64=True,
     has_bf16=lambda _: bool(torch.cpu.get_capabilities().get("avx512_bf16")),
     short_row=6,
@@ -79,6 +82,7 @@ CUDA = DeviceKind(
     piece=2**23,
     matrix_batch=2**26,
     has_streams=True,
+    pins_memory=True,
     has_float64=True,
     has_bf16=lambda device: torch.cuda.get_device_capability(device) >= (8, 0),
     short_row=32,
@@ -106,6 +110,7 @@ ROCM = replace(CUDA, why_eager="there are no kernels for ROCm")
 OTHER = replace(
     CUDA,
     why_eager="there are kernels only for the CPU and for CUDA",
+    pins_memory=False,
     has_float64=False,
     has_bf16=lambda _: False,
 )

@@ -12,6 +12,7 @@ from ..matrices import Batch
 from ..storage import memory
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
+from .addresses import AddressTable
 from .compiled import CompiledPasses
 from .eager import EagerPasses, Pool
 from .passes import Passes
@@ -41,13 +42,14 @@ class Cohort:
             order = sorted(range(len(slots)), key=lambda index: slots[index].param_index)
             self._order = memory.upload(order, torch.int64, self.device)
 
-    def start(self, label: str | None, pool: Pool) -> None:
+    def start(self, label: str | None, pool: Pool, table: AddressTable | None = None) -> None:
         """Run kernels, which a wait announces under `label`, or with None run eagerly."""
         self.label, self.pool = label, pool
         if label is None:
             self.passes = EagerPasses(self.slots, self.vectors, pool)
         else:
-            self.passes = CompiledPasses(self.slots, self.vectors, label)
+            table = table or AddressTable([self.slots])
+            self.passes = CompiledPasses(self.slots, self.vectors, label, table)
 
     def load(self, grads: dict[int, Tensor]) -> None:
         """Take local gradients, by index. This writes no weight and no state."""

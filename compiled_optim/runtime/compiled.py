@@ -5,7 +5,6 @@ tensor: its addresses, and whether it has a gradient.
 """
 
 import math
-from array import array
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from ..backends.tiles import Cut
 from ..compiler.operands import ACTIVE, GRAD, GROUP, WEIGHT, Ref, Role
 from ..storage import memory
 from ..storage.slot import Slot
+from .addresses import AddressTable, rows_of
 from .launches import LaunchPlan, PlannedLaunch
 from .passes import Passes
 from .sums import Sums, no_terms
@@ -38,7 +38,9 @@ class _Tiles(NamedTuple):
 
 
 class CompiledPasses(Passes):
-    def __init__(self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], label: str) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], label: str, table: AddressTable
+    ) -> None:
         super().__init__(slots, vectors)
         self._label, self._plan = label, LaunchPlan(slots)
         self._sums = sums = Sums(slots, self._plan, vectors)
@@ -48,15 +50,9 @@ class CompiledPasses(Passes):
         self._tiles = {cuts: _tiles_of(cuts, self.device) for cuts in {p.cuts for p in planned}}
         self.launches = len(planned)
 
-        # The table has a row of addresses for each operand, and then a byte for each status.
-        refs = [r for r in self.program.dtypes if r.is_addressed and r.role is not Role.SUM]
-        self._rows = {ref: index * len(slots) for index, ref in enumerate([*refs, ACTIVE])}
-        self._cells = array("q", [0]) * (self._rows[ACTIVE] + -(-len(slots) // 8))
-        self._statuses = memoryview(self._cells).cast("B")[8 * self._rows[ACTIVE] :][: len(slots)]
-        self._table = self._host_table = torch.frombuffer(self._cells, dtype=torch.int64)
-        self._sent = b""
-        if self.device.type != "cpu":
-            self._table = torch.empty_like(self._host_table, device=self.device)
+        self._table, self._part = table, table.parts[slots[0].param_index]
+        self._rows, self._cells = rows_of(slots), table.cells[self._part]
+        self._statuses = self._cells.cast("B")[8 * self._rows[ACTIVE] :][: len(slots)]
         self._usual: list[list[Launch]] = []
         self.follow_buffers()
 
@@ -68,9 +64,8 @@ class CompiledPasses(Passes):
 
     def tracked_cells(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For a `Tracker`, which then does the work of `point_at`."""
-        weights, grads, statuses = (
-            self._host_table.data_ptr() + 8 * self._rows[ref] for ref in (WEIGHT, GRAD, ACTIVE)
-        )
+        start = self._table.on_host[self._part].data_ptr()
+        weights, grads, statuses = (start + 8 * self._rows[ref] for ref in (WEIGHT, GRAD, ACTIVE))
         for index, slot in enumerate(self.slots):
             yield slot.param_index, (weights + 8 * index, grads + 8 * index, statuses + index)
 
@@ -91,18 +86,19 @@ class CompiledPasses(Passes):
     def open(self, is_capturing: bool) -> object:
         if is_capturing:
             # A graph gets a table of its own, which nothing rewrites.
+            self._table.due.clear()
             with cuda.outside_capture(self.device):
-                table = memory.upload(self._host_table.clone(), torch.int64, self.device)
+                cells = self._table.on_host[self._part].clone()
+                table = memory.upload(cells, torch.int64, self.device)
                 self._current = [[*map(cuda.recorded, stage)] for stage in self._bind(table)]
             return self._current, table, self._tiles, self._sums, self._sum_rows, self.vectors
-        self._current = self._usual = self._usual or self._bind(self._table)
-        if self._table is not self._host_table and (cells := self._cells.tobytes()) != self._sent:
-            self._sent = b""
-            memory.overwrite(self._table, self._host_table)
-            self._sent = cells
+        self._current = self._usual = self._usual or self._bind(self._table.on_device[self._part])
+        self._table.will_read(self._part)
         return None
 
     def run(self, number: int) -> Tensor | None:
+        if self._table.due:  # all cohorts are open by now
+            self._table.send()
         totals = self._sums.totals.get(number) if self._plan.is_sharded else None
         if totals is not None:  # an empty shard has no tile to overwrite the last exchange
             totals.fill_(no_terms(self.program.stages[number].is_max))

@@ -35,7 +35,7 @@ class Engine:
         self._runner = Runner(algorithm, numbers, graph_memory)
         self.carry, self.carried, self.numbers = numbers.carry, numbers.carried, numbers.is_count
         self.follow_first_group = numbers.follow_first_group
-        self.lending_to_graph = graph_memory.lending
+        self.lending_to_graph, self.set_compile = graph_memory.lending, self.planner.set_compile
         # Kernels run without the GIL, so whoever replaces their memory or tables holds this.
         self.lock = threading.RLock()
         forks.owners.add(self)
@@ -127,9 +127,6 @@ class Engine:
             if steps := matrices.steps_in(lent):
                 with self.planner.params.borrow(inputs.groups):
                     self._runner.matrices.finish(steps)
-
-    def set_compile(self, compile: Compile) -> None:
-        self.planner.set_compile(compile)
 
     def release(self) -> None:
         with self.lock:

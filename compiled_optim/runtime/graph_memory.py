@@ -10,12 +10,8 @@ class GraphMemory:
         self._kept = self._kept_for_good = list[object]()
 
     @property
-    def is_lending(self) -> bool:
-        return self._kept is not self._kept_for_good
-
-    @property
     def lent(self) -> list[object] | None:
-        return self._kept if self.is_lending else None
+        return None if self._kept is self._kept_for_good else self._kept
 
     def keep(self, *things: object) -> None:
         self._kept.extend(things)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._torch import cuda, private
 from ..compiler.operands import Role
 from ..compiler.states import StateSpec
-from ..devices import widest_dtype
+from ..devices import kind_of, widest_dtype
 from ..storage.hypers import Group
 from .cohort import Cohort
 
@@ -64,7 +64,7 @@ class Numbers:
                 cohort.always_runs |= len(cells) + len(unlisted) > count
         for name in {*self.carried, *unlisted} if cohorts else ():
             device, old = cohorts[0].device, self.carry(name)
-            is_upload = old.is_cpu and device.type == "cuda"
+            is_upload = old.is_cpu and kind_of(device).pins_memory
             new = old.to(widest_dtype(device)).to(device, non_blocking=is_upload)
             self.carried[name] = unlisted[name].copy_(new) if name in unlisted else new
         self.cells, self._listed = [*cells.values()], [(object(), 0)] * len(cells)

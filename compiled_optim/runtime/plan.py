@@ -18,6 +18,7 @@ from ..storage.sharding import is_distributed
 from ..storage.slot import Slot, can_be_trained, check_overlap
 from ..storage.state import State, StateBuffers
 from ..storage.tracker import Tracked, Tracker
+from .addresses import AddressTable
 from .arrangement import Arrangement, Nonzero, setting_of
 from .cohort import Cohort
 from .compiled import CompiledPasses
@@ -90,9 +91,12 @@ class Plan:
         """Choose between kernels and eager functions; see `Cohort.start`. All state stays."""
         self._forget_selection()
         pool: Pool = {}
-        for cohort in self.cohorts:
-            with cuda.outside_capture(cohort.device), torch.inference_mode(False), torch.no_grad():
-                cohort.start(label, pool)
+        for device in self.devices:
+            cohorts = [cohort for cohort in self.cohorts if cohort.device == device]
+            with cuda.outside_capture(device), torch.inference_mode(False), torch.no_grad():
+                table = None if label is None else AddressTable([c.slots for c in cohorts])
+                for cohort in cohorts:
+                    cohort.start(label, pool, table)
         self._compiled = [c.passes for c in self.cohorts if isinstance(c.passes, CompiledPasses)]
 
     def fits_members(self, inputs: StepInputs) -> bool:

@@ -51,7 +51,7 @@ class Runner:
             self.launches += cohort.passes.launches
             if is_capturing:
                 plan.was_captured = True
-                self._numbers.are_live |= not self._graph_memory.is_lending
+                self._numbers.are_live |= self._graph_memory.lent is None
                 # Holding a weight's memory also keeps it from being moved.
                 weights = [slot.param.detach() for slot in cohort.slots]
                 self._graph_memory.keep(plan, cohort.passes, used, weights)

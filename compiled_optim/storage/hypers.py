@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._torch import cuda
 from ..compiler.operands import Ref, Role, given
-from ..devices import widest_dtype
+from ..devices import kind_of, widest_dtype
 from . import memory
 
 Group = dict[str, Any]
@@ -139,7 +139,7 @@ def _write(cell: Tensor, value: Any) -> None:
             "hyper-parameters as floats, or as tensors on the parameters' device"
         )
     else:
-        cell.copy_(value.detach().reshape(()), non_blocking=cell.is_cuda)
+        cell.copy_(value.detach().reshape(()), non_blocking=kind_of(cell.device).pins_memory)
 
 
 def is_zero(number: Any) -> bool:

@@ -146,20 +146,19 @@ def finish_copies(device: torch.device) -> None:
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Put host values on the device without waiting for it, and never as part of a graph."""
-    host = torch.as_tensor(values, dtype=dtype, device="cpu")
+    host, pins = torch.as_tensor(values, dtype=dtype, device="cpu"), kind_of(device).pins_memory
     with cuda.outside_capture(device):
         # A copy from pageable memory may wait for its stream, which beside a capture is idle.
-        is_pinned = device.type == "cuda" and not cuda.is_beside_capture()
-        return (host.pin_memory() if is_pinned else host).to(
-            device, non_blocking=device.type == "cuda"
-        )
+        host = host.pin_memory() if pins and not cuda.is_beside_capture() else host
+        return host.to(device, non_blocking=pins)
 
 
 def overwrite(target: Tensor, values: Any) -> None:
     """As `upload`, into memory that kernels already know."""
     host = torch.as_tensor(values, dtype=target.dtype, device="cpu")
     # A fresh pinned block each time: torch reuses none until its copy has run.
-    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=target.is_cuda)
+    pins = kind_of(target.device).pins_memory
+    target.copy_(host.pin_memory() if pins else host, non_blocking=pins)
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -9,14 +9,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compiled_optim.bench.shapes import SHAPE_SETS
 from compiled_optim.matrices import Batch
-from compiled_optim.runtime.compiled import CompiledPasses
+from compiled_optim.runtime.addresses import AddressTable
+from compiled_optim.storage import memory
 from tests.triton_check import simulation
 from tests.triton_check.function import Launched
 from tests.triton_check.instructions import cost_of
 
 # One of GPT-2's blocks.
 BLOCK = SHAPE_SETS["gpt2"]()[2:14]
-_open = CompiledPasses.open
+UPLOAD = "upload of the address table"
+_will_read = AddressTable.will_read
 
 
 class Launches(NamedTuple):
@@ -48,6 +50,11 @@ def untouched_params(shapes, dtype=torch.float32):
     return params
 
 
+def _will_read_new_addresses(table, part):
+    table._sent[part.start] = -1
+    _will_read(table, part)
+
+
 def count(case, shapes, architecture="90"):
     """The launches of a step after the first, with its gradients at new addresses."""
     config = case.config
@@ -61,12 +68,14 @@ def count(case, shapes, architecture="90"):
             step = lambda: config.step(opt, params, grads)  # noqa: E731
         step()
         launches.clear()
-        opening = mock.patch.object(CompiledPasses, "open", autospec=True, side_effect=_open)
-        with _AtenLaunches() as aten, opening as opened:
+        with (
+            _AtenLaunches() as aten,
+            mock.patch.object(AddressTable, "will_read", _will_read_new_addresses),
+            mock.patch.object(memory, "overwrite") as overwrite,
+        ):
             step()
     assert opt.compiled
-    # On the CPU, kernels read the host's own table.
-    return Launches(launches, ["upload of the address table"] * opened.call_count + aten.names)
+    return Launches(launches, [UPLOAD] * overwrite.call_count + aten.names)
 
 
 def cost(case, shapes=BLOCK):

@@ -11,7 +11,7 @@ from compiled_optim.storage import memory
 from tests.table import MAIN, over, worker_group
 from tests.triton_check import simulation
 from tests.triton_check.cases import CASES
-from tests.triton_check.counting import cost, count, untouched_params
+from tests.triton_check.counting import UPLOAD, cost, count, untouched_params
 from tests.triton_check.instructions import rounds_of
 
 
@@ -56,9 +56,7 @@ def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit):
     found = cost(case)
     assert found.issue_over_memory < limit and not found.spilled_bytes
     assert found.bytes_in_vectors >= found.bytes
-    # Matrices and vectors are two cohorts, each of which uploads its own table.
-    launches = count(case, SHAPE_SETS["gpt2"]())
-    assert len(launches.triton) <= 4 and len(launches.others) <= 2
+    assert count(case, SHAPE_SETS["gpt2"]()).total <= 5
 
 
 @over(["adafactor"])
@@ -66,7 +64,7 @@ def test_no_long_sum_is_left_to_one_block(config):
     shapes = [(2**21, 32), (32, 32), (2, 2**22), (2**27,)]
     with mock.patch.object(memory, "zeros", lambda n, dtype, device: torch.empty(n, dtype=dtype)):
         launches = count(CASES[config.name], shapes)
-    assert set(launches.others) == {"upload of the address table"}
+    assert set(launches.others) == {UPLOAD}
     for source, _, cuts in launches.triton:
         for cut in cuts:
             assert rounds_of(source.loops, cut.lengths).get("R0_BLOCK", 1) <= 32
@@ -85,6 +83,28 @@ def test_a_new_set_of_gradients_uploads_nothing_but_the_table(config):
                 launches.clear()
                 opt.step()
                 assert launches == first
+
+
+@over(["adamw"])
+def test_cohorts_share_one_upload_and_only_changes_are_sent(config):
+    def uploads(*changed):
+        old = [param.grad for param in params]  # held, so that the new ones lie elsewhere
+        for index in changed:
+            params[index].grad = torch.empty_like(old[index])
+        with mock.patch.object(memory, "overwrite", side_effect=memory.overwrite) as overwrite:
+            opt.step()
+        assert torch.equal(table.on_device, table.on_host)
+        return overwrite.call_count
+
+    with simulation.dry():
+        params = untouched_params([(40, 48)] * 3)
+        options = [{}, {"amsgrad": True}, {"maximize": True}]
+        groups = [{"params": [p], **own} for p, own in zip(params, options, strict=True)]
+        opt = config.build(groups, True)
+        opt.step()
+        (table,) = {cohort.passes._table for cohort in opt._engine.planner.plan.cohorts}
+        assert len(table.parts) == 3 and table.on_device is not table.on_host
+        assert [uploads(0, 1, 2), uploads(), uploads(1), uploads(0, 2)] == [1, 0, 1, 2]
 
 
 @pytest.mark.parametrize("case", [case("adamw+bf16-stochastic"), case("adamw+16-bits")])
