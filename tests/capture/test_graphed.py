@@ -425,7 +425,8 @@ OBSTACLES = {
     "list": (lambda out: torch.tensor([1.0, 2.0]).to(out.device), "from the host"),
     "element": (lambda out: out.detach().__setitem__((0, 0), 1.0), "from the host"),
     "positions": (lambda out: out.detach().__setitem__(out.argmax(1), 1.0), "from the host"),
-    "validation": (lambda out: Categorical(logits=out), "validate_args=False"),
+    # It is the default, until an earlier test's torch.compile switches it off.
+    "validation": (lambda out: Categorical(logits=out, validate_args=True), "validate_args=False"),
     "sample": (lambda out: Normal(out, out.exp(), validate_args=False).sample(), "rsample"),
     "inverse": (lambda out: torch.linalg.inv(out[:3]), "reads a tensor's value"),
 }
