@@ -1,4 +1,4 @@
-"""Which tests make the quick tier: the eager ones, and compiled AdamW and Lamb in float32."""
+"""Which tests make the quick tier: most eager ones, and compiled AdamW and Lamb in float32."""
 
 _BUILDS_KERNELS = (
     "compil",
@@ -9,7 +9,19 @@ _BUILDS_KERNELS = (
     "launches",
     "dynamo",
 )
-_SLOW = ("real_thresholds", "test_any_script", "test_properties")
+# Sweeps over all optimizers or all moments of a step.
+_SLOW = (
+    "real_thresholds",
+    "test_any_script",
+    "test_properties",
+    "test_range",
+    "test_interrupts",
+    "test_torch_configurations",
+    "near_its_wide_run",
+    "around_each_of_ours",
+    "extras_replay_too",
+    "follow_float32_on_average",
+)
 _COMPILED_ANYWAY = ("test_addresses", "test_compiled_float32", "test_tracker")
 
 
