@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
+from ..compiler.checked_groups import CheckedGroups
 from ..compiler.operands import GRAD, WEIGHT, Ref
 from ..devices import kind_of
 from ..matrices import lend_scratch
@@ -54,12 +55,7 @@ class Plan:
         self.transforms, self._answers = inputs.transforms, arrangement.answers
         # What the groups held when their options were last checked and their numbers pushed.
         self.settled: object = None
-        # A list can change with nothing in its group being replaced.
-        self._has_list_option = any(
-            question[0] == "option" and isinstance(group.get(question[1]), list)
-            for group, answers in zip(groups, self._answers, strict=True)
-            for question in answers
-        )
+        self.checked = CheckedGroups(groups, self._answers)
 
         self.slots = dict(sorted((s.param_index, s) for slots in members for s in slots))
         self.outsiders = [index for index in range(len(params)) if index not in self.slots]
@@ -130,10 +126,8 @@ class Plan:
         return any(state.get(param) and can_be_trained(param) for param in params)
 
     def settle(self, inputs: StepInputs) -> None:
-        if self.hypers.are_immutable and not self._has_list_option:
-            # Held, so that no other number can take the address of one of them.
-            self._values = [v for g in inputs.groups for k, v in g.items() if k != "params"]
-            self._values += inputs.settings.values()
+        if self.hypers.are_immutable and not self.checked.has_list_option:
+            self.checked.remember(inputs.groups, inputs.settings)
             self.settled = watch.reader().identities(inputs.numbers())
 
     def take_edits(self, state: State, in_place: bool = False) -> None:

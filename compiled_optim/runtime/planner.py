@@ -67,8 +67,8 @@ class Planner:
         """Whether the parameters, their forms and the options are those that the plan is for."""
         if (plan := self.plan) is None or not plan.fits_members(inputs):
             return False
-        is_same = self.is_settled(plan, inputs) or plan.fits_options(inputs, self._nonzero)
-        return is_same and plan.fits_weights()
+        is_same = self.is_settled(plan, inputs) or plan.checked.are_rescheduled(inputs.groups)
+        return (is_same or plan.fits_options(inputs, self._nonzero)) and plan.fits_weights()
 
     def push(self, inputs: StepInputs) -> None:
         """Send the groups' numbers to the devices. Whether the plan fits, a step will see."""
@@ -76,7 +76,8 @@ class Planner:
             plan.settled = None
             if self._numbers.cells:
                 self._numbers.take_edits(inputs.groups)
-            plan.hypers.push(inputs.groups, inputs.settings)
+            is_usual = plan.checked.are_rescheduled(inputs.groups)
+            plan.hypers.push(inputs.groups, inputs.settings, is_usual)
             for batch in plan.batches:
                 batch.follow_group(inputs.groups)
 
@@ -134,10 +135,11 @@ class Planner:
         if self._numbers.cells:
             self._numbers.take_edits(inputs.groups)
         if not self.is_settled(plan, inputs):
-            if not plan.fits_options(inputs, self._nonzero):
+            is_usual = plan.checked.are_rescheduled(inputs.groups)
+            if not (is_usual or plan.fits_options(inputs, self._nonzero)):
                 return False
             plan.settled = None
-            plan.hypers.push(inputs.groups, inputs.settings)
+            plan.hypers.push(inputs.groups, inputs.settings, is_usual)
             if not cuda.is_any_capturing():  # nothing has been sent then
                 plan.settle(inputs)
         return True

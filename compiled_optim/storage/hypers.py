@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_tensor
 
 from .._torch import cuda
 from ..compiler.operands import Ref, Role, given
@@ -65,7 +65,7 @@ class Hypers:
             for table in self._tables
         }
 
-    def push(self, groups: Sequence[Group], settings: Mapping[str, Any]) -> None:
+    def push(self, groups: Sequence[Group], settings: Mapping[str, Any], are_valid: bool) -> None:
         """Send changed floats to the devices. A setting that is left out keeps its value."""
         values: list[Any] = []
         self.are_immutable = True
@@ -86,13 +86,14 @@ class Hypers:
                 self.are_immutable, value = False, value.item()
             values += (value, 0.0)
 
-        tensors = {cell: value for cell, value in enumerate(values) if isinstance(value, Tensor)}
+        tensors = {c: v for c, v in enumerate(values) if type(v) is not float and is_tensor(v)}
         for cell in tensors:
             values[cell] = _IN_STEP
-        if values != self._pushed or any(tensor.numel() != 1 for tensor in tensors.values()):
+        is_new = values != self._pushed
+        if (is_new and not are_valid) or any(tensor.numel() != 1 for tensor in tensors.values()):
             for group in groups:
                 self._check_group(group)
-        if values != self._pushed:
+        if is_new:
             self._upload(values)
         self.tensors = tensors
 
