@@ -76,10 +76,6 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def is_rehearsing() -> bool:
-    return _rehearsal.get() is not None
-
-
 def is_any_capturing() -> bool:
     if _rehearsal.get() is not None:
         return True

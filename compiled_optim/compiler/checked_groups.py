@@ -3,7 +3,7 @@
 Checking a group and asking its questions again would cost several times a small model's step.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from .setting import Answers
@@ -28,10 +28,12 @@ class CheckedGroups:
         self._free = [SCHEDULED - names for names in options]
         self._held: list[Entries] = []
 
-    def remember(self, groups: Sequence[Entries], settings: Entries) -> None:
-        """While a number is held here, no other can take its address and pass for it."""
-        self._held = [{k: v for k, v in group.items() if k != "params"} for group in groups]
-        self._settings = [*settings.values()]
+    def remember(self, options: Iterable[Entries], settings: Entries) -> None:
+        """Keep copies of the groups without their parameters, and the settings' numbers.
+
+        While a number is held here, no other can take its address and pass for it.
+        """
+        self._held, self._settings = [*options], [*settings.values()]
 
     def are_rescheduled(self, groups: Sequence[Entries]) -> bool:
         """Whether only scheduled numbers have changed since, and to usual values."""

@@ -20,7 +20,7 @@ from ..storage.slot import Slot, can_be_trained, check_overlap
 from ..storage.state import State, StateBuffers
 from ..storage.tracker import Tracked, Tracker
 from .addresses import AddressTable
-from .arrangement import Arrangement, Nonzero, setting_of
+from .arrangement import Arrangement, Nonzero, options_of, setting_of
 from .cohort import Cohort
 from .compiled import CompiledPasses
 from .eager import Pool
@@ -127,7 +127,7 @@ class Plan:
 
     def settle(self, inputs: StepInputs) -> None:
         if self.hypers.are_immutable and not self.checked.has_list_option:
-            self.checked.remember(inputs.groups, inputs.settings)
+            self.checked.remember(map(options_of, inputs.groups), inputs.settings)
             self.settled = watch.reader().identities(inputs.numbers())
 
     def take_edits(self, state: State, in_place: bool = False) -> None:
