@@ -102,7 +102,7 @@ def skip_second_rounding(code: str) -> str:
 def prefetch(code: str) -> str:
     """Ask early for what a load will need. A prefetch is a hint, and never faults.
 
-    It fills only the second cache. Filling the first is slower than no prefetch on AMD's cores.
+    It fills only the second cache. Filling the first is slower than no prefetch on AMD's Zen 4.
     """
     lines = r"for (size_t at = 0; at < sizeof(\2); at += 64)"
     hint = rf"__builtin_prefetch((const char*)(\3) + {_AHEAD} + at, 0, 2);"
