@@ -43,6 +43,11 @@ def switch(optimizer: Optimizer, options: dict[str, Any]) -> None:
     )
 
 
+def ours(optimizer: object) -> RuleOptimizer | None:
+    """The optimizer of our class that takes the steps of a switched one, or None for any other."""
+    return optimizer if isinstance(optimizer, Switched) else None
+
+
 @functools.cache
 def _switched_class(cls: type[Optimizer], *options: tuple[str, Any]) -> type:
     ours = EQUIVALENTS[cls]
