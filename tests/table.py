@@ -41,7 +41,7 @@ class Config:
 
     @property
     def is_periodic(self):
-        """Whether some work is done only in some steps. They are counted with the skipped ones."""
+        """Whether some work is done only in some steps."""
         return self.optimizer == "SOAP"
 
     @property

@@ -2,17 +2,18 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 
-from ..rules.step import MatrixState, Step
+from ..rules.step import Initial, MatrixState, Step
 from . import markers
 from .calls import CLOCK, MatrixCall, leaves, map_leaves, share_storage
+from .initial import initial_values
 from .mistakes import at
 from .operands import Operand, Ref, Role
 from .precision import compute_dtype
@@ -33,7 +34,7 @@ class Callouts:
         self._last_with_state: Tensor | None = None
 
     def declare(
-        self, name: str, shape: Sequence[int], initial: float, dtype: torch.dtype | None
+        self, name: str, shape: Sequence[int], initial: Initial, dtype: torch.dtype | None
     ) -> MatrixState:
         if not isinstance(shape, Sequence) or not all(
             isinstance(size, Integral) and size >= 0 for size in shape
@@ -42,7 +43,11 @@ class Callouts:
                 at(f"the shape of {name!r} must be integers, as x.shape's, not {shape}")
             )
         dtype = dtype or compute_dtype(self._x.dtype)
-        spec = StateSpec(SHAPED, SHAPED, dtype, initial, shape=tuple(shape))
+        spec = StateSpec(SHAPED, SHAPED, dtype, shape=tuple(shape))
+        if isinstance(initial, Real):
+            spec = replace(spec, initial=float(initial))
+        else:
+            spec = replace(spec, values=initial_values(name, initial, tuple(shape), dtype))
         if self._x.keeper.specs.setdefault(name, spec) != spec:
             raise ValueError(at(f"the rule has two states named {name!r}"))
         return MatrixState(name)
@@ -126,9 +131,9 @@ class Callouts:
             raise TypeError(at("a matrix function and its `when` must be functions"))
         if not call.outputs:
             raise ValueError(at("a matrix function must have results, or write `into` state"))
-        if call.when is not None:
-            clock = StateSpec(SHAPED, SHAPED, torch.int64, 0, shape=(), is_on_host=True)
-            self._x.keeper.specs[CLOCK] = clock
+        keeper = self._x.keeper
+        if call.when is not None and CLOCK not in keeper.specs:
+            keeper.store(CLOCK, keeper.declare(CLOCK, "tensor", 0, torch.int64) + 1)
         held = _held_by(call.function)
         if any(map(is_symbol, held)):
             advice = "pass it as an operand of x.batched, or call x.hyper inside the function"

@@ -9,7 +9,7 @@ from torch import Tensor
 from .operands import Ref
 from .setting import Question
 
-# The state that counts a tensor's steps on the host, which decides when periodic work is due.
+# The state that counts a tensor's updates, and so decides when periodic work is due.
 CLOCK = "periodic_step"
 
 
@@ -19,7 +19,7 @@ class MatrixCall(NamedTuple):
     operands: tuple[Any, ...]
     # Where its results go.
     outputs: tuple[Ref, ...]
-    # Says from a tensor's count of steps whether it runs. None means always.
+    # Says from a tensor's count of updates whether it runs. None means always.
     when: Callable[[int], bool] | None
     # The flag of a step that must write nothing.
     skip: Ref | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ..devices import Arithmetic
-from ..rules.step import FullStep, MatrixState, Per, Unit
+from ..rules.step import FullStep, Initial, MatrixState, Per, Unit
 from . import markers
 from .callouts import AsMatrices, Callouts
 from .calls import running
@@ -211,7 +211,7 @@ class Recorder(FullStep):
         self,
         name: str,
         shape: Sequence[int],
-        initial: float = 0.0,
+        initial: Initial = 0.0,
         dtype: torch.dtype | None = None,
     ) -> MatrixState:
         return self.callouts.declare(self.prefix + name, shape, initial, dtype)

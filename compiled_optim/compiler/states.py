@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 # Kept as one number in the parameter groups, not in a parameter's state.
 WIDE = ("group", "optimizer")
@@ -13,6 +14,19 @@ SHAPED = "shaped"
 # This many elements share a scale, and fewer at the end of a run. A run is a slice, a row, or a
 # slice in the order of channels-last memory.
 BLOCK, BLOCKS = 64, ("slice_block", "row_block", "channel_block")
+
+
+@dataclass(frozen=True, eq=False)
+class InitialValues:
+    """They are compared by value, as the programs that hold them are."""
+
+    tensor: Tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InitialValues) and torch.equal(self.tensor, other.tensor)
+
+    def __hash__(self) -> int:
+        return hash(self.tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -29,14 +43,24 @@ class StateSpec:
     # Whether a checkpoint from elsewhere may lack it.
     optional: bool = False
     shape: tuple[int, ...] | None = None
-    # Whether it stays on the CPU, wherever the weight is.
-    is_on_host: bool = False
+    # What state of a shape of its own starts as, where that is not one number.
+    values: InitialValues | None = None
 
     def shape_for(self, weight: Sequence[int]) -> tuple[int, ...]:
         return shape_per(self.per, weight) if self.shape is None else self.shape
 
     def device_for(self, weight: torch.device) -> torch.device:
-        return torch.device("cpu") if self.is_on_host else weight
+        return weight
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return self.values is None and not self.initial
+
+    def reset(self, buffer: Tensor) -> Tensor:
+        """Give the state's memory the values that it has before the first update."""
+        if self.values is None:
+            return buffer.fill_(self.initial)
+        return buffer.copy_(self.values.tensor, non_blocking=buffer.is_cuda)
 
 
 def shape_per(per: str, shape: Sequence[int]) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from ..storage import memory
 from ..storage.hypers import Group
 from ..storage.sharding import Sharding
 from ..storage.slot import Slot
+from .clock import Clock, When
 from .group_reader import GroupReader
 from .invoke import invoke, unstacked
 from .replicas import invoke_in_parts
@@ -34,14 +35,15 @@ class Batch:
         self.calls, self._is_empty = first.program.matrix_functions, not first.param.numel()
         self._compute = compute_dtype(first.program.dtypes[WEIGHT])
         self.everyone = sorted(range(len(slots)), key=lambda place: slots[place].param_index)
-        self.is_distributed = sharding is not None
+        self._is_distributed = sharding is not None
         self._shards = (
             Shards(first.param, sharding, first.name) if sharding and sharding.split else None
         )
         self.reads_group = any(call.reads_group for call in self.calls)
         self._reader = GroupReader(first.param.shape, self._compute, self.device)
-        is_periodic = CLOCK in first.program.states
-        self._clock = first.program.state_ref(CLOCK) if is_periodic else None
+        self._clock: Clock | None = None
+        if CLOCK in first.program.states:
+            self._clock = Clock(partial(_stored_counts, slots), self.device, first.program.may_skip)
         # For each call, the members that it is for in this step; and who shares the work.
         self.due: dict[int, Members] = {}
         self.sharers: Any = None
@@ -56,6 +58,11 @@ class Batch:
     def follow_buffers(self) -> None:
         """The slots' state has other memory now."""
         self._views: dict[Ref, Tensor | None] = {}
+        self.forget_counts()
+
+    def forget_counts(self) -> None:
+        if self._clock is not None:
+            self._clock.forget()
 
     def follow_group(self, groups: Sequence[Group]) -> object:
         """Return the options that the functions have read."""
@@ -66,27 +73,37 @@ class Batch:
         return self.present
 
     def find_due(self, members: Members, ahead: int, between_steps: bool) -> dict[int, Members]:
-        """The calls of one kind that have work in the step that is `ahead` of the clocks."""
-        due: dict[int, Members] = {}
-        for number, call in enumerate(self.calls):
-            if call.is_between_steps != between_steps or not members:
-                continue
-            chosen = members
-            if call.when is not None:
-                assert self._clock is not None
-                counts = self._take(self._clock, members)[0].tolist()
-                is_due = {count: call.when(count + ahead) for count in set(counts)}
-                chosen = list(compress(members, map(is_due.__getitem__, counts)))
-            if chosen:
-                due[number] = chosen
-        return due
+        """The calls of one kind that have work in the step that is `ahead` of the last one."""
+        if self._clock is None:
+            return dict.fromkeys(range(len(self.calls)), members) if members else {}
+        counts = self._clock.coming(members, self._whens(between_steps), ahead)
+        return self._due_at(dict(zip(members, counts, strict=True)), between_steps)
 
     def count_step(self, members: Members) -> None:
-        if self._clock is not None and members:
-            counts, is_view = self._take(self._clock, members)
-            counts += 1
-            if not is_view:
-                self._put(self._clock, members, counts)
+        assert self._clock is not None
+        self._clock.count_step(members)
+
+    def after_step(self, members: Members) -> None:
+        """Do the periodic work that follows the step that has been counted last."""
+        assert self._clock is not None
+        reached = self._clock.reached(members, self._whens(between_steps=True))
+        self.due = self._due_at(reached, between_steps=True)
+        for number in self.due:
+            self.run(number)
+        self._clock.look_ahead(members, self._whens(between_steps=False))
+
+    def _whens(self, between_steps: bool) -> list[When]:
+        return [c.when for c in self.calls if c.when and c.is_between_steps == between_steps]
+
+    def _due_at(self, counts: Mapping[int, int], between_steps: bool) -> dict[int, Members]:
+        """`counts` has each member's count of updates."""
+        due: dict[int, Members] = {}
+        for number, call in enumerate(self.calls):
+            if call.is_between_steps == between_steps:
+                is_due = {n: call.when is None or call.when(n) for n in set(counts.values())}
+                if chosen := [place for place, count in counts.items() if is_due[count]]:
+                    due[number] = chosen
+        return due
 
     def run(self, number: int) -> None:
         if number not in self.due or self._is_empty:
@@ -119,7 +136,7 @@ class Batch:
         work = tensors | {ref: tensors[ref].clone() for ref in guarded}
         if self._shards is not None:
             self._shards.invoke(call, work)
-        elif call.is_shared and self.sharers is not None:
+        elif self._is_shared(call):
             unstacked(partial(invoke_in_parts, self.sharers), call, work)
         else:
             unstacked(invoke, call, work)
@@ -127,6 +144,12 @@ class Batch:
             assert call.skip is not None
             is_skipped = tensors[call.skip].view(-1, *[1] * (old.ndim - 1)) != 0
             torch.where(is_skipped, old, new, out=old)
+
+    def _is_shared(self, call: MatrixCall) -> bool:
+        """On a CPU even a product's bits depend on the count of threads, so all calls are."""
+        if self.sharers is None or self._is_distributed:
+            return False
+        return call.is_shared or self.device.type == "cpu"
 
     def _take(self, ref: Ref, members: Members) -> tuple[Tensor, bool]:
         """The members' tensors as one, and whether that is their own memory."""
@@ -156,3 +179,8 @@ class Batch:
         if flat is None:
             return None
         return flat.as_strided((len(parts), *first.shape), (flat.stride(0), *first.stride()))
+
+
+def _stored_counts(slots: Sequence[Slot]) -> Tensor:
+    ref = slots[0].program.state_ref(CLOCK)
+    return torch.stack([slot.buffers[ref] for slot in slots])

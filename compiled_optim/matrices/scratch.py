@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .._torch import replication
 from ..compiler.operands import Role
 from ..devices import kind_of
 from ..storage.sharding import Sharding
@@ -23,16 +22,14 @@ def batch_key(slot: Slot) -> tuple[Any, ...]:
     return slot.param.shape, layout, slot.group if reads_group else None
 
 
-def batch_length(slot: Slot, sharding: Sharding | None) -> int:
+def batch_length(slot: Slot, sharding: Sharding | None, process_group: Any) -> int:
     """How many tensors like this one make a batch. A function's memory grows with the state too."""
     param, program = slot.param, slot.program
     sizes = [math.prod(spec.shape) for spec in program.states.values() if spec.shape]
     length = max(kind_of(param.device).matrix_batch // max(param.numel(), *sizes, 1), 1)
     if sharding:
         return length * math.prod(map(sharding.mesh.size, sharding.split))
-    is_shared = any(call.is_shared for call in program.matrix_functions)
-    replicas = replication.replicas_of([param]) if is_shared else None
-    return max(length, min(replicas.group.size(), _MOST_SHARERS)) if replicas else length
+    return max(length, min(process_group.size(), _MOST_SHARERS)) if process_group else length
 
 
 def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:

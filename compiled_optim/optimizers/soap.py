@@ -26,8 +26,7 @@ class SOAP(BuiltIn):
     The state is `step`, `exp_avg`, `exp_avg_sq`, `GG_i` and `Q_i`; the authors' checkpoints do not
     load. With `state_bits=8` the moments of rotated tensors keep 16 bits. Results equal the
     authors' only where the factors have full rank, since a null space has no unique basis. The
-    first step waits for the device once. Skipped steps count towards the next renewal, and if the
-    first is skipped, the bases start as the identity.
+    first step waits for the device once. With `process_group`, the ranks share the renewals.
 
     Args:
         params: Parameters, named parameters or groups.

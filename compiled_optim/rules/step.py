@@ -10,6 +10,7 @@ from torch import Tensor
 
 Unit = Literal["tensor", "slice", "row", "column", "matrix", "matrix_column"]
 Per = Literal["element", "tensor", "slice", "row", "column", "matrix_column", "group", "optimizer"]
+Initial = float | Tensor | Callable[[tuple[int, ...]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -143,13 +144,20 @@ class Step(ABC):
         self,
         name: str,
         shape: Sequence[int],
-        initial: float = 0.0,
+        initial: Initial = 0.0,
         dtype: torch.dtype | None = None,
     ) -> MatrixState:
         """Declare state of any `shape`, for `batched` and `between_steps`.
 
-        It is kept in `dtype`, by default that of the arithmetic, whatever `state_bits` is. Where
-        the weight is sharded, every rank keeps all of it.
+        Where the weight is sharded, every rank keeps all of it.
+
+        Args:
+            name: Its key in `optimizer.state`.
+            shape: Its shape, in integers.
+            initial: What it starts as: a number, a real tensor that broadcasts to `shape`, or a
+                function from `shape` to such a tensor. A function such as `torch.randn` gives the
+                same values on every rank and in every run, and leaves torch's generators alone.
+            dtype: It is kept in this, by default that of the arithmetic, whatever `state_bits` is.
         """
 
     @abstractmethod
@@ -176,10 +184,12 @@ class Step(ABC):
                 and any other number as a tuple.
             into: The matrix state that it writes. Later calls see the new values.
             dtype: That of the elementwise operands and results; by default the arithmetic's.
-            when: Says from n whether it runs in the tensor's n-th step, counted from 1 with the
-                skipped ones. It then has no results, and no graph can replay such a step.
-            shared: Let the ranks of DDP each do a part, and exchange the outcome. That pays for a
-                function that costs much more than sending its results.
+            when: Says from n whether it runs in the tensor's n-th update, counted from 1. A
+                skipped step does not count. It then has no results, and no graph can replay a step
+                in which it runs.
+            shared: Let the GPUs of the optimizer's `process_group` each do a part, and exchange
+                the outcome. That pays for a function that costs much more than sending its
+                results. CPUs share every function, as their thread counts change the results.
             stack: Make the first dimension of the weight and of the state a part of the batch.
         """
 

@@ -139,7 +139,8 @@ def arrange(
         if program.matrix_functions:
             cohort += batch_key(slot)
             batched[cohort] += 1
-            cohort += ((batched[cohort] - 1) // batch_length(slot, sharding),)
+            length = batch_length(slot, sharding, algorithm.process_group)
+            cohort += ((batched[cohort] - 1) // length,)
         cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
     for slots, _ in cohorts.values():
         # Equal rows share a launch, and equal tensors an eager operation.

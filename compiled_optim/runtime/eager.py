@@ -32,6 +32,8 @@ from .passes import Passes
 # Scratch memory by device, dtype and number, for cohorts that never run at the same time.
 Pool = dict[tuple[torch.device, torch.dtype, int], Tensor]
 _NEW_IN_EVERY_STEP = (WEIGHT, GRAD, POSITION)
+# A CPU sums this many elements on one thread.
+_SERIAL_SUM = 2**14
 
 
 @dataclass
@@ -102,7 +104,7 @@ class EagerPasses(Passes):
     def run(self, number: int) -> Tensor | None:
         stage, function = self.program.stages[number], self._functions[number]
         scope = stage.scope
-        reduce, join = (torch.amax, torch.maximum) if stage.is_max else (torch.sum, torch.add)
+        reduce, join = (_max, torch.maximum) if stage.is_max else (_sum, torch.add)
         if scope == "tensor":
             self._decide(function, self._decisions[number])
             return None
@@ -122,7 +124,7 @@ class EagerPasses(Passes):
                     )
                 arguments[place] = made[ref]
             for ref, term in zip(function.sums, function.call(*arguments), strict=True):
-                total, view = reduce(term, SUMMED_DIMS[ref.unit], keepdim=True), piece.views[ref]  # type: ignore[operator]
+                total, view = reduce(term, SUMMED_DIMS[ref.unit]), piece.views[ref]
                 is_partial = piece.start and ref.unit in ("tensor", "column")
                 join(view, total, out=view) if is_partial else view.copy_(total)
             if writes_target and target in piece.gathered:
@@ -251,3 +253,21 @@ class EagerPasses(Passes):
                 yield slice(first, index + 1)
                 first = index + 1
             spacing = gaps
+
+
+def _max(terms: Tensor, dims: Sequence[int]) -> Tensor:
+    return terms.amax(dims, keepdim=True)
+
+
+def _sum(terms: Tensor, dims: Sequence[int]) -> Tensor:
+    """Its bits do not depend on the count of threads, so that replicas stay identical.
+
+    Threads split a lone sum among them, but each of several sums goes to one thread.
+    """
+    count = terms.numel()
+    is_lone = count == math.prod(terms.shape[dim] for dim in dims)
+    if not (is_lone and terms.is_cpu and count >= 2 * _SERIAL_SUM):
+        return terms.sum(dims, keepdim=True)
+    blocks, rest = terms.reshape(-1).tensor_split([count - count % _SERIAL_SUM])
+    total = blocks.view(-1, _SERIAL_SUM).sum(1).sum()
+    return (total + rest.sum() if len(rest) else total).view([1] * terms.ndim)

@@ -28,6 +28,8 @@ class Algorithm(NamedTuple):
     flatten: bool | None = None
     # Ends the message that refuses a sparse gradient.
     sparse_advice: str = ""
+    # The ranks that have the same gradients in every step, and so share the matrix work.
+    process_group: Any = None
 
 
 class StepInputs(NamedTuple):

@@ -22,7 +22,7 @@ class Runner:
     def __init__(self, algorithm: Algorithm, numbers: Numbers, graph_memory: GraphMemory) -> None:
         self._algorithm, self._numbers, self._graph_memory = algorithm, numbers, graph_memory
         self.launches = 0
-        self.matrices = MatrixWork()
+        self.matrices = MatrixWork(algorithm.process_group)
 
     def run(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:
         """Every gradient is taken before the first write, so a bad one leaves all as it was."""

@@ -73,20 +73,20 @@ def test_soap_on_bf16_weights_follows_float32(extras):
     assert entry["Q_0"].dtype == torch.float32 and entry["exp_avg"].itemsize >= 2
 
 
-def test_a_skipped_step_of_soap_changes_only_the_count_of_the_period():
+def test_a_skipped_step_of_soap_changes_nothing():
     before, after = (
         snapshot(changes(soap(skip_nonfinite=True), [(4, 4)], steps, spoilt=[2])[1])
         for steps in (2, 3)
     )
-    assert (before[0].pop("periodic_step"), after[0].pop("periodic_step")) == (2, 3)
     assert_identical(after, before)
 
 
-def test_soap_trains_after_its_first_steps_have_overflowed():
-    (change,), opt = changes(soap(skip_nonfinite=True), [(4, 4)], spoilt=[0, 1])
+def test_soap_finds_its_bases_after_its_first_steps_have_overflowed():
+    _, opt = changes(soap(skip_nonfinite=True), [(4, 4)], 3, spoilt=[0, 1])
     (entry,) = opt.state.values()
-    assert (change.abs() > 0).all() and change.abs().max() < 0.1 and entry["step"] == 6
-    torch.testing.assert_close(entry["Q_0"] @ entry["Q_0"].T, torch.eye(4).double())
+    rotated = entry["Q_0"].T @ entry["GG_0"] @ entry["Q_0"]
+    assert entry["GG_0"].triu(1).any()
+    torch.testing.assert_close(rotated, rotated.diag().diag())
 
 
 @pytest.mark.parametrize(
