@@ -6,6 +6,15 @@ from typing import Any
 import torch
 
 
+def shard_number(tensor: Any) -> int:
+    """The place of this rank's shard among the different ones. A plain tensor has only one."""
+    number = 0
+    for dim, placement in enumerate(getattr(tensor, "placements", ())):
+        if not placement.is_replicate():
+            number = number * tensor.device_mesh.size(dim) + tensor.device_mesh.get_local_rank(dim)
+    return number
+
+
 def boxes_of(
     shape: Sequence[int], placements: Sequence[Any], sizes: Sequence[int]
 ) -> list[tuple[slice, ...]] | None:

@@ -22,6 +22,8 @@ class Role(StrEnum):
     GROUP = auto()
     PARAM_INDEX = auto()
     SIZE = auto()
+    # Which of a tensor's shards this rank holds. Replicas have the same number.
+    SHARD = auto()
     # An element's place in its tensor's memory.
     POSITION = auto()
     # What a coarser stage has computed for a finer one.
@@ -61,6 +63,7 @@ class Operand(NamedTuple):
 WEIGHT, GRAD = Ref(Role.WEIGHT, unit="element"), Ref(Role.GRAD, unit="element")
 POSITION = Ref(Role.POSITION, unit="element")
 ACTIVE, GROUP, PARAM_INDEX = Ref(Role.ACTIVE), Ref(Role.GROUP), Ref(Role.PARAM_INDEX)
+SHARD = Ref(Role.SHARD)
 
 # The dimensions of `[tiles, rows, middle, last]` that a sum over each unit removes.
 SUMMED_DIMS = dict(tensor=(1, 2, 3), slice=(2, 3), row=(3,), column=(1,), matrix_column=(2,))

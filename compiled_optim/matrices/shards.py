@@ -21,9 +21,7 @@ class Shards:
         self._sharding, self._shape = sharding, param.shape
         mesh, split = sharding
         self._sizes = [mesh.size(dim) for dim in split]
-        self._rank = 0
-        for dim in split:
-            self._rank = self._rank * mesh.size(dim) + mesh.get_local_rank(dim)
+        self._rank = replication.shard_number(param)
         placements = [param.placements[dim] for dim in split]
         self._splits_first_only = all(placement.dim == 0 for placement in placements)
         boxes = replication.boxes_of(param.shape, placements, self._sizes)
