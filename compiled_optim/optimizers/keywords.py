@@ -4,6 +4,7 @@ import inspect
 from typing import Literal, TypedDict, TypeVar
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ..runtime import Compile
 
@@ -33,6 +34,8 @@ class Extras(TypedDict, total=False):
         `average_buffers(model)` adds BatchNorm's statistics and the like.
     track_norms: Leave each tensor's gradient, update and weight norms in `norms`.
     flatten: Whether small weights move into a flat buffer. None means only for eager steps.
+    process_group: Ranks that have the same gradients and take the same steps, as under DDP. They
+        share the matrix work of Muon, NorMuon, SOAP, Kron or a rule. None means not to share.
     """
 
     compile: Compile
@@ -45,6 +48,7 @@ class Extras(TypedDict, total=False):
     state_bits: StateBits | None
     ema_decay: Number | None
     track_norms: bool
+    process_group: ProcessGroup | None
 
 
 def with_shared_keywords(cls: _Class) -> _Class:

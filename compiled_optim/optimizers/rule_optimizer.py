@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import checkpoints
@@ -38,7 +39,7 @@ from .keywords import Extras as Extras
 from .keywords import Number as Number
 from .keywords import Precision as Precision
 from .keywords import StateBits, with_shared_keywords
-from .validation import check_number, check_options, refuse_optimizer_wide
+from .validation import check_number, check_options, check_process_group, refuse_optimizer_wide
 
 SPARSE_ADVICE = (
     "; SGD, Adagrad, SparseAdam and the sparse=True groups of SparseLamb take torch.sparse_coo"
@@ -68,6 +69,8 @@ class RuleOptimizer(BaseOptimizer):
     _is_built_in: ClassVar[bool] = False
     # Options and state that checkpoints of the code that we replace do not have.
     _optional_keys: ClassVar[tuple[str, ...]] = ()
+    # No pickle or copy can hold one, so a copy of the optimizer does all matrix work itself.
+    _process_group: ProcessGroup | None = None
     _SETTINGS = (
         "_rule",
         "_compile",
@@ -100,6 +103,7 @@ class RuleOptimizer(BaseOptimizer):
         state_bits: StateBits | None = None,
         ema_decay: Number | None = None,
         track_norms: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         given = dict(precision=precision, state_bits=state_bits, ema_decay=ema_decay)
         defaults = {**defaults, "seed": seed or defaults.get("seed", seed)}
@@ -108,6 +112,8 @@ class RuleOptimizer(BaseOptimizer):
         self._check_group(defaults, defaults, read=True)
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, read=True)
+        check_process_group(process_group)
+        self._process_group = process_group
         self._rule, self._compile, self._flatten = rule, compile, flatten
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
         self._fused_unscale, self._buffer_averages = fused_unscale, BufferAverages()
@@ -133,6 +139,7 @@ class RuleOptimizer(BaseOptimizer):
             ),
             flatten=self._flatten,
             sparse_advice=SPARSE_ADVICE,
+            process_group=self._process_group,
         )
         self._engine = Engine(algorithm, self._compile)
         # The wrappers whose steps are under way.

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ..runtime import PRECISIONS, STATE_BITS, Compile
 
@@ -57,7 +58,14 @@ _USUAL_RANGES = {
 }
 # A schedule that subtracts its way to 0 can end this far below it.
 _ROUNDING = 1e-9
-_OPTIMIZER_WIDE = ("compile", "flatten", "max_grad_norm", "skip_nonfinite", "fused_unscale")
+_OPTIMIZER_WIDE: tuple[str, ...] = (
+    "compile",
+    "flatten",
+    "max_grad_norm",
+    "skip_nonfinite",
+    "fused_unscale",
+)
+_OPTIMIZER_WIDE += ("process_group",)
 
 
 def plain(value: Any) -> Any:
@@ -90,6 +98,14 @@ def check_pair(value: Any, name: str = "betas") -> tuple[Any, ...]:
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_process_group(value: Any) -> None:
+    if value is not None and not isinstance(value, ProcessGroup):
+        raise TypeError(
+            "process_group must be a process group that has this rank, such as "
+            f"torch.distributed.group.WORLD, not {value!r}"
+        )
 
 
 def check_options(

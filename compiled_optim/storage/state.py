@@ -72,12 +72,8 @@ def initial_entry(param: Tensor, program: Program) -> dict[str, Tensor]:
         if spec.per == "element":
             buffer = memory.zeros_like(weight, spec.dtype)
         else:
-            buffer = torch.empty(
-                spec.shape_for(weight.shape),
-                dtype=spec.dtype,
-                device=spec.device_for(weight.device),
-            )
-        entry[key] = _as_shown(buffer.fill_(spec.initial), spec, param)
+            buffer = weight.new_empty(spec.shape_for(weight.shape), dtype=spec.dtype)
+        entry[key] = _as_shown(spec.reset(buffer), spec, param)
     return entry
 
 
@@ -203,8 +199,7 @@ class StateBuffers:
         layouts = [slot.layout_of(ref) for slot, *_ in unplaced]
         spec = first.program.states[key]
         # Matrix functions take a batch's state as one view.
-        device, is_batched = spec.device_for(first.device), spec.per == SHAPED
-        buffers = memory.allocate(layouts, spec.dtype, device, large_too=is_batched)
+        buffers = memory.allocate(layouts, spec.dtype, first.device, large_too=spec.per == SHAPED)
         for (slot, entry, is_usable), buffer in zip(unplaced, buffers, strict=True):
             slot.buffers[ref] = buffer
             if not is_usable:
@@ -309,8 +304,8 @@ def _fill(slot: Slot, key: str, entry: dict[str, Any], is_zero: bool) -> None:
     elif spec.implied_by and entry.get(spec.implied_by) is not None:
         # A flag that was not saved, or whose buffer the user has just supplied.
         buffer.fill_(1)
-    elif spec.initial or not is_zero:
-        buffer.fill_(spec.initial)
+    elif not (spec.starts_at_zero and is_zero):
+        spec.reset(buffer)
 
 
 def _copy_in(buffer: Tensor, value: Any, spec: StateSpec, param: Tensor) -> None:
