@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from .capture import capture_step, graphed
     from .checkpoints.planner import LoadPlanner
     from .optimizers import (
+        ADOPT,
         AGC,
         ASGD,
         LARS,
+        MARS,
         SGD,
         SGDLARS,
         SOAP,
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
         Adamax,
         AdamW,
         AdamWScheduleFree,
+        Adan,
         AdEMAMix,
         Bias,
         DeltaAdaGrad,
@@ -68,9 +71,11 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "ADOPT",
     "AGC",
     "ASGD",
     "LARS",
+    "MARS",
     "SGD",
     "SGDLARS",
     "SOAP",
@@ -83,6 +88,7 @@ __all__ = [
     "AdamW",
     "AdamWScheduleFree",
     "Adamax",
+    "Adan",
     "Bias",
     "DeltaAdaGrad",
     "Lamb",

@@ -179,7 +179,8 @@ class Recorder(FullStep):
     def size(self, per: Unit = "tensor") -> Tensor:
         if per not in get_args(Unit):
             raise ValueError(at(f"a unit is one of {get_args(Unit)}, not {per!r}"))
-        return self.leaf(Ref(Role.SIZE, "tensor" if per == "tensor" or self.ndim < 2 else per))
+        size = self.leaf(Ref(Role.SIZE, "tensor" if per == "tensor" or self.ndim < 2 else per))
+        return 2 * size if self.is_complex else size  # a rule sees each part as an element
 
     def sum_over_tensors(self, value: Tensor, per: str = "all") -> Tensor:
         if per not in ("all", "group"):

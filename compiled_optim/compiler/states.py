@@ -49,9 +49,6 @@ class StateSpec:
     def shape_for(self, weight: Sequence[int]) -> tuple[int, ...]:
         return shape_per(self.per, weight) if self.shape is None else self.shape
 
-    def device_for(self, weight: torch.device) -> torch.device:
-        return weight
-
     @property
     def starts_at_zero(self) -> bool:
         return self.values is None and not self.initial

@@ -5,7 +5,9 @@ from .adafactor import Adafactor
 from .adagrad import Adagrad, DeltaAdaGrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
+from .adan import Adan
 from .ademamix import AdEMAMix
+from .adopt import ADOPT
 from .agc import AGC, unitwise_norm
 from .asgd import ASGD
 from .convert import convert
@@ -14,6 +16,7 @@ from .in_backward import Adalite, OverlapSGD, step_in_backward
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
 from .lion import Lion
+from .mars import MARS
 from .muon import Muon, NorMuon
 from .nadam import NAdam
 from .prodigy import Prodigy
@@ -28,9 +31,11 @@ from .soap import SOAP
 from .sparse_adam import SparseAdam
 
 __all__ = [
+    "ADOPT",
     "AGC",
     "ASGD",
     "LARS",
+    "MARS",
     "SGD",
     "SGDLARS",
     "SOAP",
@@ -43,6 +48,7 @@ __all__ = [
     "AdamW",
     "AdamWScheduleFree",
     "Adamax",
+    "Adan",
     "Bias",
     "DeltaAdaGrad",
     "Lamb",

@@ -23,6 +23,12 @@ def weight_and_gradient(x: Step) -> tuple[Tensor, Tensor]:
     return p, decayed(g, p, decay)
 
 
+def decay_rate(x: Step) -> Tensor:
+    """lr, or with `corrected_weight_decay`, lr² over its peak (Defazio, arXiv:2506.02285)."""
+    lr = x.hyper("lr")
+    return lr * lr / x.hyper("max_lr_snapshot") if x.option("corrected_weight_decay") else lr
+
+
 def average(old: Tensor, new: Tensor, beta: Tensor) -> Tensor:
     """One update of an exponential moving average."""
     return beta * old + (1 - beta) * new

@@ -4,9 +4,11 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..optimizers.adan import Adan
 from ..optimizers.create import _find, _select, create
 from ..optimizers.muon import Muon
 from .enabling import paused
@@ -22,9 +24,11 @@ def use_in_trainer(trainer: Any, name: Any = "adamw", **options: Any) -> None:
         trainer.train()
 
     Each parameter gets the learning rate and weight decay that Trainer would have given it, and
-    under a rule with betas also Trainer's betas and epsilon. Muon's updates are scaled to AdamW's
-    size (arXiv:2502.16982), so that the one rate suits both. The optimizer is built whenever
-    Trainer would build its own, so `model_init`, FSDP and resuming work as usual.
+    under a rule with betas also Trainer's betas and epsilon; Adan keeps its own betas. Muon's
+    updates are scaled to AdamW's size (arXiv:2502.16982), so that the one rate suits both.
+
+    The optimizer is built whenever Trainer would build its own, so `model_init`, FSDP and resuming
+    work as usual. Under DDP it gets the `process_group`, so that the ranks share any matrix work.
 
     Args:
         trainer: A Trainer, or one of its subclasses, that has no optimizer yet.
@@ -54,10 +58,21 @@ def _create_optimizer(
         model = next((m for m in (*args, kwargs.get("model")) if m is not None), trainer.model)
         if issubclass(_find(name), Muon) and "lr" not in options:
             options = {"adjust_lr_fn": "match_rms_adamw", **options}
+        if _uses_ddp(trainer):
+            options = {"process_group": dist.group.WORLD, **options}
         ours = create(name, model, **options)
         _regroup(ours, theirs, trainer.args, _given(model, ours, options))
         trainer.optimizer = ours
     return trainer.optimizer
+
+
+def _uses_ddp(trainer: Any) -> bool:
+    """Whether Trainer will wrap the model in DDP over all ranks, which it does only later."""
+    accelerator = trainer.accelerator
+    layout = getattr(accelerator, "parallelism_config", None)
+    is_split = layout is not None and layout.total_size != layout.dp_replicate_size
+    # Accelerate's names for DDP are MULTI_GPU, MULTI_CPU and so on.
+    return accelerator.distributed_type.name.startswith("MULTI_") and not is_split
 
 
 def _given(model: nn.Module, ours: Optimizer, options: dict[str, Any]) -> dict[Tensor, set[str]]:
@@ -89,6 +104,10 @@ def _regroup(
         own = {key: value for key, value in group.items() if key != "param_names"}
         for (index, kept), params in members.items():
             numbers = _numbers(group, theirs.param_groups[index], arguments)
+            if isinstance(ours, Adan):  # its betas are the rates of other averages than Adam's
+                del numbers["betas"]
+            if "betas_1d" in group and "betas" not in kept:
+                numbers["betas_1d"] = numbers["betas"]
             parts.append(own | {k: numbers[k] for k in numbers.keys() - kept} | {"params": params})
     ours.param_groups.clear()
     for part in parts:

@@ -1,8 +1,7 @@
-"""The ranks of DDP share matrix work where they all take the same step, and else do it alone."""
+"""Ranks share matrix work when they are given a process group, and else do it alone."""
 
-import warnings
+import copy
 from contextlib import nullcontext
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -13,7 +12,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
-from compiled_optim.matrices import replicas
 from compiled_optim.rules import newton_schulz
 from tests.distributed.common import assert_all_near, gather
 from tests.distributed.ranks import one_worker
@@ -28,10 +26,10 @@ OPTIONS = {
 }
 
 
-def make(name):
+def make(name, **extras):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(LAYERS))).double()
-    return model, getattr(co, name)(model.parameters(), compile=False, **OPTIONS[name])
+    return model, getattr(co, name)(model.parameters(), compile=False, **OPTIONS[name], **extras)
 
 
 def backward(model, step, ranks):
@@ -58,7 +56,7 @@ def counted(name, train):
 
 
 def together(name, is_graphed=False):
-    model, opt = make(name)
+    model, opt = make(name, process_group=dist.group.WORLD)
     ddp = DistributedDataParallel(model)
     step = co.graphed(lambda: opt.step(), warmup=2, rehearse=True) if is_graphed else opt.step
 
@@ -89,39 +87,70 @@ def test_a_graph_holds_the_exchange(ranks):
     assert_all_near(first, alone("Muon", [0, 1], 14), 1e-6)
 
 
-def apart(way):
-    """Ranks whose gradients or steps differ. Also how often a wait was given up for good."""
+def with_unlike_threads(name, options):
+    """A lone matrix, which is large enough for products and sums to be split among threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 + 2 * dist.get_rank())
+    try:
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(64, 1100))
+        opt = getattr(co, name)([weight], compile=False, process_group=dist.group.WORLD, **options)
+        for _ in range(3):
+            weight.grad = torch.randn_like(weight)
+            opt.step()
+        return gather(opt)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Muon", dict(max_grad_norm=1.0)), ("SOAP", dict(max_precond_dim=64, normalize_grads=True))],
+)
+def test_replicas_with_unlike_thread_counts_stay_identical(ranks, name, options):
+    assert_identical(*ranks.run(with_unlike_threads, name, options))
+
+
+def without_a_group(way):
     (model, opt), rank = make("Muon"), dist.get_rank()
-    ddp = None if way == "no DDP" else DistributedDataParallel(model)
-    steps = STEPS - rank if way == "join" else STEPS
+    ddp = DistributedDataParallel(model)
+    backward(ddp, 0, [rank])
     if way == "ZeRO":
         opt = ZeroRedundancyOptimizer(model.parameters(), co.Muon, compile=False, **OPTIONS["Muon"])
-    with (
-        mock.patch.object(replicas, "PATIENCE", timedelta(milliseconds=100)),
-        warnings.catch_warnings(record=True) as caught,
-        ddp.join() if way == "join" else ddp.no_sync() if way == "no_sync" else nullcontext(),
-    ):
-        warnings.simplefilter("always")
-        for step in range(steps):
-            backward(model if way in ("no DDP", "bypassed") else ddp, step, [rank])
-            if way != "one steps" or rank == 0:
-                opt.step()
-    weights = [{"weight": p.detach()} for p in model.parameters()]
-    return weights, sum("does all matrix work itself" in str(w.message) for w in caught)
+    with ddp.no_sync() if way == "no_sync" else nullcontext():
+        for step in range(STEPS):
+            backward(model if way == "bypassed" else ddp, step, [rank])
+            opt.step()
+    return [{"weight": p.detach()} for p in model.parameters()]
 
 
-@pytest.mark.parametrize("way", ["no DDP", "no_sync", "bypassed"])
-def test_ranks_with_models_of_their_own_step_them_alone(ranks, way):
-    for rank, (weights, given_up) in enumerate(ranks.run(apart, way)):
+@pytest.mark.parametrize("way", ["no_sync", "bypassed"])
+def test_ranks_with_gradients_of_their_own_get_updates_of_their_own(ranks, way):
+    for rank, weights in enumerate(ranks.run(without_a_group, way)):
         assert_all_near(alone("Muon", [rank]), weights, 1e-12)
-        assert not given_up
 
 
-@pytest.mark.parametrize(("way", "given_up"), [("join", [0, 0]), ("one steps", [1, 0])])
-def test_a_rank_that_takes_no_step_hangs_nobody(ranks, way, given_up):
-    assert [count for _, count in ranks.run(apart, way)] == given_up
+@pytest.mark.parametrize("way", ["DDP", "ZeRO"])
+def test_without_a_group_like_ranks_stay_identical(ranks, way):
+    first, second = ranks.run(without_a_group, way)
+    assert_identical(first, second)
+    assert_all_near(alone("Muon", [0, 1]), first, 1e-6)
 
 
-def test_ranks_that_step_other_tensors_do_not_mix_them(ranks):
-    for weights, _ in ranks.run(apart, "ZeRO"):
-        assert_all_near(alone("Muon", [0, 1]), weights, 1e-6)
+def created_and_copied():
+    model, _ = make("Muon")
+    opt = co.create("soap", model, compile=False, process_group=dist.group.WORLD)
+    model, twin = copy.deepcopy((model, opt))
+    backward(model, 0, [0])
+    if dist.get_rank() == 0:
+        twin.step()
+    return "process_group" in opt.state_dict()["param_groups"][0], len(twin.state)
+
+
+def test_the_group_is_in_no_checkpoint_and_no_copy(ranks):
+    assert [*ranks.run(created_and_copied)] == [(False, LAYERS), (False, 0)]
+
+
+def test_what_is_no_process_group_is_refused():
+    with pytest.raises(TypeError, match="process_group must be a process group"):
+        make("Muon", process_group=True)

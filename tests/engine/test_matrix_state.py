@@ -83,6 +83,63 @@ def test_each_tensor_has_its_own_period_which_resumes_and_restarts_with_its_stat
     ]
 
 
+@pytest.mark.parametrize("is_graphed", [False, True])
+@pytest.mark.parametrize("skipped", [(0, 1), (2,), (1, 3, 4, 9), (6, 7, 8, 12)], ids=str)
+def test_skipped_steps_do_not_count_towards_a_period(skipped, is_graphed, device):
+    def run(steps):
+        params = make_params([(2, 2)] * 2, device=device)
+        opt = co.RuleOptimizer(params, periodic, {}, skip_nonfinite=True, compile=False)
+        step = co.graphed(lambda: opt.step(), warmup=1, rehearse=True) if is_graphed else opt.step
+        set_grads(params, make_grads(params, 0))
+        for number in steps:
+            params[0].grad.fill_(torch.inf if number in skipped else 1.0)
+            step()
+            if number not in skipped:
+                yield int(params[1].detach()[0, 0])
+
+    counting = [number for number in range(16) if number not in skipped]
+    expected = [n // 3 + (n - 1) // 2 * 10 for n in range(1, len(counting) + 1)]
+    assert [*run(range(16))] == expected
+
+
+STARTS = {
+    "tensor": (torch.eye(3), torch.eye(3)),
+    "function": (lambda shape: torch.ones(shape).triu(), torch.ones(3, 3).triu()),
+    "broadcast": (torch.arange(3), torch.arange(3.0).expand(3, 3)),
+}
+
+
+def starting_at(initial):
+    def rule(x):
+        q = x.matrix_state("q", (3, 3), initial=initial)
+        return x.batched(lambda g, q: (q @ g, 2 * q), x.grad, q, into=q)
+
+    return rule
+
+
+@pytest.mark.parametrize("kind", STARTS)
+def test_matrix_state_starts_and_restarts_at_any_value(kind, device):
+    (initial, expected), params = STARTS[kind], make_params([(3, 2)] * 2, device=device)
+    opt = build(params, starting_at(initial))
+    train(opt, params, range(2))
+    del opt.state[params[1]]
+    train(opt, params, [2])
+    for p, factor in zip(params, (4, 1), strict=True):
+        torch.testing.assert_close(p.detach().cpu(), factor * expected.double() @ p.grad.cpu())
+
+
+def test_a_random_start_repeats_and_leaves_the_generator_alone():
+    starts = []
+    for seed in range(2):
+        params = make_params([(3, 2)])
+        set_grads(params, make_grads(params, 0))
+        before = torch.manual_seed(seed).get_state()
+        (opt := build(params, starting_at(torch.randn))).step()
+        assert torch.equal(torch.get_rng_state(), before)
+        starts.append(opt.state[params[0]]["q"])
+    assert torch.equal(*starts) and len(starts[0].unique()) == 9
+
+
 def test_a_batch_is_capped_by_its_largest_state_whatever_the_depth(monkeypatch):
     monkeypatch.setattr(KINDS["cpu"], "matrix_batch", 200)
     lengths = []
@@ -123,6 +180,9 @@ MISTAKES = {
     "pass it as an operand": closing_over_a_value,
     "two states named 'm'": naming_two_states_alike,
     "must be integers": lambda x: x.matrix_state("m", (x.size(), 2)),
+    "`initial` for 'm' has the shape": lambda x: x.matrix_state("m", (2, 2), torch.eye(3)),
+    "not one of the rule's values": lambda x: x.matrix_state("m", (2, 3), x.weight),
+    "`initial` for 'm' must be": lambda x: x.matrix_state("m", (2, 3), lambda shape: None),
     "cannot be given 3": lambda x: x.batched(torch.add, x.grad, 3),
     "only write `into`": lambda x: x.batched(torch.neg, x.grad, when=bool),
     "not the values of a step": lambda x: x.between_steps(abs, x.grad, into=(), when=bool),

@@ -6,12 +6,15 @@ parameters in place of a module and are stepped like any other.
 
 from .adafactor import Adafactor
 from .adalite import Adalite, OverlapSGD
+from .adan import Adan
 from .adaptive import ASGD, Adadelta, Adamax, NAdam, RAdam, RMSprop, Rprop
 from .ademamix import AdEMAMix
+from .adopt import ADOPT
 from .classic import SGD, Adagrad, Adam, AdamW
 from .delta_adagrad import DeltaAdaGrad
 from .lamb import Lamb, SparseLamb
 from .lion import Lion
+from .mars import MARS
 from .muon import Muon, NorMuon
 from .prodigy import Prodigy
 from .rescale_adam import RescaleAdam
@@ -21,9 +24,11 @@ from .sparse_adam import SparseAdam
 from .wrappers import AGC, LARS, SGDLARS, unitwise_norm
 
 __all__ = [
+    "ADOPT",
     "AGC",
     "ASGD",
     "LARS",
+    "MARS",
     "SGD",
     "SGDLARS",
     "SOAP",
@@ -36,6 +41,7 @@ __all__ = [
     "AdamW",
     "AdamWScheduleFree",
     "Adamax",
+    "Adan",
     "DeltaAdaGrad",
     "Lamb",
     "Lion",
