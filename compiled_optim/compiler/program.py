@@ -12,6 +12,7 @@ from .calls import MatrixCall
 from .codes import Coding
 from .form import Form
 from .lowering import Stage, lower
+from .noise import HISTORY_KEYS
 from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role
 from .precision import (
     CORRECTION,
@@ -187,11 +188,12 @@ def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
 
     stages = lower(x.graph, writes, compute_dtype(x.dtype), x.widest, dtypes)
     dtypes.update(operand for stage in stages for operand in (*stage.inputs, *stage.outputs))
+    specs = {key: spec for key, spec in keeper.specs.items() if key not in HISTORY_KEYS}
     return Program(
         stages,
         Form(frozenset(x.units), next((coding.block for coding in keeper.coded.values()), None)),
-        {key: spec for key, spec in keeper.specs.items() if spec.per not in WIDE},
-        {key: spec for key, spec in keeper.specs.items() if spec.per in WIDE},
+        {key: spec for key, spec in specs.items() if spec.per not in WIDE},
+        {key: spec for key, spec in specs.items() if spec.per in WIDE},
         keeper.coded,
         dtypes,
         x.callouts.calls,

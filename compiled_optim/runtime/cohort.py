@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch import private
+from ..compiler.noise import is_sample
 from ..compiler.operands import GRAD, WEIGHT, Ref, Role
 from ..matrices import Batch
 from ..storage import memory
@@ -70,7 +71,7 @@ class Cohort:
                 self.batch.run(stage.call)
                 continue
             totals = self.passes.run(number)
-            if totals is not None and self.sharding:
+            if totals is not None and self.sharding and not is_sample(stage):
                 exchanged = totals.index_select(1, self._order)
                 self.sharding.join_shards(exchanged, stage.is_max)
                 totals.index_copy_(1, self._order, exchanged)
