@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import byref, c_void_p
+from typing import NoReturn
 
 import torch
 
@@ -15,7 +17,13 @@ from . import private
 _NON_BLOCKING, _RELAXED = 1, 2
 # Triton appends pointers to scratch memory, so far two, which these kernels leave unused.
 _HIDDEN_PARAMETERS = 8
-_beside = threading.local()
+
+
+class _Beside(threading.local):
+    capture = False
+
+
+_beside = _Beside()
 Launch = Callable[[], object]
 # What is told of each kernel launch while a CPU rehearses a graph.
 _rehearsal: ContextVar[Callable[[Launch], object] | None] = ContextVar("rehearsal", default=None)
@@ -23,14 +31,24 @@ _rehearsal: ContextVar[Callable[[Launch], object] | None] = ContextVar("rehearsa
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
 
 def _call(name: str, *arguments: object) -> None:
     if code := getattr(_driver(), name)(*arguments):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(code, byref(text))
-        raise RuntimeError(f"CUDA error in {name}: {(text.value or b'unknown').decode()}")
+        _raise(name, code)
+
+
+def _raise(name: str, code: int) -> NoReturn:
+    text = ctypes.c_char_p()
+    _driver().cuGetErrorString(code, byref(text))
+    raise RuntimeError(f"CUDA error in {name}: {(text.value or b'unknown').decode()}")
+
+
+def _call_hip(name: str, *arguments: object) -> None:
+    """ROCm has no CUDA driver. Its runtime is among the libraries that torch has loaded."""
+    if code := getattr(ctypes.CDLL(torch._C.__file__), name)(*arguments):
+        raise RuntimeError(f"HIP error {code} in {name}")
 
 
 @functools.cache
@@ -57,6 +75,7 @@ class Function:
         _call_on(device, "cuModuleLoadData", byref(module), cubin)
         _call_on(device, "cuModuleGetFunction", byref(self._handle), module, name.encode())
         self._device, self._block = device, (threads, 1, 1, shared)
+        self._context, self._driver = _context(device).value, _driver()
 
     def bind(self, grid: Sequence[int], values: Sequence[int]) -> Callable[[], None]:
         """A call that launches it on the stream that is current by then."""
@@ -67,7 +86,15 @@ class Function:
 
     def _launch(self, shape: Sequence[object], pointers: object, cells: object) -> None:
         stream = c_void_p(private.raw_stream(self._device))
-        _call_on(self._device, "cuLaunchKernel", *shape, stream, pointers, None)
+        self._driver.cuCtxGetCurrent(byref(current := c_void_p()))
+        if current.value != self._context:
+            _call_on(self._device, "cuLaunchKernel", *shape, stream, pointers, None)
+        elif code := self._driver.cuLaunchKernel(*shape, stream, pointers, None):
+            _raise("cuLaunchKernel", code)
+
+
+def is_rehearsing() -> bool:
+    return _rehearsal.get() is not None
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -118,8 +145,19 @@ def recorded(launch: Launch) -> Launch:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Not one of torch's pool, which may be the very stream that is being captured."""
     handle = c_void_p()
-    _call_on(device, "cuStreamCreate", byref(handle), _NON_BLOCKING)
+    if torch.version.hip:
+        with torch.cuda.device(device):
+            _call_hip("hipStreamCreateWithFlags", byref(handle), _NON_BLOCKING)
+    else:
+        _call_on(device, "cuStreamCreate", byref(handle), _NON_BLOCKING)
     return torch.cuda.ExternalStream(handle.value, device)
+
+
+def _exchange_capture_mode(mode: ctypes.c_int) -> None:
+    if torch.version.hip:
+        _call_hip("hipThreadExchangeStreamCaptureMode", byref(mode))
+    else:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 @contextmanager
@@ -133,20 +171,28 @@ def outside_capture(device: torch.device) -> Iterator[None]:
             finally:
                 _beside.capture = False
         return
-    if not is_capturing(device):
+    if device.type != "cuda" or not is_capturing(device):
         yield
         return
     mode = ctypes.c_int(_RELAXED)
-    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    _exchange_capture_mode(mode)
     try:
         side, _beside.capture = _side_stream(device), True
         with torch.cuda.stream(side):
             yield
-        _call_on(device, "cuStreamSynchronize", c_void_p(side.cuda_stream))
+        _wait_for(side)
     finally:
         _beside.capture = False
-        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        _exchange_capture_mode(mode)
+
+
+def _wait_for(stream: torch.cuda.Stream) -> None:
+    """Not by torch's method, since its debug mode would report this as a step that waits."""
+    if torch.version.hip:
+        _call_hip("hipStreamSynchronize", c_void_p(stream.cuda_stream))
+    else:
+        _call_on(stream.device, "cuStreamSynchronize", c_void_p(stream.cuda_stream))
 
 
 def is_beside_capture() -> bool:
-    return getattr(_beside, "capture", False)
+    return _beside.capture

@@ -169,6 +169,17 @@ PyObject* identities(PyObject*, PyObject* containers) {
   return PyLong_FromUnsignedLongLong(hash);
 }
 
+// referents(getters): what each weak reference or other callable returns, unless that is None.
+PyObject* referents(PyObject*, PyObject* getters) {
+  PyObject* found = PyList_New(0);
+  for (Py_ssize_t index = 0; found && index < PyList_GET_SIZE(getters); ++index) {
+    PyObject* object = PyObject_CallNoArgs(PyList_GET_ITEM(getters, index));
+    if (!object || (object != Py_None && PyList_Append(found, object))) Py_CLEAR(found);
+    Py_XDECREF(object);
+  }
+  return found;
+}
+
 struct Row {
   // Where its two addresses go, in elements, and its status: 1 if it has a gradient.
   uint64_t *weight, *grad;
@@ -263,6 +274,7 @@ PyObject* take(PyObject*, PyObject* const* arguments, Py_ssize_t) {
 
 PyMethodDef methods[] = {{"forms", (PyCFunction)(void*)forms, METH_FASTCALL},
                          {"identities", identities, METH_O},
+                         {"referents", referents, METH_O},
                          {"enrol", (PyCFunction)(void*)enrol, METH_FASTCALL},
                          {"take", (PyCFunction)(void*)take, METH_FASTCALL},
                          {}};

@@ -8,7 +8,7 @@ import torch
 
 from ..backends import target
 from ..compiler.operands import ACTIVE, Ref, Role
-from ..storage import memory
+from ..storage import staging
 from ..storage.slot import Slot
 
 
@@ -30,6 +30,7 @@ class AddressTable:
         if is_remote:
             self.on_device = torch.empty_like(self.on_host, device=device)
         self._sent, self.due = memoryview(array("q", [-1]) * ends[-1] * is_remote), list[slice]()
+        self._whole, self._bytes = slice(0, ends[-1]), self.on_device.view(torch.uint8)
 
     def will_read(self, part: slice) -> None:
         """Only parts that meet go together: another stream may be using the one between them."""
@@ -41,5 +42,8 @@ class AddressTable:
     def send(self) -> None:
         due, self.due = self.due, []
         for part in due:
-            memory.overwrite(self.on_device[part], self.on_host[part])
-            self._sent[part] = self.cells[part]
+            cells, target = self.cells[part], self._bytes
+            if part != self._whole:
+                target = target[8 * part.start : 8 * part.stop]
+            staging.overwrite(target, cells.tobytes())
+            self._sent[part] = cells

@@ -5,6 +5,7 @@ tensor: its addresses, and whether it has a gradient.
 """
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -82,6 +83,13 @@ class CompiledPasses(Passes):
             if grad is not None:
                 cells[weight_row + index] = weights[index].data_ptr() // weight_size
                 cells[grad_row + index] = grad.data_ptr() // grad_size
+
+    def fill_table(self, weights: array, grads: array, statuses: bytes) -> None:
+        """As `point_at`, with addresses that count elements."""
+        weight_row, grad_row, count = self._rows[WEIGHT], self._rows[GRAD], len(statuses)
+        self._cells[weight_row : weight_row + count] = weights
+        self._cells[grad_row : grad_row + count] = grads
+        self._statuses[:] = statuses
 
     def open(self, is_capturing: bool) -> object:
         if is_capturing:

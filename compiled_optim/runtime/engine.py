@@ -39,7 +39,7 @@ class Engine:
         # Kernels run without the GIL, so whoever replaces their memory or tables holds this.
         self.lock = threading.RLock()
         forks.owners.add(self)
-        self._numbers = numbers
+        self._numbers, self._graph_memory = numbers, graph_memory
 
     def cell_of(self, name: str) -> torch.Tensor | None:
         """The memory of a number that the groups list a copy of, for a graph to read."""
@@ -108,9 +108,11 @@ class Engine:
         return self.planner.is_settled(plan, inputs) and plan.identity
 
     def push_between_steps(self, inputs: StepInputs) -> None:
+        """Send the groups' numbers to the devices, also for the user's own graphs."""
         refuse_tracing()
         with self.lock:
-            self.planner.push(inputs)
+            if (plan := self.planner.plan) is not None and self.planner.push(plan, inputs):
+                plan.sync_graphs()
 
     def can_replay(self, lent: Sequence[object] | None = None, steps: int = 1) -> bool:
         """Whether a graph that has been `lent` this, or a new one of so many `steps`, may run now.
@@ -155,7 +157,7 @@ class Engine:
 
     def _begin(self, plan: Plan, inputs: StepInputs) -> None:
         self.planner.mode.ranks.steps += 1
-        plan.hypers.write(inputs.arguments, self.carried)
+        plan.hypers.open(self._graph_memory.lent is not None, inputs.arguments, self.carried)
 
     def _update(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:
         try:

@@ -63,7 +63,8 @@ def allocate_vectors(slots: Sequence[Slot], hypers: Mapping[Ref, Tensor], groups
             vectors[ref] = memory.upload([slot.size(ref.name) for slot in slots], dtype, device)
         elif ref.unit == "column" and ref.role is not Role.STATE:
             layouts = [memory.Layout.contiguous([math.prod(slot.folded[1:])]) for slot in slots]
-            for slot, buffer in zip(slots, memory.allocate(layouts, dtype, device), strict=True):
+            buffers = memory.allocate(layouts, dtype, device, as_views=True)
+            for slot, buffer in zip(slots, buffers, strict=True):
                 slot.buffers[ref] = buffer
         elif ref.role in (Role.VALUE, Role.CARRIED, Role.SHARED):
             length = {"tensor": len(slots), "group": groups, "all": 1}[ref.unit]

@@ -14,7 +14,7 @@ from ..compiler.operands import GRAD, WEIGHT, Ref
 from ..devices import kind_of
 from ..matrices import lend_scratch
 from ..storage import memory, tracker, watch
-from ..storage.hypers import Hypers
+from ..storage.hypers import Hypers, Tables
 from ..storage.sharding import is_distributed
 from ..storage.slot import Slot, can_be_trained, check_overlap
 from ..storage.state import State, StateBuffers
@@ -27,12 +27,13 @@ from .eager import Pool
 from .gradients import Gradients
 from .inputs import Algorithm, StepInputs
 from .passes import allocate_vectors
+from .python_tracker import PythonTracker
 
 
 class Plan:
     """It holds no parameter: `params` has them only while the engine is being called."""
 
-    tracker: Tracker | None
+    tracker: Tracker | PythonTracker | None
     # The cohorts that take part in this step, and the slots that have a gradient.
     running: list[Cohort]
     _present: list[Slot]
@@ -51,7 +52,7 @@ class Plan:
         groups, members = inputs.groups, [slots for slots, _ in arrangement.cohorts]
         self._params, self.identity, self.was_captured = params, object(), False
         self._listed = watch.Contents([params], keeps_alive=False)
-        self._lengths = [len(group["params"]) for group in groups]
+        self.group_lengths = [len(group["params"]) for group in groups]
         self.transforms, self._answers = inputs.transforms, arrangement.answers
         # What the groups held when their options were last checked and their numbers pushed.
         self.settled: object = None
@@ -71,7 +72,8 @@ class Plan:
         self.cohorts = []
         for slots, sharding in arrangement.cohorts:
             self.left_in_place |= _flatten(slots, algorithm.flatten, will_compile)
-            vectors = allocate_vectors(slots, self.hypers.rows[slots[0].device], len(groups))
+            rows = self.hypers.shared.rows[slots[0].device]
+            vectors = allocate_vectors(slots, rows, len(groups))
             self.cohorts.append(Cohort(slots, vectors, sharding))
         lend_scratch(members)
         self.batches = [cohort.batch for cohort in self.cohorts if cohort.batch]
@@ -98,7 +100,7 @@ class Plan:
     def fits_members(self, inputs: StepInputs) -> bool:
         return (
             inputs.transforms == self.transforms
-            and [len(group["params"]) for group in inputs.groups] == self._lengths
+            and [len(group["params"]) for group in inputs.groups] == self.group_lengths
             and self._listed.hold([self._params])
         )
 
@@ -130,6 +132,15 @@ class Plan:
             self.checked.remember(map(options_of, inputs.groups), inputs.settings)
             self.settled = watch.reader().identities(inputs.numbers())
 
+    def read_numbers_from(self, tables: Tables) -> None:
+        for cohort in self.cohorts:
+            cohort.vectors.update(tables.rows[cohort.device])
+            cohort.follow_buffers()
+
+    def sync_graphs(self) -> None:
+        """Give the user's own graphs the numbers that have been pushed."""
+        self.hypers.sync_graphs()
+
     def take_edits(self, state: State, in_place: bool = False) -> None:
         self._forget_selection()
         with torch.inference_mode(False), torch.no_grad():
@@ -140,10 +151,14 @@ class Plan:
         self.buffers.remember(state)
 
     def start_tracking(self) -> None:
-        """Use the native loop from now on, if it can serve. The weights' forms must fit."""
-        if tracker.library and self._compiled and not self.converts_gradients:
+        """Use a tracker from now on, if one can serve. The weights' forms must fit."""
+        if not self._compiled or self.converts_gradients:
+            return
+        if tracker.library:
             cells = dict(chain.from_iterable(passes.tracked_cells() for passes in self._compiled))
             self.tracker = Tracker(self._params, cells)
+        elif self.tracker is None:
+            self.tracker = PythonTracker(self._params, self._compiled)
 
     def track(self, state: State) -> Tracked | None:
         """Have the tracker take the gradients, unless anything is unusual."""

@@ -12,7 +12,7 @@ from ..devices import kind_of
 from ..storage import watch
 from ..storage.slot import check_overlap, is_trainable
 from ..storage.state import check_entries
-from ..storage.tracker import Tracked
+from ..storage.tracker import Tracked, Tracker
 from . import native
 from .arrangement import Arrangement, Nonzero, arrange
 from .compile_mode import Compile, Mode
@@ -70,16 +70,21 @@ class Planner:
         is_same = self.is_settled(plan, inputs) or plan.checked.are_rescheduled(inputs.groups)
         return (is_same or plan.fits_options(inputs, self._nonzero)) and plan.fits_weights()
 
-    def push(self, inputs: StepInputs) -> None:
-        """Send the groups' numbers to the devices. Whether the plan fits, a step will see."""
-        if (plan := self.plan) is not None:
-            plan.settled = None
-            if self._numbers.cells:
-                self._numbers.take_edits(inputs.groups)
-            is_usual = plan.checked.are_rescheduled(inputs.groups)
-            plan.hypers.push(inputs.groups, inputs.settings, is_usual)
-            for batch in plan.batches:
-                batch.follow_group(inputs.groups)
+    def push(self, plan: Plan, inputs: StepInputs) -> bool:
+        """Send the groups' numbers to the devices, if that can be done now.
+
+        Whether the plan fits, a step will see.
+        """
+        if len(inputs.groups) != len(plan.group_lengths) or plan.hypers.is_capturing():
+            return False
+        plan.settled = None
+        if self._numbers.cells:
+            self._numbers.take_edits(inputs.groups)
+        is_usual = plan.checked.are_rescheduled(inputs.groups)
+        plan.hypers.push(inputs.groups, inputs.settings, is_usual)
+        for batch in plan.batches:
+            batch.follow_group(inputs.groups)
+        return True
 
     def after_step(self, inputs: StepInputs) -> None:
         """List the numbers that a step or a replay has left. A capture has left none."""
@@ -96,7 +101,7 @@ class Planner:
         if plan is not None and self.fits(inputs._replace(transforms=plan.transforms)):
             plan.take_edits(inputs.state, in_place=True)
             if push:
-                self.push(inputs)
+                self.push(plan, inputs)
             adopted = plan.buffers.shown_ids()
             if not plan.lacks_buffers(inputs.state):
                 return adopted
@@ -128,6 +133,8 @@ class Planner:
         plan.start(None)
 
     def is_settled(self, plan: Plan, inputs: StepInputs) -> bool:
+        if plan.settled is None:
+            return False
         return plan.settled == watch.reader().identities(inputs.numbers())
 
     def _follow_groups(self, plan: Plan, inputs: StepInputs) -> bool:
@@ -139,8 +146,10 @@ class Planner:
             if not (is_usual or plan.fits_options(inputs, self._nonzero)):
                 return False
             plan.settled = None
-            plan.hypers.push(inputs.groups, inputs.settings, is_usual)
-            if not cuda.is_any_capturing():  # nothing has been sent then
+            were_new = plan.hypers.push(inputs.groups, inputs.settings, is_usual)
+            # A scheduler would undo the settling before the next step.
+            is_scheduled = were_new and is_usual and not self._numbers.cells
+            if not (is_scheduled or (were_new and plan.hypers.is_capturing())):
                 plan.settle(inputs)
         return True
 
@@ -165,7 +174,7 @@ class Planner:
         self._start_tracking(plan)
 
     def _start_tracking(self, plan: Plan) -> None:
-        if plan.tracker is None and self.mode.eager_reason is None:
+        if not isinstance(plan.tracker, Tracker) and self.mode.eager_reason is None:
             native.poll()
             plan.start_tracking()
 

@@ -25,9 +25,20 @@ class Runner:
         self.matrices = MatrixWork(algorithm.process_group)
 
     def run(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:
+        has_own_numbers = plan.hypers.current is not plan.hypers.shared
+        try:
+            if has_own_numbers:
+                plan.read_numbers_from(plan.hypers.current)
+            if isinstance(gradients, Gradients):
+                self._load_and_launch(plan, inputs, gradients)
+            else:  # the tracker has loaded them
+                self._launch(plan, inputs, plan.running)
+        finally:
+            if has_own_numbers:
+                plan.read_numbers_from(plan.hypers.shared)
+
+    def _load_and_launch(self, plan: Plan, inputs: StepInputs, gradients: Gradients) -> None:
         """Every gradient is taken before the first write, so a bad one leaves all as it was."""
-        if not isinstance(gradients, Gradients):  # the tracker has done all that follows
-            return self._launch(plan, inputs, plan.running)
         plan.select(gradients, inputs.state)
         cohorts = list(plan.running)
         with torch.no_grad():
@@ -46,7 +57,7 @@ class Runner:
 
     def _launch(self, plan: Plan, inputs: StepInputs, cohorts: Sequence[Cohort]) -> None:
         for cohort in cohorts:
-            is_capturing = cuda.is_capturing(cohort.device)
+            is_capturing = plan.hypers.is_captured and cuda.is_capturing(cohort.device)
             used = cohort.passes.open(is_capturing)
             self.launches += cohort.passes.launches
             if is_capturing:

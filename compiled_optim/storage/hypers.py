@@ -2,11 +2,17 @@
 
 Floats that a scheduler may change are pushed outside any graph. Tensors, and the arguments of one
 call of `step`, are written by the step itself, so that a graph repeats that.
+
+Ordinary steps and this package's graphs share their tables. A graph of the user's own gets others,
+which hold the numbers of its capture until the user asks for new ones.
 """
 
+import contextlib
 import ctypes
+import struct
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +21,48 @@ from torch import Tensor, is_tensor
 from .._torch import cuda
 from ..compiler.operands import Ref, Role, given
 from ..devices import kind_of, widest_dtype
-from . import memory
+from . import memory, staging
 
 Group = dict[str, Any]
 
 # Stands in the host's list for a number that the step writes.
 _IN_STEP = object()
+
+
+class Tables:
+    """A table on each device, with a row for each operand. All hold the same numbers."""
+
+    def __init__(self, sizes: Mapping[Ref, int], devices: Collection[torch.device]) -> None:
+        # Every row has an even length, which keeps it aligned.
+        lengths = [memory.round_up(size, 2) for size in sizes.values()]
+        self.tensors: list[Tensor] = []
+        self.rows: dict[torch.device, dict[Ref, Tensor]] = {}
+        for device in devices:
+            with cuda.outside_capture(device), torch.inference_mode(False):
+                table = torch.zeros(sum(lengths), dtype=widest_dtype(device), device=device)
+                rows = zip(sizes.items(), table.split(lengths), strict=True)
+                self.rows[device] = {ref: row[:size] for (ref, size), row in rows}
+            self.tensors.append(table)
+        self._writers = [_writer_of(table) for table in self.tensors if len(table)]
+        self.sent: list[Any] | None = None
+
+    def send(self, values: list[Any]) -> None:
+        numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
+        self.sent = None
+        for write in self._writers:
+            write(numbers)
+        self.sent = values
+
+
+def _writer_of(table: Tensor) -> Callable[[list[float]], None]:
+    if table.is_cpu and table.dtype == torch.float64:
+        # A scheduler changes a number at every step, and on a CPU two torch calls to write it
+        # would be a twentieth of a small model's step.
+        cells = (ctypes.c_double * len(table)).from_address(table.data_ptr())
+        return partial(cells.__setitem__, slice(None))
+    pack = struct.Struct(f"{len(table)}{'d' if table.dtype == torch.float64 else 'f'}").pack
+    target = table.view(torch.uint8)
+    return lambda numbers: staging.overwrite(target, pack(*numbers))
 
 
 class Hypers:
@@ -31,12 +73,23 @@ class Hypers:
         check_group: Callable[[Group], None],
     ) -> None:
         """`used` has the operands of each group's programs."""
-        refs, groups = dict.fromkeys(ref for own in used for ref in own), len(used)
+        refs = dict.fromkeys(ref for own in used for ref in own)
         hypers, givens = ([r for r in refs if r.role is role] for role in (Role.HYPER, Role.GIVEN))
-        self._names: list[Any] = [(*ref.name, [ref in own for own in used]) for ref in hypers]
+        self._sizes = dict.fromkeys(hypers, len(used)) | dict.fromkeys(givens, 1)
+        self._devices, self._check_group = devices, check_group
+        self._is_on_cuda = any(device.type == "cuda" for device in devices)
+        # The place in a table of each number that is used, with its group, name and item.
+        pitch = memory.round_up(len(used), 2)
+        self._places: list[Any] = [
+            (row * pitch + group, group, *ref.name)
+            for row, ref in enumerate(hypers)
+            for group, own in enumerate(used)
+            if ref in own
+        ]
+        self._blank = [0.0] * (len(hypers) * pitch)
         self._settings: dict[str, Any] = {ref.name: _IN_STEP for ref in givens}
-        self._check_group = check_group
-        self._pushed: list[Any] | None = None
+        # What the last push has read.
+        self._values: list[Any] = []
         # Where the numbers lie that rules keep in the groups, by name and then by group.
         self.cells: dict[str, list[Tensor | None]] = {}
         # The numbers that were tensors at the last push, by their place in a table.
@@ -44,91 +97,107 @@ class Hypers:
         # Whether none of them was in a list or an array.
         self.are_immutable = True
 
-        # Every row has an even length, which keeps it aligned.
-        self._padding = [0.0] * (groups % 2)
-        sizes = dict.fromkeys(hypers, groups) | dict.fromkeys(givens, 1)
-        lengths = [memory.round_up(size, 2) for size in sizes.values()]
-        self._tables = [torch.zeros(sum(lengths), dtype=widest_dtype(d), device=d) for d in devices]
-        # A scheduler changes a number at every step, and on a CPU two torch calls to write it
-        # would be a twentieth of a small model's step.
-        self._arrays: list[Any] = [
-            (ctypes.c_double * len(table)).from_address(table.data_ptr())
-            if table.is_cpu and table.dtype == torch.float64
-            else None
-            for table in self._tables
-        ]
-        self.rows = {
-            table.device: {
-                ref: row[:size]
-                for (ref, size), row in zip(sizes.items(), table.split(lengths), strict=True)
-            }
-            for table in self._tables
-        }
+        self.shared = Tables(self._sizes, devices)
+        # Those that the open step reads, and whether it is being captured.
+        self.current, self.is_captured = self.shared, False
+        # Those of the user's graphs, each with the places that its graph writes.
+        self._of_graphs: list[tuple[Tables, set[int]]] = []
 
-    def push(self, groups: Sequence[Group], settings: Mapping[str, Any], are_valid: bool) -> None:
-        """Send changed floats to the devices. A setting that is left out keeps its value."""
-        values: list[Any] = []
-        self.are_immutable = True
-        for name, item, users in self._names:
-            cells = self.cells.get(name)
-            for index, (group, is_used) in enumerate(zip(groups, users, strict=True)):
-                value: Any = (cells[index] if cells else group.get(name)) if is_used else None
-                if item is not None and value is not None:
-                    self.are_immutable &= type(value) is tuple
-                    value = value[item]
-                if type(value) is not float and _is_array(value):
-                    self.are_immutable, value = False, value.item()
-                values.append(value)
-            values += self._padding
-        for name, last in self._settings.items():
-            self._settings[name] = settings.get(name, last)
-            if type(value := self._settings[name]) is not float and _is_array(value):
-                self.are_immutable, value = False, value.item()
-            values += (value, 0.0)
+    def is_capturing(self) -> bool:
+        return cuda.is_any_capturing() if self._is_on_cuda else cuda.is_rehearsing()
 
-        tensors = {c: v for c, v in enumerate(values) if type(v) is not float and is_tensor(v)}
-        for cell in tensors:
-            values[cell] = _IN_STEP
-        is_new = values != self._pushed
-        if (is_new and not are_valid) or any(tensor.numel() != 1 for tensor in tensors.values()):
+    def push(self, groups: Sequence[Group], settings: Mapping[str, Any], are_valid: bool) -> bool:
+        """Send the numbers if they are new, and say whether they were. A capture sends nothing.
+
+        A setting that is left out keeps its value.
+        """
+        values, tensors = self._read(groups, settings)
+        is_doubtful = not are_valid and values != self._values
+        if is_doubtful or (tensors and any(tensor.numel() != 1 for tensor in tensors.values())):
             for group in groups:
                 self._check_group(group)
-        if is_new:
-            self._upload(values)
-        self.tensors = tensors
+        self._values, self.tensors = values, tensors
+        is_new = values != self.shared.sent
+        if is_new and not self.is_capturing():  # a copy made then would be replayed for ever
+            self.shared.send(values)
+        return is_new
 
-    def write(self, *arguments: Mapping[str, Any]) -> None:
-        """The step's own part: copy in the numbers that are tensors, and its arguments."""
-        for table in self._tables if self.tensors or self._settings else ():
-            rows = self.rows[table.device]
-            for cell, tensor in self.tensors.items():
-                _write(table[cell], tensor)
+    def sync_graphs(self) -> None:
+        """Give the user's own graphs the numbers of the last push."""
+        for tables, written in self._of_graphs:
+            if self._values != tables.sent:
+                tables.send(self._values)
+            for place in self.tensors.keys() - written:
+                for table in tables.tensors:
+                    _write(table[place], self.tensors[place])
+
+    def open(self, is_lent: bool, *arguments: Mapping[str, Any]) -> None:
+        """The step's own part: choose its tables, and write its tensors and arguments there.
+
+        `is_lent` says that a capture, if there is one, is this package's.
+        """
+        self.current, self.is_captured = self.shared, self.is_capturing()
+        if self.is_captured and not is_lent:
+            self.current = self._tables_for_graph()
+        elif self.is_captured and self.shared.sent != self._values:
+            warnings.warn(
+                "hyper-parameters have changed inside a captured function, and its first replay "
+                "will not see that: change them outside it",
+                stacklevel=2,
+            )
+        for table in self.current.tensors if self.tensors or self._settings else ():
+            rows = self.current.rows[table.device]
+            for place, tensor in self.tensors.items():
+                _write(table[place], tensor)
             for name, value in (item for named in arguments for item in named.items()):
                 if (row := rows.get(given(name))) is not None:
                     _write(row, value)
 
-    def _upload(self, values: list[Any]) -> None:
-        if any(cuda.is_capturing(table.device) for table in self._tables):
-            # A copy made now would be replayed for ever.
-            warnings.warn(
-                "hyper-parameters have changed since the last step, and the graph will see that "
-                "only after optimizer.sync_hyperparameters(): call it before capture or replay",
-                stacklevel=2,
-            )
-            return
-        numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
-        self._pushed = None
-        for table, array in zip(self._tables, self._arrays, strict=True):
-            if array is None:
-                memory.overwrite(table, numbers)
-            else:
-                array[:] = numbers
-        self._pushed = values
+    def _read(
+        self, groups: Sequence[Group], settings: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[int, Tensor]]:
+        values: list[Any] = self._blank.copy()
+        tensors: dict[int, Tensor] = {}
+        cells, self.are_immutable = self.cells, True
+        for place, group, name, item in self._places:
+            value: Any = cells[name][group] if name in cells else groups[group].get(name)
+            if item is not None and value is not None:
+                self.are_immutable &= type(value) is tuple
+                value = value[item]
+            values[place] = value if type(value) is float else self._listed(value, place, tensors)
+        for name, last in self._settings.items():
+            self._settings[name] = value = settings.get(name, last)
+            values += (self._listed(value, len(values), tensors), 0.0)
+        return values, tensors
+
+    def _listed(self, value: Any, place: int, tensors: dict[int, Tensor]) -> Any:
+        """What stands for the value in the host's list. A tensor is noted in `tensors`."""
+        if is_tensor(value):
+            tensors[place] = value
+            return _IN_STEP
+        if _is_array(value):
+            self.are_immutable = False
+            return value.item()
+        return value
+
+    def _tables_for_graph(self) -> Tables:
+        """Graphs that begin with equal numbers share them, which spares `sync_graphs` uploads."""
+        written = set(self.tensors)
+        for tables, own in self._of_graphs:
+            if tables.sent == self._values and own == written:
+                return tables
+        tables = Tables(self._sizes, self._devices)
+        with contextlib.ExitStack() as stack:
+            for device in self._devices:
+                stack.enter_context(cuda.outside_capture(device))
+            tables.send(self._values)
+        self._of_graphs.append((tables, written))
+        return tables
 
 
 def _is_array(value: Any) -> bool:
     """NumPy's numbers and arrays, which can change in place."""
-    return not isinstance(value, Tensor) and getattr(value, "size", None) == 1
+    return getattr(value, "size", None) == 1
 
 
 def _write(cell: Tensor, value: Any) -> None:

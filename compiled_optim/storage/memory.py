@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
-from ..devices import KINDS, kind_of
+from ..devices import kind_of
 
 _LINE = 64
 _HUGE_PAGE = 2**21
@@ -65,9 +65,14 @@ def allocate(
 ) -> list[Tensor]:
     """Zeros. The small ones lie in one buffer, each from the start of a cache line.
 
-    Each has a slice of its storage, so that saving it writes only its own bytes. Only views work
-    with `record_stream`, and on devices whose addresses are handles.
+    Each has a slice of its storage, so that saving it writes only its own bytes. `record_stream`
+    ignores such slices. So on a device with streams each has memory of its own instead, unless
+    `as_views` or `large_too` asks for one buffer, of which they are then views.
     """
+    if kind_of(device).has_streams:
+        as_views = as_views or large_too
+        if not as_views:
+            return [_zeros_in(layout, dtype, device) for layout in layouts]
     counts = [math.prod(layout.shape) for layout in layouts]
     # Single numbers are never loaded as vectors, and a row of them should be dense.
     line = _LINE // dtype.itemsize if any(layout.shape for layout in layouts) else 1
@@ -78,14 +83,18 @@ def allocate(
     whole, tensors = buffer.untyped_storage(), []
     for layout, count, length, start in zip(layouts, counts, lengths, starts, strict=True):
         if not length:
-            tensors.append(zeros(count, dtype, device).as_strided(*layout).detach())
-        elif as_views or device.type not in KINDS:
+            tensors.append(_zeros_in(layout, dtype, device))
+        elif as_views:
             tensors.append(buffer.new_empty(0).set_(whole, start, *layout))
         else:
             storage = whole[start * dtype.itemsize : (start + count) * dtype.itemsize]
             setattr(storage, _BUFFER, buffer)
             tensors.append(buffer.new_empty(0).set_(storage, 0, *layout))
     return tensors
+
+
+def _zeros_in(layout: Layout, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return zeros(math.prod(layout.shape), dtype, device).as_strided(*layout).detach()
 
 
 def distance(before: Tensor, after: Tensor) -> int:
@@ -151,14 +160,6 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         # A copy from pageable memory may wait for its stream, which beside a capture is idle.
         host = host.pin_memory() if pins and not cuda.is_beside_capture() else host
         return host.to(device, non_blocking=pins)
-
-
-def overwrite(target: Tensor, values: Any) -> None:
-    """As `upload`, into memory that kernels already know."""
-    host = torch.as_tensor(values, dtype=target.dtype, device="cpu")
-    # A fresh pinned block each time: torch reuses none until its copy has run.
-    pins = kind_of(target.device).pins_memory
-    target.copy_(host.pin_memory() if pins else host, non_blocking=pins)
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ Each question has a Python form, and a native one that gives a digest of the sam
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from operator import attrgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, call, is_not
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,10 @@ import torch
 from torch import Tensor
 
 from .._torch import private
+from .._torch.guards import Guard, guard_of
 from . import tracker
+
+Getter = Callable[[], Any]
 
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 # Without and with addresses. An address implies the device, and with strides a count the shape.
@@ -50,7 +54,16 @@ def _contents(containers: Any) -> list[Any]:
     return found
 
 
-_IN_PYTHON = SimpleNamespace(forms=_forms, identities=lambda c: [*map(id, _contents(c))])
+def _identities(containers: Any) -> list[int]:
+    return list(map(id, _contents(containers)))
+
+
+def _referents(getters: list[Getter]) -> list[Tensor]:
+    found = list(map(call, getters))
+    return list(compress(found, map(is_not, found, repeat(None))))
+
+
+_IN_PYTHON = SimpleNamespace(forms=_forms, identities=_identities, referents=_referents)
 
 
 def reader() -> Any:
@@ -80,6 +93,22 @@ class Forms(_Confirmed):
 
     def __init__(self, tensors: list[Tensor], with_addresses: bool) -> None:
         super().__init__("forms", tensors, with_addresses)
+        self._count, self._with_addresses = len(tensors), with_addresses
+        # Without the tracker's library, these stand in for its digest.
+        self._guard: Guard | None = None
+        self._addresses: list[int] = []
+
+    def hold(self, things: list[Tensor]) -> bool:
+        if tracker.library or len(things) != self._count:
+            return super().hold(things)
+        if self._guard and self._guard(*things) and self._addresses_of(things) == self._addresses:
+            return True
+        if holds := super().hold(things):
+            self._guard, self._addresses = guard_of(things), self._addresses_of(things)
+        return holds
+
+    def _addresses_of(self, tensors: list[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, tensors)) if self._with_addresses else []
 
 
 class Contents(_Confirmed):
@@ -95,34 +124,60 @@ class StateWatch:
 
     def __init__(self) -> None:
         self._small: list[Tensor] = []
-        self._large: list[Callable[[], Tensor | None]] = []
+        # The large tensors, which are held weakly, and DTensors, whose shards can be replaced.
+        self._large: list[Getter] = []
+        self._sharded: list[Getter] = []
         self._reader, self._seen = reader(), object()
+        # Only where Python reads. The native digests are a part of `_seen`.
+        self._forms: Forms | None = None
 
-    def add(self, getters: Iterable[Callable[[], Any]]) -> None:
+    def add(self, getters: Iterable[Getter]) -> None:
         for get in getters:
-            if isinstance(get, weakref.ref):
+            if private.local_shard(tensor := get()) is not tensor:
+                self._sharded.append(get)
+            elif isinstance(get, weakref.ref):
                 self._large.append(get)
             else:
-                self._small.append(private.local_shard(get()))
+                self._small.append(tensor)
 
     def forget(self) -> None:
         self._seen = object()
 
     def remember(self, state: Mapping[Any, Any]) -> None:
+        self.forget()
         self._reader = reader() if isinstance(state, dict) else _IN_PYTHON
+        is_native = self._reader is not _IN_PYTHON
+        self._forms = None if is_native else Forms(self._small + self._others(), True)
         self._seen = self._look(state)
 
     def holds(self, state: Mapping[Any, Any]) -> bool:
         if self._look(state) != self._seen:
             return False
-        if self._reader is _IN_PYTHON and tracker.library:
+        if self._forms is None:
+            return True
+        holds = self._forms.hold(self._small + self._others())
+        if holds and tracker.library:
             self.remember(state)
-        return True
+        return holds
 
     def _look(self, state: Mapping[Any, Any]) -> object:
         read = self._reader
+        if read is _IN_PYTHON:
+            return _identities_in(state)
         seen = read.identities(state), read.forms(self._small, True)
-        if not self._large:
-            return seen
-        large = [private.local_shard(t) for get in self._large if (t := get()) is not None]
-        return seen, read.forms(large, True)
+        return (seen, read.forms(self._others(), True)) if self._large or self._sharded else seen
+
+    def _others(self) -> list[Tensor]:
+        tensors = self._reader.referents(self._large)
+        if self._sharded:
+            tensors += map(private.local_shard, self._reader.referents(self._sharded))
+        return tensors
+
+
+def _identities_in(state: Mapping[Any, Any]) -> object:
+    """As `identities`, with no loop in Python if every entry is a dict."""
+    entries = list(state.values())
+    if not all(map(isinstance, entries, repeat(dict))):
+        return _identities(state)
+    objects = chain(state, *entries, *map(dict.values, entries))
+    return list(map(len, entries)), list(map(id, objects))

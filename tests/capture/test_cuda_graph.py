@@ -135,7 +135,3 @@ def test_what_cannot_be_captured_says_why():
     opt.step()
     with pytest.raises(RuntimeError, match="cannot follow a CPU tensor"):
         attempt(opt)
-
-    opt.param_groups[0]["lr"] = 0.5
-    with pytest.warns(UserWarning, match="sync_hyperparameters"):
-        attempt(opt)

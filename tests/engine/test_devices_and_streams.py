@@ -107,16 +107,33 @@ def test_a_torch_that_lacks_every_private_symbol_steps_eagerly(tmp_path):
     python("-c", WITHOUT_PRIVATE_SYMBOLS, store=tmp_path / "store")
 
 
-def test_an_eager_capture_needs_no_driver(monkeypatch):
-    """ROCm and Windows have no libcuda.so.1."""
-    params = make_params(dtype=torch.float32)
-    opt = co.AdamW(params, compile=False)
-    opt.prepare()
-    set_grads(params, make_grads(params, 0, missing=[1]))
+def test_on_rocm_work_beside_a_capture_needs_no_cuda_driver(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(cuda, "is_capturing", lambda device: True)
     monkeypatch.setattr(cuda, "_driver", mock.Mock(side_effect=OSError("no libcuda.so.1")))
+    monkeypatch.setattr(cuda, "_call_hip", lambda name, *_: calls.append(name))
+    monkeypatch.setattr(cuda, "_side_stream", cuda._side_stream.__wrapped__)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda *_: mock.Mock(cuda_stream=1))
+    with cuda.outside_capture(torch.device("cuda", 0)):
+        calls.append("work")
+    exchange, create = "hipThreadExchangeStreamCaptureMode", "hipStreamCreateWithFlags"
+    assert calls == [exchange, create, "work", "hipStreamSynchronize", exchange]
+
+
+def test_where_there_are_streams_each_state_tensor_has_memory_of_its_own(streams):
+    """`record_stream` ignores a slice of a storage, and saving a view saves all of its buffer."""
+    params = make_params([(4, 4)] * 3, torch.float32)
+    opt = co.AdamW(params, compile=False)
+    set_grads(params, make_grads(params, 0))
     opt.step()
-    assert [int(entry["step"]) for entry in opt.state.values()] == [1] * (len(params) - 1)
+    state = [tensor for entry in opt.state.values() for tensor in entry.values()]
+    assert len(state) == 9
+    for tensor in state:
+        assert tensor.untyped_storage().resizable()
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 @pytest.mark.parametrize("compile", [False, True, "background"])

@@ -70,6 +70,43 @@ def test_record_stream_protects_a_weight_that_is_being_offloaded(compile):
 
 
 @both_modes
+def test_record_stream_protects_state_that_is_being_offloaded(compile):
+    side, params = torch.cuda.Stream(), with_gradients()
+    optimizer = co.AdamW(params, compile=compile)
+    optimizer.step()
+    state = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
+    expected = [tensor.cpu() for tensor in state]
+    copies = [torch.empty_like(tensor, pin_memory=True) for tensor in expected]
+    overwrite_free_memory()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(2 * CYCLES)
+        for copy in copies:
+            copy.copy_(state[0], non_blocking=True)
+            state.pop(0).record_stream(side)
+    optimizer.state.clear()
+    optimizer.release_buffers()
+    gc.collect()
+    overwrite_free_memory()
+    torch.cuda.current_stream().synchronize()
+    torch.cuda.synchronize()
+    torch.testing.assert_close(copies, expected)
+
+
+def test_steps_that_are_queued_use_their_own_lr_and_gradients():
+    """They are more than one block of pinned memory holds."""
+    weight = torch.zeros(4, device="cuda", requires_grad=True)
+    optimizer, steps = co.SGD([weight], lr=1.0, compile=True), range(1, 300)
+    grads = torch.tensor([[-1.0] * 4, [-2.0] * 4, [-4.0] * 4], device="cuda")
+    optimizer.prepare()
+    torch.cuda._sleep(CYCLES)
+    for step in steps:
+        weight.grad, optimizer.param_groups[0]["lr"] = grads[step % 3], step / 512
+        optimizer.step()
+    assert weight.tolist() == [sum(step / 512 * 2 ** (step % 3) for step in steps)] * 4
+
+
+@both_modes
 def test_a_step_in_backward_over_two_streams_uses_its_own_lr(compile):
     late, early = (torch.zeros(1024, 1024, device="cuda", requires_grad=True) for _ in range(2))
     optimizer = co.SGD([late, early], lr=1.0, compile=compile)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from compiled_optim.bench.shapes import SHAPE_SETS
 from compiled_optim.matrices import Batch
 from compiled_optim.runtime.addresses import AddressTable
-from compiled_optim.storage import memory
+from compiled_optim.storage import staging
 from tests.triton_check import simulation
 from tests.triton_check.function import Launched
 from tests.triton_check.instructions import cost_of
@@ -71,7 +71,7 @@ def count(case, shapes, architecture="90"):
         with (
             _AtenLaunches() as aten,
             mock.patch.object(AddressTable, "will_read", _will_read_new_addresses),
-            mock.patch.object(memory, "overwrite") as overwrite,
+            mock.patch.object(staging, "overwrite") as overwrite,
         ):
             step()
     assert opt.compiled

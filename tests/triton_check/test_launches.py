@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compiled_optim.bench.shapes import SHAPE_SETS
-from compiled_optim.storage import memory
+from compiled_optim.storage import memory, staging
 from tests.table import MAIN, over, worker_group
 from tests.triton_check import simulation
 from tests.triton_check.cases import CASES
@@ -91,7 +91,7 @@ def test_cohorts_share_one_upload_and_only_changes_are_sent(config):
         old = [param.grad for param in params]  # held, so that the new ones lie elsewhere
         for index in changed:
             params[index].grad = torch.empty_like(old[index])
-        with mock.patch.object(memory, "overwrite", side_effect=memory.overwrite) as overwrite:
+        with mock.patch.object(staging, "overwrite", wraps=staging.overwrite) as overwrite:
             opt.step()
         assert torch.equal(table.on_device, table.on_host)
         return overwrite.call_count

@@ -1,0 +1,46 @@
+"""Sends a step's small tables to a GPU, with no wait and little work for the host.
+
+Each upload goes through pinned memory that no earlier one has used, since those may still be
+queued. Asking torch for it each time would cost more than the rest of a step. So it is taken in
+blocks of many rows. A used-up block goes back to torch, which reuses it when its copies have run.
+"""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from .._torch import cuda
+
+_BLOCK_BYTES, _MOST_ROWS, _MOST_LENGTHS = 2**18, 128, 32
+# The unused rows, by their length. No optimizer owns them: the collector could then free a block
+# during a capture, and torch would record the block's event in the graph.
+_rows: dict[int, list[tuple[Tensor, memoryview]]] = {}
+
+
+def overwrite(target: Tensor, data: bytes) -> None:
+    """Copy into memory that kernels already know. `target` has the dtype uint8."""
+    if not target.is_cuda or cuda.is_beside_capture():
+        # A copy from pageable memory may wait for its stream, which beside a capture is idle.
+        source = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        target.copy_(source, non_blocking=target.is_cuda)
+        return
+    try:
+        row, contents = _rows[len(data)].pop()
+    except LookupError:
+        row, contents = _take_block(len(data))
+    contents[:] = data
+    target.copy_(row, True)
+
+
+def _take_block(length: int) -> tuple[Tensor, memoryview]:
+    """Return one of its rows, and keep the others."""
+    count = max(1, min(_MOST_ROWS, _BLOCK_BYTES // length))
+    block = torch.empty(count, length, dtype=torch.uint8, device="cpu", pin_memory=True)
+    whole = memoryview((ctypes.c_ubyte * block.nbytes).from_address(block.data_ptr())).cast("B")
+    contents = [whole[start : start + length] for start in range(0, block.nbytes, length)]
+    first, *others = zip(block.unbind(), contents, strict=True)
+    if len(_rows) >= _MOST_LENGTHS:
+        _rows.clear()
+    _rows[length] = others
+    return first

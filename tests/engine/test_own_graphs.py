@@ -1,0 +1,84 @@
+"""A graph of the user's own keeps the numbers of its capture. A CPU rehearses it here."""
+
+import pytest
+import torch
+
+import compiled_optim as co
+from compiled_optim._torch import cuda
+from tests.capture.replay import Recording
+from tests.support import both_modes
+
+pytestmark = pytest.mark.xdist_group("SGD")
+
+
+class Run:
+    """Plain SGD with a gradient of -1, so that each step adds its lr to the weight."""
+
+    def __init__(self, device, compile, lr=0.0):
+        self.weight = torch.zeros(4, device=device, requires_grad=True)
+        self.weight.grad = torch.full_like(self.weight, -1)
+        self.opt = co.SGD([self.weight], lr=lr, compile=compile)
+        for _ in range(3):
+            self.opt.step()
+
+    def set_lr(self, lr):
+        self.opt.param_groups[0]["lr"] = lr
+
+    def capture(self, *rates):
+        """Return the replay of one step for each of these."""
+
+        def steps():
+            for lr in rates:
+                self.set_lr(lr)
+                self.opt.step()
+
+        if self.weight.is_cuda:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                steps()
+            return graph.replay
+        launches = []
+        with Recording() as recording, cuda.rehearsing(launches.append):
+            steps()
+        return lambda: (recording.replay(), [launch() for launch in launches])
+
+    def lr_of(self, step):
+        self.weight.data.zero_()
+        step()
+        return self.weight[0].item()
+
+
+@both_modes
+def test_each_graph_keeps_its_numbers_until_they_are_synced(device, compile):
+    run = Run(device, compile)
+    graphs = [run.capture(1.0), run.capture(0.25), run.capture(0.25, 2.0)]
+    assert [*map(run.lr_of, graphs)] == [1.0, 0.25, 2.25]
+
+    run.set_lr(0.5)
+    assert run.lr_of(run.opt.step) == 0.5
+    run.opt.load_state_dict(run.opt.state_dict())
+    assert [*map(run.lr_of, graphs)] == [1.0, 0.25, 2.25]
+
+    run.opt.sync_hyperparameters()
+    assert [*map(run.lr_of, graphs)] == [0.5, 0.5, 1.0]
+    later = run.capture(4.0)
+    assert [*map(run.lr_of, [graphs[0], later, run.opt.step])] == [0.5, 4.0, 4.0]
+
+
+@both_modes
+def test_a_step_after_a_capture_has_the_numbers_that_were_set_for_that(device, compile):
+    run = Run(device, compile, lr=0.5)
+    run.capture(0.25)
+    assert run.lr_of(run.opt.step) == 0.25
+
+
+def test_syncing_follows_an_lr_that_has_become_a_tensor(device):
+    run = Run(device, compile=False)
+    replay = run.capture(0.25)
+    run.set_lr(torch.tensor(0.5, device=device))
+    run.opt.sync_hyperparameters()
+    assert run.lr_of(replay) == 0.5
+
+
+def test_a_bad_number_is_refused_in_a_capture():
+    with pytest.raises(ValueError, match="lr must be"):
+        Run("cpu", compile=False).capture(-1.0)
