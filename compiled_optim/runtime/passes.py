@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.operands import GROUP, PARAM_INDEX, Ref, Role
+from .._torch.replication import shard_number
+from ..compiler.operands import GROUP, PARAM_INDEX, SHARD, Ref, Role
 from ..storage import memory
 from ..storage.slot import Slot
 
@@ -59,6 +60,9 @@ def allocate_vectors(slots: Sequence[Slot], hypers: Mapping[Ref, Tensor], groups
     for ref, dtype in program.dtypes.items():
         if ref == PARAM_INDEX:
             vectors[ref] = memory.upload([slot.param_index for slot in slots], dtype, device)
+        elif ref == SHARD:
+            numbers = [shard_number(slot.param) for slot in slots]
+            vectors[ref] = memory.upload(numbers, dtype, device)
         elif ref.role is Role.SIZE:
             vectors[ref] = memory.upload([slot.size(ref.name) for slot in slots], dtype, device)
         elif ref.unit == "column" and ref.role is not Role.STATE:
