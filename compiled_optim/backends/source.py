@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compiler import blocks
+from ..compiler import blocks, noise
 from ..compiler.lowering import Stage
 from ..compiler.operands import POSITION, Operand, Ref, Role
 from ..compiler.states import BLOCK
@@ -152,6 +152,9 @@ class _Writer:
             found[f"count{axis}"] = f"narrow({field(1 + 2 * rank + axis)})"
             found[f"index{axis}"] = f"{number} % count{axis}" if axis else number
             found[f"start{axis}"] = f"index{axis} * length{axis}"
+            if noise.is_sample(self._stage):
+                later = f"(index{axis} - least(index{axis}, {noise.FIRST_RUNS}))"
+                found[f"start{axis}"] += f" + {later} * {(noise.RUNS_APART - 1) * noise.RUN}"
             found[f"size{axis}"] = f"narrow(least(length{axis}, extent{axis} - start{axis}))"
             number += f" // count{axis}"
 

@@ -12,6 +12,7 @@ from ..backends import target
 from ..backends.kernels import KernelSpec
 from ..backends.source import operands_of, source_of
 from ..backends.tiles import Cut, Loops, Shape, loops_of
+from ..compiler import noise
 from ..compiler.lowering import Stage
 from ..compiler.operands import Operand, Ref, Role, shape_in_tile
 from ..devices import KINDS
@@ -89,9 +90,10 @@ class LaunchPlan:
         distinct = [shape for shape in dict.fromkeys(shapes) if shape]
         has_middle = any(middle > 1 for _, middle, _ in distinct)
         cuts: dict[Loops, dict[Shape | None, Cut]] = {}
+        is_sample = noise.is_sample(stage)
         for shape in distinct:
             loops = loops_of(stage, shape, has_middle, self._kind)
-            cuts.setdefault(loops, {})[shape] = loops.cut(shape)
+            cuts.setdefault(loops, {})[shape] = _sample_of(shape) if is_sample else loops.cut(shape)
         for loops, own in cuts.items():
             kernel = KernelSpec(source_of(stage, loops), self._device)
             refs = [ref for ref, _ in operands_of(stage)]
@@ -105,6 +107,12 @@ def needs_of(slots: Sequence[Slot]) -> list[KernelSpec]:
 
 def values_in(unit: str, shape: Shape | None) -> int:
     return math.prod(shape_in_tile(unit, (1, *shape))) if shape else 0
+
+
+def _sample_of(shape: Shape) -> Cut:
+    """One tile for each run that a fingerprint reads."""
+    elements = math.prod(shape)
+    return Cut((elements,), (min(elements, noise.RUN),), (noise.sampled_runs(elements),))
 
 
 @functools.cache
