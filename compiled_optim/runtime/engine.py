@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import matrices
-from .._torch import private
+from .._torch import cuda, private
 from ..backends.orders import CompileError
 from ..storage.hypers import Group
 from ..storage.slot import can_be_trained, is_trainable
@@ -48,6 +48,11 @@ class Engine:
     @property
     def compiled(self) -> bool:
         return self.planner.mode.eager_reason is None
+
+    @property
+    def is_in_users_graph(self) -> bool:
+        """Whether a capture is under way that is not this package's."""
+        return self._graph_memory.lent is None and cuda.is_any_capturing()
 
     @property
     def launches(self) -> int:
