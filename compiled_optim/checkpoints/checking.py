@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._torch import private
 from ..compiler.operands import Role
+from ..compiler.precision import ROUNDING_STEP
 from ..compiler.program import Program
 from ..compiler.states import StateSpec
 from ..runtime.arrangement import program_for
@@ -195,6 +196,8 @@ class _StateReader:
             # torch.distributed.checkpoint puts an empty dict for a key that was not saved.
             if entry[key] is None or (_is_dict(entry[key]) and not entry[key]):
                 del entry[key]
+        if ROUNDING_STEP not in fullest.states:
+            entry.pop(ROUNDING_STEP, None)
         other_codes.translate(
             entry,
             fullest,

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.precision import ROUNDING_STEP
 from ..compiler.states import StateSpec
 from ..devices import widest_dtype
 from ..runtime.arrangement import program_for
@@ -29,9 +28,8 @@ def load(engine: Engine, inputs: StepInputs, checked: Checked) -> None:
             forms = {key: value for key, value in group.items() if key not in engine.numbers}
             group.update({k: _keep_form(forms.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
-            if name != ROUNDING_STEP:
-                number.fill_(options[0].get(name, 0) if options else 0)
-        rounding.restore(engine, checked.saved_state)
+            number.fill_(options[0].get(name, 0) if options else 0)
+        rounding.restore(inputs.params(), checked.saved_state)
         # In this order, an interrupt loses no entry that the checkpoint has.
         inputs.state.update(entries)
         for key in inputs.state.keys() - entries.keys():

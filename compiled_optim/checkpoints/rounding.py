@@ -1,25 +1,27 @@
-"""Saves the count behind random rounding, for rules that keep no count of their own.
+"""Saves the histories of weights that are rounded at random.
 
-torch.distributed.checkpoint demands of a checkpoint every key that the optimizer has, so the count
-is no key. It is an attribute of the saved state, as `_metadata` is of a module's.
+torch.distributed.checkpoint demands of a checkpoint every key that the optimizer has, so they are
+no key. They are an attribute of the saved state, as `_metadata` is of a module's.
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
-from ..compiler.precision import ROUNDING_STEP
-from ..runtime.engine import Engine
+from torch import Tensor
+
+from ..storage import histories
+
+_ATTRIBUTE = "rounding_histories"
 
 
-def with_count(engine: Engine, state: dict[Any, Any]) -> dict[Any, Any]:
-    if ROUNDING_STEP not in engine.carried:
+def with_histories(params: Sequence[Tensor], state: dict[Any, Any]) -> dict[Any, Any]:
+    if not (saved := histories.read(params)):
         return state
     marked = OrderedDict(state)
-    setattr(marked, ROUNDING_STEP, int(engine.carried[ROUNDING_STEP]))
+    setattr(marked, _ATTRIBUTE, saved)
     return marked
 
 
-def restore(engine: Engine, state: Any) -> None:
-    """Where it was lost, the count goes on: starting over at each load would repeat the noise."""
-    if isinstance(count := getattr(state, ROUNDING_STEP, None), int):
-        engine.carry(ROUNDING_STEP).fill_(count)
+def restore(params: Sequence[Tensor], state: Any) -> None:
+    histories.write(params, getattr(state, _ATTRIBUTE, {}))

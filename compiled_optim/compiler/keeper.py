@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import blocks, codes
+from . import blocks, codes, markers, noise
 from .codes import Coding
 from .mistakes import Line, at, current_line
 from .operands import GRAD, PARAM_INDEX, POSITION, WEIGHT, Ref, Role, hyper_ref
-from .precision import ROUNDING_STEP, compute_dtype, noise_at, round_at_random
+from .precision import ROUNDING_STEP, compute_dtype, round_at_random
 from .scopes import lies_within
 from .states import BLOCK, WIDE, StateSpec
 from .terms import terms_of
@@ -151,29 +151,49 @@ class Keeper:
             self._stored.update(zip(codes.keys(name, coding.power), (code, scale), strict=True))
         return self._stored
 
+    def key_for_draw(self, draw: int) -> Tensor:
+        """For a rule's own noise: an int32 for each tensor, step and number of a `draw`.
+
+        No value goes into it, so it is equal on all ranks, and in eager and compiled steps.
+        """
+        return noise.key_of(self._stream, self._own_count, -1 - draw)
+
     @cached_property
     def noise(self) -> Tensor:
-        x, count = self._x, self._rounding_count()
-        seed = x.hyper("seed") if x.has("seed") else torch.zeros_like(count)
-        return noise_at(seed, x.leaf(PARAM_INDEX), count, x.leaf(POSITION, torch.int32))
+        """16 random bits for each element, by which its weight and state are rounded."""
+        key = noise.key_of(self._stream, *self._counts())
+        if self.precision == "stochastic":
+            weights = self._fingerprint(WEIGHT)
+            inputs = noise.key_of(key, self._fingerprint(GRAD))
+            spec = StateSpec("tensor", "tensor", torch.int32)
+            old = noise.History(*(self.add(name, spec) for name in noise.HISTORY_KEYS))
+            history = old.after(weights, inputs)
+            self._stored.update(zip(noise.HISTORY_KEYS, history, strict=True))
+            key = noise.key_of(inputs, weights, history.repeats)
+        return noise.rounding_bits(key, self._x.leaf(POSITION, torch.int32))
 
-    def _rounding_count(self) -> Tensor:
-        """Only a keyword adds a key to the state: torch.distributed.checkpoint demands them all.
-
-        No hash of values can stand in for a count. Under a steady gradient, a weight that had
-        stayed once would stay for ever.
-        """
+    @cached_property
+    def _stream(self) -> Tensor:
         x = self._x
-        if self._is_narrowed or x.option("precision") in ("stochastic", "master24"):
-            spec = StateSpec("tensor", "tensor", x.widest, optional=True)
-            self._stored[ROUNDING_STEP] = _advanced(self.add(ROUNDING_STEP, spec))
-            return self._stored[ROUNDING_STEP]
-        for name, spec in self.specs.items():
-            if spec.is_count:
-                return self.old(name) + 1
-        count = _advanced(x.given(ROUNDING_STEP))
-        x.carry(ROUNDING_STEP, count)
-        return count
+        place = x.leaf(PARAM_INDEX)
+        return noise.key_of(x.hyper("seed") if x.has("seed") else torch.zeros_like(place), place)
+
+    def _counts(self) -> list[Tensor]:
+        """Only a keyword adds a key to the state: torch.distributed.checkpoint demands them all."""
+        if self._is_narrowed or self.precision == "master24":
+            return [self._own_count]
+        return [self.old(name) for name, spec in self.specs.items() if spec.is_count][:1]
+
+    @cached_property
+    def _own_count(self) -> Tensor:
+        spec = StateSpec("tensor", "tensor", self._x.widest, optional=True)
+        self._stored[ROUNDING_STEP] = _advanced(self.add(ROUNDING_STEP, spec))
+        return self._stored[ROUNDING_STEP]
+
+    def _fingerprint(self, ref: Ref) -> Tensor:
+        x = self._x
+        terms = noise.fingerprint_terms(x.leaf(ref), x.leaf(POSITION, torch.int32))
+        return x.mark(markers.reduction, terms, "tensor", noise.SAMPLE).int()
 
     def _usual_dtype(self, per: str, is_count: bool) -> torch.dtype:
         if per == "tensor" or per in WIDE:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 PRECISIONS = ("native", "stochastic", "master", "master24")
 STATE_BITS = (32, 16, 8)
-# The name of the count that moves the noise on, where that is not a count of the rule's.
+# The count that moves on the noise of narrow state, of "master24" and of a rule's own draws.
 ROUNDING_STEP = "rounding_step"
 # What "master" and "master24" keep of a weight beside the parameter.
 MASTER, CORRECTION = "master_weight", "weight_correction"
@@ -81,30 +81,9 @@ def round_to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(value.abs() < torch.inf, (value / gap).round() * gap, value)
 
 
-def noise_at(seed: Tensor, param_index: Tensor, count: Tensor, position: Tensor) -> Tensor:
-    """16 random bits for an element. Its buffers share them, and each is still exact on average.
-
-    It hashes the seed, the tensor's place in the optimizer, its update count and the element's
-    position. It therefore advances under graph replay, agrees across ranks and resumes.
-    """
-    key = seed.long()
-    for part in (param_index, count):
-        key = (key * 1_000_000_007 + part.long()) & 0x7FFFFFFF
-    # Every element pays for this, and a product's upper half needs no further mixing.
-    bits = (position + _mix(key.int())) * (0x9E3779B1 - 2**32)
-    return (((bits ^ (bits >> 15)) * (0x846CA68B - 2**32)) >> 16) & 0xFFFF
-
-
 def _gap(value: Tensor, dtype: torch.dtype) -> Tensor:
     """The distance between the numbers of `dtype` around `value`: finite, and not subnormal."""
     info = torch.finfo(dtype)
     least = 127 + int(math.log2(max(info.smallest_normal, 2.0**-100)))
     binade = (bits_of(value) & _EXPONENT).clamp(least << 23, 254 << 23)
     return binade.view(torch.float32) * info.eps
-
-
-def _mix(bits: Tensor) -> Tensor:
-    """The 32-bit finaliser of Austin Appleby's MurmurHash3, on signed integers."""
-    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
-    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
-    return bits ^ ((bits >> 16) & 0xFFFF)

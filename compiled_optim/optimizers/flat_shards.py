@@ -46,8 +46,8 @@ def _takes_sums(engine: Engine, inputs: StepInputs, group: Group, param: Tensor)
         t._replace(only=None) for t in inputs.transforms if t.only is None or id(param) in t.only
     )
     inputs = inputs._replace(transforms=transforms)
-    # The scales of narrow state are right for whichever elements share them.
-    group = {**group, "state_bits": None}
+    # The scales of narrow state, and the noise of rounding, are right for any piece.
+    group = {**group, "state_bits": None, "precision": "native"}
     # The piece may be of a matrix, for which a rule may do more than for a vector.
     for like in (param.detach().new_empty(2, 2), param):
         program = program_for(engine.algorithm, inputs, group, like, nonzero=True)

@@ -383,11 +383,9 @@ class RuleOptimizer(BaseOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._get_ready_to_save()
         settings = {name: vars(self)[name] for name in self._SETTINGS}
-        return {
-            **super().__getstate__(),
-            **settings,
-            "_count": rounding.with_count(self._engine, {}),
-        }
+        # A deep copy of a parameter has none of its attributes.
+        histories = rounding.with_histories(self._inputs({}).params(), {})
+        return {**super().__getstate__(), **settings, "_histories": histories}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
@@ -397,7 +395,7 @@ class RuleOptimizer(BaseOptimizer):
             vars(self).setdefault("_buffer_averages", BufferAverages())
             vars(self).setdefault("_fused_unscale", vars(self).pop("fused_unscale", False))
             self._start_engine()
-            rounding.restore(self._engine, vars(self).pop("_count", None))
+            rounding.restore(self._inputs({}).params(), vars(self).pop("_histories", None))
             if any(
                 isinstance(e, dict) and checkpoints.has_format_1(e) for e in self.state.values()
             ):
@@ -406,7 +404,7 @@ class RuleOptimizer(BaseOptimizer):
 
 def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:
     engine = optimizer._engine
-    saved["state"] = rounding.with_count(engine, saved["state"])
+    saved["state"] = rounding.with_histories(optimizer._inputs({}).params(), saved["state"])
     saved["param_groups"] = [checkpoints.saved_group(engine, g) for g in saved["param_groups"]]
     optimizer._averages.add_to(saved["param_groups"])
 

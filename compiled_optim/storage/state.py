@@ -17,7 +17,7 @@ from .._torch import private
 from ..compiler.operands import Ref
 from ..compiler.program import Program
 from ..compiler.states import SHAPED, StateSpec
-from . import memory
+from . import histories, memory
 from .coded import conform, specs_as_found
 from .sharding import distribute_like, is_distributed, local_part
 from .slot import Slot, is_large, why_valueless
@@ -88,6 +88,8 @@ class StateBuffers:
     ) -> None:
         self._cohorts, self._on_drop, self.watch = cohorts, on_drop, StateWatch()
         self._conform(state)
+        for slots in cohorts:
+            histories.attach(slots)
         self._shown: dict[Slot, dict[str, _Shown]] = {s: {} for slots in cohorts for s in slots}
         # The slots whose edits are being taken. After an interrupt, the next attempt has them too.
         self._unsettled: set[Slot] = set()
