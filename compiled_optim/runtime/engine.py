@@ -2,11 +2,12 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import matrices
 from .._torch import cuda, private
@@ -26,6 +27,8 @@ from .plan import Plan
 from .planner import Planner
 from .runner import Runner
 
+Read = Callable[[Sequence[Group]], Any]
+
 
 class Engine:
     def __init__(self, algorithm: Algorithm, compile: Compile) -> None:
@@ -40,8 +43,16 @@ class Engine:
         self.lock = threading.RLock()
         forks.owners.add(self)
         self._numbers, self._graph_memory = numbers, graph_memory
+        self._graph_cells: list[tuple[Tensor, Read]] = []
 
-    def cell_of(self, name: str) -> torch.Tensor | None:
+    def cell_for_users_graph(self, read: Read, groups: Sequence[Group], like: Tensor) -> Tensor:
+        """Memory that holds `read(groups)` now, and again whenever the user's graphs are synced."""
+        with cuda.outside_capture(like.device), torch.inference_mode(False):
+            cell = torch.full_like(like, read(groups))
+        self._graph_cells.append((cell, read))
+        return cell
+
+    def cell_of(self, name: str) -> Tensor | None:
         """The memory of a number that the groups list a copy of, for a graph to read."""
         return next((cell.tensor for cell in self._numbers.cells if cell.name == name), None)
 
@@ -118,6 +129,8 @@ class Engine:
         with self.lock:
             if (plan := self.planner.plan) is not None and self.planner.push(plan, inputs):
                 plan.sync_graphs()
+                for cell, read in self._graph_cells:
+                    cell.fill_(read(inputs.groups))
 
     def can_replay(self, lent: Sequence[object] | None = None, steps: int = 1) -> bool:
         """Whether a graph that has been `lent` this, or a new one of so many `steps`, may run now.
