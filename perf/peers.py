@@ -68,6 +68,35 @@ def pytorch_optimizer_peers(rule: Rule) -> dict[str, Factory]:
     return _both_forms("pytorch_optimizer", factory)
 
 
+def both_packages(rule: Rule) -> dict[str, Factory]:
+    """For ADOPT, MARS and Adan. timm's MARS has only a loop."""
+    import pytorch_optimizer
+
+    timms = partial(_timm_class(rule.name.title()), **rule.options)
+    others = partial(getattr(pytorch_optimizer, rule.name), **rule.options)
+    forms = {"timm": timms} if rule.name == "MARS" else _both_forms("timm", timms)
+    return forms | _both_forms("pytorch_optimizer", others)
+
+
+def kron_peers(rule: Rule) -> dict[str, Factory]:
+    """timm's passes its products to torch.compile, which is not always the faster way."""
+    import pytorch_optimizer
+
+    def uncompiled(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+        optimizer = _timm_class("Kron")(params, **rule.options)
+        for name in ("_calc_A_and_conjB", "_q_terms", "_precond_grad", "_balance_Q"):
+            setattr(optimizer, name, getattr(sys.modules["timm_optim.kron"], name))
+        return optimizer
+
+    options = dict(rule.options)
+    options["pre_conditioner_update_probability"] = options.pop("preconditioner_update_probability")
+    return {
+        "timm": partial(_timm_class("Kron"), **rule.options),
+        "timm uncompiled": uncompiled,
+        "pytorch_optimizer": partial(pytorch_optimizer.Kron, **options),
+    }
+
+
 def torch_default(rule: Rule) -> Factory:
     return partial(getattr(torch.optim, rule.name), **rule.options)
 
