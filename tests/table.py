@@ -260,6 +260,13 @@ TABLE = [
         main=True,
     ),
     Config(
+        "kron",
+        "Kron",
+        _ADAMW | dict(preconditioner_update_probability=1.0, max_size_triangular=20),
+        second_group=_OTHER_MOMENTUM | dict(precond_lr=0.2),
+        main=True,
+    ),
+    Config(
         "schedule-free",
         "AdamWScheduleFree",
         _ADAMW | dict(lr=0.05, warmup_steps=3),

@@ -129,6 +129,7 @@ _TABLE = (
     Rule("NorMuon", _DECAYED, 1, 5, "as Muon"),
     # A transformer's factors and bases are about eight times as large as its matrices.
     Rule("SOAP", _DECAYED, 10, 7, "as Adam; its matrix products take far longer", period=10),
+    Rule("Kron", _DECAYED, 5, 5, "as SGD; its matrix products take far longer than that"),
     Rule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
     Rule("AdEMAMix", _DECAYED, 3, 9, "read p g m z v, write p m z v"),
     Rule("ADOPT", _DECAYED, 2, 7, "as Adam, from its second step", warmup=2),

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from ..rules.step import Initial, MatrixState, Step
 from . import markers
 from .calls import CLOCK, MatrixCall, leaves, map_leaves, share_storage
+from .draws import NoiseOperand
 from .initial import initial_values
 from .mistakes import at
 from .operands import Operand, Ref, Role
@@ -67,12 +68,15 @@ class Callouts:
         if when is not None and results:
             raise ValueError(at("work that is not done in every step can only write `into` state"))
         fills: dict[Operand, Tensor] = {}
+        noise: dict[Ref, torch.dtype] = {}
 
         def scratch() -> Operand:
             self._scratch += 1
             return Operand(Ref(Role.MATRIX, self._scratch - 1, "element"), dtype or compute)
 
         def place(operand: Any) -> Ref:
+            if isinstance(operand, NoiseOperand):
+                return self._place_noise(operand, fills, noise)
             if not is_symbol(operand):
                 return self._state_ref(operand)
             if x.skip is not None and operand is not x.skip:  # a decomposition would raise at a NaN
@@ -93,14 +97,12 @@ class Callouts:
         gives += [scratch() for _ in range(results - len(gives))]
         skip = place(x.skip) if states and x.skip is not None else None
         outputs = (*(target.ref for target in gives), *states)
-        self._add(MatrixCall(function, refs, outputs, when, skip, stack, shared, False, False))
+        self._add(MatrixCall(function, refs, outputs, when, skip, stack, shared, False, False, noise))
 
         # Calls that meet state run in the order in which they are written.
         has_state = any(ref.role is Role.STATE for ref in leaves([refs, states]))
         earlier = self._last_with_state if has_state else None
-        call = x.mark(markers.matrix_call, tuple(fills.values()), earlier)
-        fed = [(target, node_of(value)) for target, value in fills.items()]
-        node_of(call).meta.update(number=number, fills=fed, gives=gives, writes=bool(states))
+        call = self._mark_last_call(fills, earlier, gives, writes=bool(states))
         self._last_with_state = call if has_state else self._last_with_state
         return [x.mark(markers.matrix_result, call, index) for index in range(results)]
 
@@ -112,7 +114,12 @@ class Callouts:
         when: Callable[[int], bool],
         shared: bool,
     ) -> None:
+        fills: dict[Operand, Tensor] = {}
+        noise: dict[Ref, torch.dtype] = {}
+
         def place(state: Any) -> Ref:
+            if isinstance(state, NoiseOperand):
+                return self._place_noise(state, fills, noise)
             if is_symbol(state):
                 raise TypeError(at("x.between_steps takes state, not the values of a step"))
             if not isinstance(state, str):
@@ -124,7 +131,28 @@ class Callouts:
             return Ref(Role.STATE, name, "element")
 
         refs, outputs = map_leaves(place, operands), tuple(map(place, leaves(into)))
-        self._add(MatrixCall(function, refs, outputs, when, None, False, shared, True, False))
+        self._add(MatrixCall(function, refs, outputs, when, None, False, shared, True, False, noise))
+        if fills:  # the step leaves the keys for it
+            self._mark_last_call(fills, None, [], writes=True)
+
+    def _place_noise(
+        self, operand: NoiseOperand, fills: dict[Operand, Tensor], noise: dict[Ref, torch.dtype]
+    ) -> Ref:
+        ref = Ref(Role.VALUE, f"{len(self.calls)}.{len(fills)}")
+        fills[Operand(ref, torch.int32)], noise[ref] = operand.key, compute_dtype(self._x.dtype)
+        return ref
+
+    def _mark_last_call(
+        self,
+        fills: dict[Operand, Tensor],
+        earlier: Tensor | None,
+        gives: list[Operand],
+        writes: bool,
+    ) -> Tensor:
+        call = self._x.mark(markers.matrix_call, tuple(fills.values()), earlier)
+        fed = [(target, node_of(value)) for target, value in fills.items()]
+        node_of(call).meta.update(number=len(self.calls) - 1, fills=fed, gives=gives, writes=writes)
+        return call
 
     def _add(self, call: MatrixCall) -> None:
         if not callable(call.function) or not callable(call.when or call.function):
@@ -144,7 +172,7 @@ class Callouts:
 
     def _state_ref(self, state: Any) -> Ref:
         if not isinstance(state, MatrixState):
-            advice = "the rule's values and what x.matrix_state returns; bind constants by partial"
+            advice = "the rule's values, matrix state and x.noise(); bind constants by partial"
             raise TypeError(at(f"a matrix function cannot be given {state!r}, only {advice}"))
         return Ref(Role.STATE, state.name, SHAPED)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .operands import Ref
@@ -30,6 +31,8 @@ class MatrixCall(NamedTuple):
     is_between_steps: bool
     # Whether the function holds the rule's `x`, and so may ask about its group.
     reads_group: bool
+    # Which operands are keys of noise, and the dtype of its draws.
+    noise: dict[Ref, torch.dtype]
 
 
 class Running(Protocol):

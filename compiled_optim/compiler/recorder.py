@@ -8,13 +8,15 @@ from torch import Tensor, fx
 
 from ..devices import Arithmetic
 from ..rules.step import FullStep, Initial, MatrixState, Per, Unit
-from . import markers
+from . import draws, markers
 from .callouts import AsMatrices, Callouts
 from .calls import running
 from .codes import Coding
 from .keeper import Keeper
 from .mistakes import at, current_line
-from .operands import ACTIVE, GRAD, WEIGHT, Ref, Role, given, hyper_ref
+from .noise import key_of, random_bits
+from .operands import ACTIVE, GRAD, POSITION, SHARD, WEIGHT, Ref, Role, given, hyper_ref
+from .precision import compute_dtype
 from .scopes import lies_within
 from .setting import Answers, Setting
 from .tracing import Tracer, unit_of
@@ -45,7 +47,7 @@ class Recorder(FullStep):
         self.author: Any = None
         self.exchanges: list[Any] = []
         self.keeper, self.callouts = Keeper(self, codings), Callouts(self)
-        self._setting, self._marks = setting, 0
+        self._setting, self._marks, self._draws = setting, 0, 0
         self._tracer = Tracer(self.graph)
         self._leaves: dict[Ref, Tensor] = {}
         self._replaced: dict[str, Tensor] = {}
@@ -191,6 +193,30 @@ class Recorder(FullStep):
         place = (self.author, current_line(), per)
         self.exchanges.append((place, sum(other == place for other, _ in self.exchanges)))
         return self.mark(markers.shared_sum, term, per, len(self.exchanges) - 1)
+
+    def uniform(self, per: str = "element") -> Tensor:
+        return draws.uniform(self._random_bits(per), compute_dtype(self.dtype))
+
+    def normal(self, per: str = "element") -> Tensor:
+        return draws.normal(self._random_bits(per), compute_dtype(self.dtype))
+
+    def noise(self) -> draws.NoiseOperand:
+        return draws.NoiseOperand(self._next_key())
+
+    def _random_bits(self, per: str) -> Tensor:
+        if per not in ("element", "tensor"):
+            raise ValueError(at(f"noise is drawn per 'element' or 'tensor', not {per!r}"))
+        key = self._next_key()
+        if per == "tensor":
+            return key
+        # Positions start again in each shard.
+        return random_bits(key_of(key, self.leaf(SHARD)), self.leaf(POSITION, torch.int32))
+
+    def _next_key(self) -> Tensor:
+        if running.get() is not None:
+            raise TypeError("a matrix function draws from its operand x.noise(), and not from x")
+        self._draws += 1
+        return self.keeper.key_for_draw(self._draws - 1)
 
     def map_matrices(
         self,

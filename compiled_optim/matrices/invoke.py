@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compiler.calls import MatrixCall, leaves, map_leaves, share_storage
+from ..compiler.draws import BatchNoise
+from ..compiler.noise import key_of
 from ..compiler.operands import Ref, Role
 
 # All that a call reads and writes, each with the batch as its first dimension.
@@ -17,7 +20,8 @@ def invoke(call: MatrixCall, tensors: Tensors) -> None:
     targets = [tensors[ref] for ref in call.outputs]
     if not len(targets[0]):
         return
-    returned = call.function(*map_leaves(tensors.__getitem__, call.operands))
+    noise = {ref: BatchNoise(tensors[ref], dtype) for ref, dtype in call.noise.items()}
+    returned = call.function(*map_leaves({**tensors, **noise}.__getitem__, call.operands))
     results = list(leaves([*returned] if isinstance(returned, Iterator) else returned))
     needed, found = [tuple(target.shape) for target in targets], list(map(_describe, results))
     if found != needed:
@@ -34,8 +38,8 @@ def invoke(call: MatrixCall, tensors: Tensors) -> None:
         target.copy_(result)
 
 
-def unstacked(inner: Invoke, call: MatrixCall, tensors: Tensors) -> None:
-    """Make each matrix of a stack a member of the batch."""
+def unstacked(inner: Invoke, call: MatrixCall, tensors: Tensors, first: int = 0) -> None:
+    """Make each matrix of a stack a member of the batch. A shard of it starts at `first`."""
     if not call.is_stack:
         return inner(call, tensors)
     count = tensors[call.outputs[0]].shape[1]
@@ -43,6 +47,9 @@ def unstacked(inner: Invoke, call: MatrixCall, tensors: Tensors) -> None:
         ref: whole.repeat_interleave(count, 0) if ref.role is Role.VALUE else whole.flatten(0, 1)
         for ref, whole in tensors.items()
     }
+    for ref in call.noise:
+        places = torch.arange(first, first + count, device=tensors[ref].device)
+        flat[ref] = key_of(tensors[ref].view(-1, 1), places).flatten()
     inner(call, flat)
     for ref in call.outputs:
         if not share_storage(flat[ref], tensors[ref]):

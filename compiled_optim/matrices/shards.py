@@ -38,7 +38,7 @@ class Shards:
         if call.is_stack and self._splits_first_only:  # each rank holds whole matrices
             own: Any = (slice(None), self._boxes[self._rank][0])
             local = {ref: t[own] if ref.unit == "shaped" else t for ref, t in tensors.items()}
-            unstacked(invoke, call, local)
+            unstacked(invoke, call, local, first=own[1].start)
         else:
             each = -(-count // len(self._boxes))
             own = slice(self._rank * each, (self._rank + 1) * each)

@@ -13,6 +13,7 @@ from .asgd import ASGD
 from .convert import convert
 from .create import create
 from .in_backward import Adalite, OverlapSGD, step_in_backward
+from .kron import Kron
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
 from .lion import Lion
@@ -51,6 +52,7 @@ __all__ = [
     "Adan",
     "Bias",
     "DeltaAdaGrad",
+    "Kron",
     "Lamb",
     "Lion",
     "Muon",

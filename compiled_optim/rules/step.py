@@ -20,6 +20,21 @@ class MatrixState:
     name: str
 
 
+class Noise(ABC):
+    """What a matrix function gets for the operand `x.noise()`. Each draw gives new numbers.
+
+    A draw has the shape `[batch, *shape]`, and the dtype of the rule's arithmetic.
+    """
+
+    @abstractmethod
+    def uniform(self, *shape: int) -> Tensor:
+        """Random numbers from 0 up to 1, which is left out."""
+
+    @abstractmethod
+    def normal(self, *shape: int) -> Tensor:
+        """Random numbers of the standard normal distribution."""
+
+
 class Step(ABC):
     """One parameter's update, as a rule sees it.
 
@@ -123,6 +138,26 @@ class Step(ABC):
         """The sum of a per-tensor `value` over this rule's tensors that have a gradient."""
 
     @abstractmethod
+    def uniform(self, per: Literal["element", "tensor"] = "element") -> Tensor:
+        """Random numbers from 0 up to 1, which are new in each call, tensor and update.
+
+        They follow the optimizer's `seed`, are equal on all replicas, advance in a graph, resume
+        exactly, and leave torch's generators alone.
+        """
+
+    @abstractmethod
+    def normal(self, per: Literal["element", "tensor"] = "element") -> Tensor:
+        """As `uniform`, but of the standard normal distribution."""
+
+    @abstractmethod
+    def noise(self) -> object:
+        """An operand of `batched` or `between_steps`, which lets their function draw such numbers.
+
+        The function gets an object whose `uniform(*shape)` and `normal(*shape)` return new numbers
+        of the shape `[batch, *shape]` in each call.
+        """
+
+    @abstractmethod
     def map_matrices(
         self,
         function: Callable[[Tensor], Tensor],
@@ -178,8 +213,9 @@ class Step(ABC):
             function: Gets real tensors whose first dimension is the batch, and returns its results
                 followed by the new values of `into`. It may overwrite the rule's values and the
                 state in `into`, and may call `x.hyper` and `x.option`.
-            *operands: Matrix state, the rule's values, or lists of them. A value for every element
-                comes as `[batch, *x.shape]`, and one for the whole tensor as `[batch, 1, 1]`.
+            *operands: Matrix state, the rule's values, `x.noise()`, or lists of them. A value for
+                every element comes as `[batch, *x.shape]`, and one for the whole tensor as
+                `[batch, 1, 1]`.
             results: How many values of the weight's shape it returns. One is returned as it is,
                 and any other number as a tuple.
             into: The matrix state that it writes. Later calls see the new values.

@@ -46,6 +46,7 @@ OPTIMIZERS = {
     "Muon": lambda model: co.create("muon", model, lr=0.02, adamw={"lr": 0.01}),
     "NorMuon": lambda model: co.create("normuon", model, lr=0.02, adamw={"lr": 0.01}),
     "SOAP": lambda model: co.SOAP(model.parameters(), lr=0.01),
+    "Kron": lambda model: co.Kron(model.parameters(), lr=0.02),
     "AdEMAMix": lambda model: co.AdEMAMix(model.parameters(), lr=0.01),
     "ADOPT": lambda model: co.ADOPT(model.parameters(), lr=0.01),
     "MARS": lambda model: co.MARS(model.parameters(), lr=0.01),

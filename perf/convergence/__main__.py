@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--part", type=_part, default="1/1", metavar="K/N", help="every Nth run, from the Kth")
     add("--out", type=Path, default=RESULTS, help="the results' folder (default: perf/results)")
     add("--render", action="store_true", help="only rewrite the tables from the JSON")
-    add("--race", action="store_true", help="compare AdamW, Muon, NorMuon and SOAP instead")
+    add("--race", action="store_true", help="race the matrix optimizers against AdamW instead")
     return parser
 
 

@@ -19,6 +19,7 @@ RUNNERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Muon": ("Muon", MUON_OPTIONS),
     "NorMuon, Polar Express": ("NorMuon", MUON_OPTIONS | {"ns_coefficients": "polar_express"}),
     "SOAP": ("SOAP", {"weight_decay": 0.01}),
+    "Kron": ("Kron", {"weight_decay": 0.01}),
 }
 # The likeliest come first, since a run ends once it cannot beat an earlier one.
 RATES = (4e-3, 8e-3, 2e-3, 1.6e-2, 1e-3)

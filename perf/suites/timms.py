@@ -43,7 +43,7 @@ def _kron_row(case: Case, probability: float, period: int, label: str) -> Row:
         for name, factory in peers.kron_peers(rule).items()
     }
     timings = case.measure({"ours": case.contender(rule.contender), **rivals})
-    targets = case.on_cpu(KRON_TARGETS[case.set])
+    targets = case.on_cpu(KRON_TARGETS[case.set]) if case.set in KRON_TARGETS else ()
     return speedup(f"{AGAINST}, {label}", timings, rivals, targets=targets)
 
 

@@ -7,7 +7,10 @@ from tests.examples.test_examples import load
 from tests.support import clone_params, make_grads, make_params
 from tests.table import set_grads
 
-pytestmark = pytest.mark.usefixtures("eager")
+
+@pytest.fixture(autouse=True)
+def eagerly(monkeypatch):
+    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
 
 
 def test_dion_fits_a_line(capsys):

@@ -12,6 +12,7 @@ from .ademamix import AdEMAMix
 from .adopt import ADOPT
 from .classic import SGD, Adagrad, Adam, AdamW
 from .delta_adagrad import DeltaAdaGrad
+from .kron import Kron
 from .lamb import Lamb, SparseLamb
 from .lion import Lion
 from .mars import MARS
@@ -43,6 +44,7 @@ __all__ = [
     "Adamax",
     "Adan",
     "DeltaAdaGrad",
+    "Kron",
     "Lamb",
     "Lion",
     "Muon",

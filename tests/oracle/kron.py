@@ -1,0 +1,89 @@
+"""PSGD Kron for one tensor at a time, with explicit inverses.
+
+Its noise is worked out anew in NumPy's unsigned integers, which also holds the package to it:
+a change would alter how every saved run goes on.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from .base import Loop, average, count, norm
+
+
+def murmur(bits):
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def key_of(first, *others):
+    for other in others:
+        first = (first * 1_000_000_007 + other) % 2**31
+    return int(murmur(np.array([first], np.uint32))[0])
+
+
+def random_bits(key, count):
+    return murmur(np.arange(count, dtype=np.uint32) * np.uint32(0x9E3779B1) + np.uint32(key))
+
+
+def draws(place, t, shape):
+    """A normal probe, and a uniform number."""
+    key = key_of(key_of(0, place), t, -1)
+    odd = random_bits(key_of(key, 1), math.prod(shape)).view(np.int32) >> 8 | 1
+    probe = torch.special.ndtri(0.5 + torch.from_numpy(odd / 2**24))
+    return probe.view(shape), int(random_bits(key_of(key, 2), 1)[0]) % 2**24 / 2**24
+
+
+def along_each(x, matrices):
+    for dim, matrix in enumerate(matrices):
+        x = torch.tensordot(matrix, x, ([1], [dim])).movedim(0, dim)
+    return x
+
+
+def square(q):
+    return q if q.dim() == 2 else q.diag()
+
+
+def fitted(factors, g, probe, rate):
+    a = along_each(g, [square(q) for q in factors])
+    b = along_each(probe, [square(q).inverse().T for q in factors])
+    for dim, q in enumerate(factors):
+        aa, bb = (x @ x.T for x in (y.movedim(dim, 0).reshape(len(q), -1) for y in (a, b)))
+        if q.dim() == 1:
+            yield q - rate * (aa - bb).diag() * q / (aa + bb).diag().max()
+        else:
+            total = aa + bb
+            direction = total @ total[total.norm(dim=1).argmax()]
+            yield q - rate * (aa - bb).triu() @ q * norm(direction) / norm(total @ direction)
+
+
+class Kron(Loop):
+    def __init__(self, params, **options):
+        defaults = dict(lr=1e-3, momentum=0.9, weight_decay=0.0, precond_lr=0.1)
+        defaults |= dict(preconditioner_update_probability=1.0, max_size_triangular=2048)
+        super().__init__(params, defaults, **options)
+
+    def new_weight(self, p, g, state, group):
+        t, shape = count(state), p.shape or (1,)
+        m = average(state, "momentum_buffer", group["momentum"], g) / (1 - group["momentum"] ** t)
+        if not p.numel():
+            return p
+        keys = [f"Q_{dim}" for dim in range(len(shape))]
+        for key, n in zip(keys, shape, strict=True):
+            if key not in state:
+                is_triangle = len(shape) > 1 and 1 < n <= group["max_size_triangular"]
+                state[key] = (torch.eye(n) if is_triangle else torch.ones(n)).double()
+        factors = [state[key] for key in keys]
+        if t % math.ceil(1 / group["preconditioner_update_probability"]) == 0:
+            everyone = [id(q) for own in self.param_groups for q in own["params"]]
+            probe, chance = draws(everyone.index(id(p)), t, shape)
+            factors = [*fitted(factors, m.reshape(shape), probe, group["precond_lr"])]
+            if chance < 0.01:
+                size = math.prod(float(q.abs().max()) for q in factors) ** (1 / len(factors))
+                factors = [q * size / q.abs().max() for q in factors]
+            state.update(zip(keys, factors, strict=True))
+        u = along_each(m.reshape(shape), [square(q).T @ square(q) for q in factors]).reshape(p.shape)
+        u = u * min(1.1 / (norm(u) / math.sqrt(u.numel()) + 1e-8), 1)
+        return p - group["lr"] * (u + group["weight_decay"] * p)
