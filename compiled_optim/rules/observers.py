@@ -29,4 +29,8 @@ def _average(x: FullStep, new: Tensor) -> None:
     decay, t = x.hyper("ema_decay"), x.count("ema_updates", per="optimizer")
     old = x.state("weight_ema", dtype=torch.promote_types(x.dtype, torch.float32))
     old = caught_up(old, x.weight, decay, x.state("weight_ema_step", per="tensor"), t - 1)
-    x.store(weight_ema=old + torch.where(t == 1, 1.0, 1 - decay) * (new - old), weight_ema_step=t)
+    # Step 0 says that the average is the weight, whatever that then is. It stays so after a first
+    # step at lr 0, which torch.distributed.checkpoint takes before it has loaded the weights.
+    step = torch.where((t == 1) & (x.hyper("lr") == 0), 0.0, t) if x.has("lr") else t
+    share = torch.where(t == 1, 1.0, 1 - decay)
+    x.store(weight_ema=old + share * (new - old), weight_ema_step=step)
