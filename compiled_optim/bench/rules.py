@@ -133,9 +133,7 @@ _TABLE = (
     Rule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
     Rule("AdEMAMix", _DECAYED, 3, 9, "read p g m z v, write p m z v"),
     Rule("ADOPT", _DECAYED, 2, 7, "as Adam, from its second step", warmup=2),
-    Rule(
-        "MARS", _DECAYED, 3, 11, "read g and its last value for ‖c‖; then as Adam, and that"
-    ),
+    Rule("MARS", _DECAYED, 3, 11, "read g and its last value for ‖c‖; then as Adam, and that"),
     Rule("Adan", _DECAYED, 4, 11, "read p g m d v and the last g, write all but g"),
     Rule("AdamWScheduleFree", _DECAYED, 2, 7, "read p g z v, write p z v"),
     # The gradients never change, so without a limit its step size would overflow.

@@ -97,7 +97,9 @@ class Callouts:
         gives += [scratch() for _ in range(results - len(gives))]
         skip = place(x.skip) if states and x.skip is not None else None
         outputs = (*(target.ref for target in gives), *states)
-        self._add(MatrixCall(function, refs, outputs, when, skip, stack, shared, False, False, noise))
+        self._add(
+            MatrixCall(function, refs, outputs, when, skip, stack, shared, False, False, noise)
+        )
 
         # Calls that meet state run in the order in which they are written.
         has_state = any(ref.role is Role.STATE for ref in leaves([refs, states]))
@@ -131,7 +133,9 @@ class Callouts:
             return Ref(Role.STATE, name, "element")
 
         refs, outputs = map_leaves(place, operands), tuple(map(place, leaves(into)))
-        self._add(MatrixCall(function, refs, outputs, when, None, False, shared, True, False, noise))
+        self._add(
+            MatrixCall(function, refs, outputs, when, None, False, shared, True, False, noise)
+        )
         if fills:  # the step leaves the keys for it
             self._mark_last_call(fills, None, [], writes=True)
 

@@ -91,14 +91,20 @@ def _unfolded(batch: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
 
 
 def _norm_from_below(matrices: Tensor) -> Tensor:
-    """Of positive semi-definite matrices, which it overwrites: a power iteration on the longest
-    row. Their largest element lies on the diagonal."""
+    """A power iteration from the longest row of positive semi-definite matrices.
+
+    It overwrites them. Their largest element lies on the diagonal.
+    """
     largest = matrices.diagonal(dim1=1, dim2=2).amax(1).view(-1, 1, 1)
     unit = matrices.div_(torch.where(largest > 0, largest, 1))
-    longest = torch.linalg.vector_norm(unit, dim=2, keepdim=True).argmax(1, keepdim=True)
+    longest = _row_lengths(unit).argmax(1, keepdim=True)
     direction = unit.gather(1, longest.expand(-1, 1, unit.shape[2])) @ unit
-    lengths = [torch.linalg.vector_norm(v, dim=2, keepdim=True) for v in (direction @ unit, direction)]
-    return torch.where(largest > 0, largest * lengths[0] / lengths[1], 0)
+    gain = _row_lengths(direction @ unit) / _row_lengths(direction)
+    return torch.where(largest > 0, largest * gain, 0)
+
+
+def _row_lengths(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=2, keepdim=True)
 
 
 def _balanced(Q: Factors, is_chosen: Tensor) -> list[Tensor]:

@@ -84,6 +84,8 @@ class Kron(Loop):
                 size = math.prod(float(q.abs().max()) for q in factors) ** (1 / len(factors))
                 factors = [q * size / q.abs().max() for q in factors]
             state.update(zip(keys, factors, strict=True))
-        u = along_each(m.reshape(shape), [square(q).T @ square(q) for q in factors]).reshape(p.shape)
+        u = along_each(m.reshape(shape), [square(q).T @ square(q) for q in factors]).reshape(
+            p.shape
+        )
         u = u * min(1.1 / (norm(u) / math.sqrt(u.numel()) + 1e-8), 1)
         return p - group["lr"] * (u + group["weight_decay"] * p)

@@ -86,7 +86,9 @@ def final_loss(build, seed, **options):
     """Of a regression whose inputs have very unlike scales, which SGD would hardly move."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 4))
-    inputs = torch.randn(256, 12) * torch.logspace(0, -2, 12) @ torch.linalg.qr(torch.randn(12, 12)).Q
+    inputs = (
+        torch.randn(256, 12) * torch.logspace(0, -2, 12) @ torch.linalg.qr(torch.randn(12, 12)).Q
+    )
     targets = (inputs @ torch.randn(12, 4)).sin()
     opt = build(model.parameters(), lr=0.01, **options)
     for step in range(150):
@@ -101,7 +103,7 @@ def test_on_its_own_probes_it_reaches_timms_loss(timms, monkeypatch):
     monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
     ours, theirs = (sum(final_loss(cls, seed) for seed in range(3)) for cls in (co.Kron, timms))
     assert ours == pytest.approx(theirs, rel=0.15)
-    assert ours < sum(final_loss(co.Kron, seed, precond_lr=0.0) for seed in range(3)) / 2
+    assert ours < final_loss(co.Kron, 0, precond_lr=0.0)
 
 
 def test_narrow_factors_and_momentum_are_kept_so_and_follow_the_wide_ones():
