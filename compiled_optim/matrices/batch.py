@@ -40,7 +40,7 @@ class Batch:
             Shards(first.param, sharding, first.name) if sharding and sharding.split else None
         )
         self.reads_group = any(call.reads_group for call in self.calls)
-        self._reader = GroupReader(first.param.shape, self._compute, self.device)
+        self.reader = GroupReader(first.param.shape, self._compute, self.device)
         self._clock: Clock | None = None
         if CLOCK in first.program.states:
             self._clock = Clock(partial(_stored_counts, slots), self.device, first.program.may_skip)
@@ -66,7 +66,7 @@ class Batch:
 
     def follow_group(self, groups: Sequence[Group]) -> object:
         """Return the options that the functions have read."""
-        return self.reads_group and self._reader.follow(groups[self.slots[0].group])
+        return self.reads_group and self.reader.follow(groups[self.slots[0].group])
 
     def select(self, statuses: bytes) -> Members:
         self.present = list(compress(self.everyone, map(statuses.__getitem__, self.everyone)))
@@ -118,7 +118,7 @@ class Batch:
             else held
             for ref, (held, _) in taken.items()
         }
-        token = running.set(self._reader if call.reads_group else None)
+        token = running.set(self.reader if call.reads_group else None)
         try:
             with torch.autocast(self.device.type, enabled=False), torch.no_grad():
                 self._invoke_unless_skipped(call, tensors)

@@ -18,6 +18,9 @@ class GroupReader:
         self._asked: Answers = {}
         # The floats that have been read, on the device, where a graph's replay finds new ones.
         self._cells: dict[tuple[str, int | None], tuple[Tensor, float]] = {}
+        # A graph of the user's own gets other cells, which only `sync_graphs` changes.
+        self.in_users_graph = False
+        self._graph_cells: list[tuple[Tensor, str, int | None]] = []
 
     def follow(self, group: Group) -> list[Any]:
         """Take the group as it is now, and return what a graph could not follow a change of."""
@@ -27,6 +30,10 @@ class GroupReader:
                 if not isinstance(value := self._entry(*key), Tensor) and value != sent:
                     self._cells[key] = cell.fill_(value), value
         return [self._setting().answer(question) for question in self._asked]
+
+    def sync_graphs(self) -> None:
+        for cell, name, item in self._graph_cells:
+            cell.fill_(self._entry(name, item))
 
     def answer(self, question: Question) -> Any:
         self._asked[question] = self._setting().answer(question)
@@ -48,8 +55,13 @@ class GroupReader:
     def _number(self, name: str, item: int | None) -> Tensor:
         if isinstance(value := self._entry(name, item), Tensor):
             return value.detach().reshape(()).to(self._device, self._dtype, copy=True)
+        if self.in_users_graph:
+            self._graph_cells.append((cell := self._new_cell(value), name, item))
+            return cell.clone()
         if (name, item) not in self._cells:
-            with cuda.outside_capture(self._device), torch.inference_mode(False):
-                cell = torch.full((), value, dtype=self._dtype, device=self._device)
-            self._cells[name, item] = cell, value
+            self._cells[name, item] = self._new_cell(value), value
         return self._cells[name, item][0].clone()
+
+    def _new_cell(self, value: float) -> Tensor:
+        with cuda.outside_capture(self._device), torch.inference_mode(False):
+            return torch.full((), value, dtype=self._dtype, device=self._device)

@@ -48,6 +48,8 @@ class _Piece:
     arguments: list[list[Any]] = field(default_factory=list)
     # Where weights and gradients that lie apart are gathered, shaped as they are one after another.
     gathered: dict[Ref, Tensor] = field(default_factory=dict)
+    # State whose tensors each have their own memory, as on a GPU: those, and their gathered copies.
+    apart: dict[Ref, tuple[list[Tensor], list[Tensor]]] = field(default_factory=dict)
 
 
 class EagerPasses(Passes):
@@ -123,10 +125,16 @@ class EagerPasses(Passes):
                         self._positions(piece) if ref == POSITION else self._view(piece, ref)
                     )
                 arguments[place] = made[ref]
+            for ref, (own, copies) in piece.apart.items():
+                if ref in function.operands:
+                    private.copy_each(copies, own)
             for ref, term in zip(function.sums, function.call(*arguments), strict=True):
                 total, view = reduce(term, SUMMED_DIMS[ref.unit]), piece.views[ref]
                 is_partial = piece.start and ref.unit in ("tensor", "column")
                 join(view, total, out=view) if is_partial else view.copy_(total)
+            for ref, (own, copies) in piece.apart.items():
+                if any(output.ref == ref for output in stage.outputs):
+                    private.copy_each(own, copies)
             if writes_target and target in piece.gathered:
                 tensors = self._taken[target][piece.members]
                 private.copy_each(tensors, made[target].view(-1, *tensors[0].shape).unbind())
@@ -213,8 +221,17 @@ class EagerPasses(Passes):
                 extents = [len(slots), rows, middle, last]
                 extents[dim] = part[2]
                 piece = _Piece(members, done * size, tuple(extents), views)
+                apart = [ref for ref, view in whole.items() if view is None and ref != WEIGHT]
+                self._add_room_for(apart, piece, pool)
                 self._add_arguments(piece, pool)
                 yield piece
+
+    def _add_room_for(self, apart: Sequence[Ref], piece: _Piece, pool: Pool) -> None:
+        for number, ref in enumerate(apart, 3):
+            own = [slot.buffers[ref] for slot in self.slots[piece.members]]
+            shape = shape_in_tile(ref.unit, piece.shape)
+            piece.views[ref] = room = self._scratch(pool, own[0].dtype, -number, shape)
+            piece.apart[ref] = own, list(room.view(len(own), *own[0].shape))
 
     def _add_arguments(self, piece: _Piece, pool: Pool) -> None:
         for ref, dtype in self.program.dtypes.items():
@@ -237,8 +254,10 @@ class EagerPasses(Passes):
             piece.arguments.append([*map(piece.views.get, function.operands), *scratch])
 
     def _runs(self, weights: Sequence[Any], limit: int) -> Iterator[slice]:
-        """Neighbours of one shape, all of whose state is evenly spaced."""
+        """Neighbours of one shape, all of whose state is evenly spaced or will be gathered."""
         refs = [ref for ref in self.slots[0].buffers if ref.unit not in ("tensor", SHAPED)]
+        if kind_of(self.device).has_streams:
+            refs = [ref for ref in refs if ref.role is not Role.STATE]
         first, spacing = 0, None
         for index, slot in enumerate(self.slots):
             if weights[index] is None or not slot.numel:
