@@ -272,11 +272,17 @@ PyObject* take(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   return Py_BuildValue("NO", PyCapsule_New(held, nullptr, let_go), found ? Py_True : Py_False);
 }
 
+// These are in gradients.cpp.
+PyObject* enrol_gradients(PyObject*, PyObject* const*, Py_ssize_t);
+PyObject* take_gradients(PyObject*, PyObject* const*, Py_ssize_t);
+
 PyMethodDef methods[] = {{"forms", (PyCFunction)(void*)forms, METH_FASTCALL},
                          {"identities", identities, METH_O},
                          {"referents", referents, METH_O},
                          {"enrol", (PyCFunction)(void*)enrol, METH_FASTCALL},
                          {"take", (PyCFunction)(void*)take, METH_FASTCALL},
+                         {"enrol_gradients", (PyCFunction)(void*)enrol_gradients, METH_FASTCALL},
+                         {"take_gradients", (PyCFunction)(void*)take_gradients, METH_FASTCALL},
                          {}};
 
 }  // namespace

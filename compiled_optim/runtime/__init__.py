@@ -19,4 +19,5 @@ from .arrangement import check_counts, program_for
 from .compile_mode import Compile
 from .engine import Engine, refuse_tracing
 from .explain import explain
+from .gradient_rule import GradientRule
 from .inputs import Algorithm, SparseSupport, StepInputs

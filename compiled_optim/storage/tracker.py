@@ -24,7 +24,9 @@ Tracked = NewType("Tracked", object)
 
 
 def source() -> str:
-    return resources.files(private.__package__).joinpath("tracker.cpp").read_text("utf-8")
+    folder = resources.files(private.__package__)
+    names = ("tracker.cpp", "gradients.cpp")
+    return "".join(folder.joinpath(name).read_text("utf-8") for name in names)
 
 
 def install(native: ctypes.PyDLL) -> None:
