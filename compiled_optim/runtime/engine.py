@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import matrices
 from .._torch import cuda, private
 from ..backends.orders import CompileError
+from ..compiler.operands import hyper_ref
 from ..storage.hypers import Group
 from ..storage.slot import can_be_trained, is_trainable
 from ..storage.state import initial_entry
@@ -55,6 +56,11 @@ class Engine:
     def cell_of(self, name: str) -> Tensor | None:
         """The memory of a number that the groups list a copy of, for a graph to read."""
         return next((cell.tensor for cell in self._numbers.cells if cell.name == name), None)
+
+    def number_as_read(self, name: str, group: int, device: torch.device) -> Tensor:
+        """The memory from which the last step's kernels read a group's number."""
+        assert self.planner.plan is not None
+        return self.planner.plan.hypers.current.rows[device][hyper_ref(name)][group]
 
     @property
     def compiled(self) -> bool:
