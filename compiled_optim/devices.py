@@ -17,10 +17,20 @@ class Tiling(NamedTuple):
     # The elements that a thread block takes at a time along each of Inductor's axes, and its warps.
     blocks: tuple[tuple[str, int], ...] = ()
     warps: int = 0
-    # For each thread. Without a limit, the assembler spills some to fit more thread blocks.
+    # For each thread, which leaves room for 16 warps on a multiprocessor. Without a limit, the
+    # assembler spills some to fit more thread blocks.
     registers: int = 128
     # Whether a lane gets too many terms to add them in float32.
     adds_in_float64: bool = False
+    # The axis along which `unaligned_blocks` are shorter, by default that of the longest block.
+    halved: str | None = None
+
+    @property
+    def unaligned_blocks(self) -> dict[str, int]:
+        """Without vectors each element takes registers for its address, so fewer go at a time."""
+        blocks = dict(self.blocks)
+        axis = self.halved or max(blocks, key=blocks.__getitem__)
+        return blocks | {axis: blocks[axis] // 2}
 
 
 def _on_gpu(size: int, width: int, height: int = 2**12, *, warps: int = 4, **blocks: int) -> Tiling:
@@ -97,7 +107,8 @@ CUDA = DeviceKind(
         "short_row_sum": _on_gpu(2**12, 2**12, XBLOCK=128, R0_BLOCK=4),
         "column_sum": _on_gpu(2**15, 128, 256, XBLOCK=128, R0_BLOCK=8),
         "short_column_sum": _on_gpu(2**12, 2**12, 128, XBLOCK=64, R0_BLOCK=4, warps=2),
-        "blocks": _on_gpu(2**13, 64, XBLOCK=32, R0_BLOCK=64)._replace(registers=255),
+        # Inductor takes a block of 8-bit state whole, whatever R0_BLOCK says.
+        "blocks": _on_gpu(2**13, 64, XBLOCK=16, R0_BLOCK=64)._replace(halved="XBLOCK"),
         "blocks_rows": _on_gpu(2**12, 64, YBLOCK=32, XBLOCK=64),
         "blocks_sum": _on_gpu(2**12, 64, XBLOCK=1, R0_BLOCK=2048),
         "blocks_row_sum": _on_gpu(2**12, 64, XBLOCK=32, R0_BLOCK=64),

@@ -124,10 +124,11 @@ def build(
 ) -> tuple[dict[str, Any], bytes]:
     """How to launch the kernel, all of whose parameters have 64 bits, and its cubin."""
     function = load_function(name, source)
+    options = dict(num_warps=warps, maxnreg=registers, num_stages=1, sanitize_overflow=False)
     built = triton.compile(
         triton.compiler.ASTSource(function, dict.fromkeys(function.arg_names, "i64")),
         target=GPUTarget("cuda", capability, 32),
-        options=dict(num_warps=warps, maxnreg=registers, num_stages=1, sanitize_overflow=False),
+        options=options | {"enable_fp_fusion": True},  # Triton 3.10 turns it off by default
     )
     meta = dict(name=name, source=source, threads=32 * warps, shared=built.metadata.shared)
     return meta, built.asm["cubin"]

@@ -113,10 +113,8 @@ def triton_driver(
     lines.append("if is_active != 0:")
     if multiples := _multiples_for_vectors(source):
         remainders = " | ".join(f"narrow({key}) & {n - 1}" for key, n in multiples.items())
-        # Each single element takes registers for its address and its mask, so fewer go at a time.
-        longest = max(blocks, key=blocks.__getitem__)
         lines += [f"    if ({remainders}) == 0:", f"        {run(multiples, blocks)}", "    else:"]
-        lines.append(f"        {run({}, blocks | {longest: blocks[longest] // 2})}")
+        lines.append(f"        {run({}, source.loops.tiling.unaligned_blocks)}")
     else:
         lines.append(f"    {run({}, blocks)}")
     constants = [f"{axis}: tl.constexpr" for axis in blocks]

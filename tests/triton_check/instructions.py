@@ -24,6 +24,9 @@ _LANES = {
     16: r"MUFU|I2F|F2I|F2F|FRND",
 }
 _VECTOR = r"(LDG|STG).*\.128.*"
+# A thread's eight codes of 8-bit state make half a vector. A warp still moves whole cache lines.
+_HALF_VECTOR = r"(LDG|STG).*\.64.*"
+_REGISTERS = 2**16
 _TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w\s+)?([A-Z][\w.]*)([^;]*);")
 
@@ -53,6 +56,15 @@ class Cost(NamedTuple):
     @property
     def bytes_in_vectors(self):
         return 16 * self._count(_VECTOR)
+
+    @property
+    def bytes_in_half_vectors(self):
+        return 8 * self._count(_HALF_VECTOR)
+
+    @property
+    def resident_warps(self):
+        """How many a multiprocessor has registers for. It hands those out in eights."""
+        return _REGISTERS // (32 * 8 * -(-self.registers // 8))
 
     def _count(self, pattern):
         return sum(n for name, n in self.instructions.items() if re.fullmatch(pattern, name))
@@ -117,7 +129,9 @@ def cost_of(launches):
             for counter, times in ((code.once, tiles), (code.looped, rounds / copies)):
                 instructions.update({name: n * times * threads for name, n in counter.items()})
             whole = (p.dtype.itemsize for p in source.pointers if _is_whole(source, p))
-            moved += math.prod(cut.extents) * sum(whole) * (not source.is_per_tensor)
+            # The tiles of a fingerprint cover only a sample of the elements.
+            elements = min(math.prod(cut.extents), tiles * math.prod(cut.lengths))
+            moved += elements * sum(whole) * (not source.is_per_tensor)
     most = max(code.registers for code in codes), max(code.spilled_bytes for code in codes)
     return Cost(instructions, moved, *most)
 
