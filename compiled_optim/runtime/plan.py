@@ -136,10 +136,14 @@ class Plan:
         for cohort in self.cohorts:
             cohort.vectors.update(tables.rows[cohort.device])
             cohort.follow_buffers()
+        for batch in self.batches:
+            batch.reader.in_users_graph = tables is not self.hypers.shared
 
     def sync_graphs(self) -> None:
         """Give the user's own graphs the numbers that have been pushed."""
         self.hypers.sync_graphs()
+        for batch in self.batches:
+            batch.reader.sync_graphs()
 
     def take_edits(self, state: State, in_place: bool = False) -> None:
         self._forget_selection()

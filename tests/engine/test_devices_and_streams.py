@@ -15,7 +15,15 @@ from compiled_optim.backends.store import warn_once
 from compiled_optim.runtime.runner import Runner
 from tests.engine.models import loss_of, make_model, train
 from tests.store.processes import python
-from tests.support import SHAPES, Pair, assert_identical, make_grads, make_params, snapshot
+from tests.support import (
+    SHAPES,
+    Pair,
+    assert_identical,
+    make_grads,
+    make_params,
+    run_steps,
+    snapshot,
+)
 from tests.table import MAIN, over, set_grads
 
 pytestmark = pytest.mark.xdist_group("Adam")
@@ -134,6 +142,23 @@ def test_where_there_are_streams_each_state_tensor_has_memory_of_its_own(streams
     for tensor in state:
         assert tensor.untyped_storage().resizable()
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+@over(["adamw", "adafactor"])
+@pytest.mark.parametrize("options", [{}, {"state_bits": 8}], ids=str)
+def test_eager_steps_still_take_equal_tensors_together_there(config, options, request):
+    def run():
+        params = make_params([(4, 128)] * 3 + [(7,)] * 2, torch.float32)
+        opt = config.build(params, False, **options)
+        run_steps(config, opt, params, range(3))
+        cohorts = opt._engine.planner.plan.cohorts
+        return snapshot(opt), [len(cohort.passes._pieces) for cohort in cohorts]
+
+    flat, pieces = run()
+    request.getfixturevalue("streams")
+    apart, pieces_there = run()
+    assert_identical(apart, flat)
+    assert pieces_there == pieces
 
 
 @pytest.mark.parametrize("compile", [False, True, "background"])
