@@ -34,6 +34,7 @@ class _Pass:
         self.indices = {id(self.params[index]): index for index in self.plan.slots}
         self.waiting: dict[int, Tensor] = {}
         self.fired: set[int] = set()
+        self._updated: set[int] = set()
         self._streams = {d: _stream(d) for d in self.plan.devices if kind_of(d).has_streams}
 
     @private.untraced
@@ -45,6 +46,10 @@ class _Pass:
                     stream.wait_stream(last)
                     self._streams[device] = stream
             self.engine.update(self.plan, self.inputs, self.lists, gradients)
+            self._updated.update(gradients.tensors)
+
+    def is_idle(self, param: Tensor) -> bool:
+        return self.indices.get(id(param)) not in self._updated
 
     def __call__(self) -> None:
         self._on_end(self)
@@ -57,9 +62,11 @@ class BackwardHooks:
         self,
         optimizer: Optimizer,
         engine_and_inputs: Callable[[Any], tuple[Engine, StepInputs]],
-        check_ready: Callable[[Any], None],
+        on_begin: Callable[[Any], None],
+        on_end: Callable[[Any, Callable[[Tensor], bool]], None],
     ) -> None:
-        self._engine_and_inputs, self._check_ready = engine_and_inputs, check_ready
+        """The functions get the optimizer, and `on_end` also a test for idle parameters."""
+        self._engine_and_inputs, self._on_begin, self._on_end = engine_and_inputs, on_begin, on_end
         engine, inputs = engine_and_inputs(optimizer)
         _refuse_global_rules(engine, inputs)
         _refuse_second_optimizer(inputs.params())
@@ -159,7 +166,7 @@ class BackwardHooks:
             if (current := self._current()) is not None:
                 return current
             engine, inputs = self._engine_and_inputs(self._optimizer())
-            self._check_ready(self._optimizer())
+            self._on_begin(self._optimizer())
             refuse_wrapped(inputs.params())
             if inputs.transforms or not engine.fits(inputs):
                 _refuse_global_rules(engine, inputs)
@@ -183,6 +190,7 @@ class BackwardHooks:
                     grads[index] = param.grad
                 param.grad = None
         current.update(check_layouts(current.engine.algorithm, current.inputs, grads))
+        self._on_end(self._optimizer(), current.is_idle)
         self.passes += 1
         private.note_step_for_schedulers(self._optimizer())
         vars(current).clear()  # autograd may hold it for a while yet

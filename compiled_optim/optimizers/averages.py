@@ -1,17 +1,19 @@
 """What an average of the weights needs outside the kernels of `rules/observers.py`.
 
-A kernel passes over a tensor without a gradient, whose average catches up at its next one. If the
-decay changes in between, it has to catch up first, at the old decay.
+A kernel passes over a tensor without a gradient, so its average is updated here after each step.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import cuda, fsdp, private
+from .._torch import fsdp, private
+from ..compiler.operands import hyper_ref
 from ..devices import widest_dtype
 from ..rules.observers import caught_up
 from ..runtime import Engine, Group
@@ -33,12 +35,6 @@ class Averages:
         self.buffers = buffers
         # Whether the model holds the average for a while.
         self.is_lent = False
-        # By a group's id, the decay of the steps that its tensors may have missed.
-        self._decays: dict[int, Any] = {}
-        # The ids of tensors that have ever missed a step, as a graph's replays may do again.
-        self._idle: set[int] = set()
-        # Those of which that is not known.
-        self._unknown: set[int] = set()
 
     def refuse_if_lent(self, what: str) -> None:
         if self.is_lent:
@@ -52,37 +48,25 @@ class Averages:
                 "it only the model that you want to use"
             )
 
-    def restart(self, groups: Groups, state: State) -> None:
-        """The state has come from elsewhere."""
-        self.doubt(groups)
-        for group in groups:
-            self._hold(group)
-        self.follow(groups, state)
+    def load(self, groups: Groups, state: State, buffers: list[Tensor | None]) -> None:
+        """The state has been loaded. If its weights have no average yet, nor have the buffers.
 
-    def doubt(self, groups: Groups) -> None:
-        self._unknown = {id(param) for group in groups for param in group["params"]}
+        That is so after a partial load, which leaves what the loader's own step at lr 0 has made.
+        """
+        entries = (state.get(param, {}) for group in groups for param in group["params"])
+        steps = [entry["weight_ema_step"] for entry in entries if "weight_ema_step" in entry]
+        self.buffers.load([] if steps and not any(steps) else buffers)
+        self.follow(groups)
 
-    def note_idle(self, groups: Groups) -> None:
-        self._idle.update([id(p) for group in groups for p in group["params"] if p.grad is None])
+    def follow(self, groups: Groups, engine: Engine | None = None) -> None:
+        """Take up a changed decay and replaced buffers."""
+        if not self.is_lent and (decay := _first_decay(groups)) is not None:
+            own_share = None
+            if engine is not None and engine.is_in_users_graph:
+                own_share = partial(engine.cell_for_users_graph, _share, groups)
+            self.buffers.prepare(decay, own_share)
 
-    def follow(self, groups: Groups, state: State, engine: Engine | None = None) -> None:
-        """Let each group's decay, which may have changed, count from now on."""
-        if self.is_lent:
-            return
-        for group in groups:
-            decay, before = group.get("ema_decay"), self._decays.get(id(group))
-            if isinstance(decay, Tensor) or isinstance(before, Tensor) or decay != before:
-                if before is not None:
-                    cell = engine.cell_of(_COUNT) if engine and cuda.is_any_capturing() else None
-                    now = groups[0].get(_COUNT, 0) if cell is None else cell
-                    self._catch_up(group, state, before, now)
-                self._hold(group)
-        if (decay := _first_decay(groups)) is not None:
-            self.buffers.prepare(decay)
-
-    def after_step(self, groups: Groups, state: State, is_skipped: Tensor | None) -> None:
-        if not self._decays:
-            self.follow(groups, state)
+    def update_buffers(self, groups: Groups, is_skipped: Tensor | None) -> None:
         if _first_decay(groups) is not None:
             self.buffers.update(is_skipped)
 
@@ -95,7 +79,7 @@ class Averages:
             raise RuntimeError("an average of the weights is kept only with ema_decay")
         params = [param for group in groups for param in group["params"]]
         drop_copies(params)
-        self.follow(groups, state)
+        self.follow(groups)
         remembered, originals = self.buffers.remember(), []
         try:
             self.is_lent = True
@@ -132,25 +116,39 @@ class Averages:
         self.buffers.check(buffers)
         return {**checkpoint, "param_groups": [{**first, _COUNT: count}, *others]}, buffers
 
-    def _hold(self, group: Group) -> None:
-        decay, before = group.get("ema_decay"), self._decays.get(id(group))
-        if isinstance(decay, Tensor) and isinstance(before, Tensor):
-            before.copy_(decay.detach().reshape(()))
-        elif isinstance(decay, Tensor):
-            with torch.inference_mode(False):
-                self._decays[id(group)] = decay.detach().reshape(()).clone()
-        elif decay is None:
-            self._decays.pop(id(group), None)
-        else:
-            self._decays[id(group)] = float(decay)
 
-    def _catch_up(self, group: Group, state: State, decay: Any, now: Any) -> None:
-        for param in group["params"]:
-            is_behind = id(param) in self._idle or id(param) in self._unknown
-            if is_behind and "weight_ema" in (entry := state.get(param, {})):
-                write(_local(entry["weight_ema"]), _average(param, entry, decay, now))
-                write(entry["weight_ema_step"], _on(param, now))
-            self._unknown.discard(id(param))
+def update_idle(
+    engine: Engine, groups: Groups, state: State, is_idle: Callable[[Tensor], bool]
+) -> None:
+    """Average the weights that a step has passed over. Done later, this would backdate an edit.
+
+    The decay and the count are read where the kernels have them, so a graph's replays follow both.
+    """
+    for index, group in enumerate(groups):
+        by_device = defaultdict(list)
+        for param in filter(is_idle, group["params"]) if group.get("ema_decay") is not None else ():
+            if "weight_ema" in state.get(param, ()):
+                by_device[_local(param).device].append(param)
+        if (
+            by_device
+            and (plan := engine.planner.plan)
+            and (now := engine.cell_of(_COUNT)) is not None
+        ):
+            decay = plan.hypers.current.rows[now.device][hyper_ref("ema_decay")][index]
+            for params in by_device.values():
+                _catch_up(params, state, _on(params[0], decay), _on(params[0], now))
+
+
+@torch.no_grad()
+def _catch_up(params: Sequence[Tensor], state: State, decay: Tensor, now: Tensor) -> None:
+    """A skipped step has not moved the count on, and so changes nothing here."""
+    steps = [state[param]["weight_ema_step"].view(()) for param in params]
+    last = torch.stack(steps)
+    shares = 1 - decay ** (now - last)
+    for param, share in zip(params, shares, strict=True):
+        average = _local(state[param]["weight_ema"])
+        average.lerp_(_local(param).to(average.dtype), share)
+    private.copy_each(steps, torch.where(last == 0, last, now).unbind())
 
 
 def drop_copies(params: Sequence[Tensor]) -> None:
@@ -161,6 +159,10 @@ def drop_copies(params: Sequence[Tensor]) -> None:
 
 def _first_decay(groups: Groups) -> Any:
     return next((g["ema_decay"] for g in groups if g.get("ema_decay") is not None), None)
+
+
+def _share(groups: Groups) -> Any:
+    return 1 - (_first_decay(groups) or 0.0)
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class BaseOptimizer(Optimizer):
     def grad_norm(self) -> Tensor | None:
         """With `max_grad_norm`, the last step's gradient norm before clipping, on the device."""
         norm = self._engine_and_inputs()[0].carried.get("grad_norm")
-        return None if norm is None else norm.float()
+        return None if norm is None else norm.to(torch.float32, copy=True)
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -72,8 +72,8 @@ class BaseOptimizer(Optimizer):
     def norms(self) -> dict[str | int, dict[str, Tensor]]:
         """With `track_norms`, the "grad", "update" and "weight" norms of each tensor's last update.
 
-        They are on the device, and the next step overwrites them. A tensor goes by its name, or
-        else by its place among all parameters.
+        They are copies on the device, which a log may keep. A tensor goes by its name, or else
+        by its place among all parameters.
         """
         return norms_of(self)
 
@@ -114,7 +114,10 @@ class BaseOptimizer(Optimizer):
         self._engine_and_inputs()[0].release()
 
     def sync_hyperparameters(self) -> None:
-        """Send changed floats to the device without waiting, for a CUDA graph's next replay."""
+        """Give the CUDA graphs that you have captured the groups' present numbers, without waiting.
+
+        Until then, each graph's replays use the numbers that the groups had at its capture.
+        """
         engine, inputs = self._engine_and_inputs()
         engine.push_between_steps(inputs)
         self._follow_averages()
@@ -136,6 +139,9 @@ class BaseOptimizer(Optimizer):
     def _begin_backward(self) -> None:
         """A backward pass that is a step has reached its first hook."""
         self._check_ready()
+
+    def _end_backward(self, is_idle: Callable[[Tensor], bool]) -> None:
+        """That pass has updated all but the idle parameters."""
 
     def _name_model(self, model: nn.Module) -> None:
         """As `average_buffers`, for an optimizer that may get no `ema_decay`, or get it later."""

@@ -1,7 +1,7 @@
 """The average of a model's buffers, such as BatchNorm's statistics, beside that of its weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ class BufferAverages:
         self._forms: list[Any] = []
         self._batches: list[_Batch] = []
         self._decay: float | None = None
+        # For each batch, the share that the next update reads.
+        self._shares: list[Tensor] = []
 
     @property
     def in_use(self) -> bool:
@@ -41,8 +43,11 @@ class BufferAverages:
             _check_count(self._averages, floating)
         self._places, self._floating, self._forms = places, floating, []
 
-    def prepare(self, decay: float | Tensor) -> None:
-        """Do all that a CUDA graph must not repeat."""
+    def prepare(self, decay: float | Tensor, own_share: Callable[[Tensor], Tensor] | None) -> None:
+        """Do all that a CUDA graph must not repeat.
+
+        In the capture of a user's own graph, `own_share` gives what it reads in place of a share.
+        """
         if not self._floating:
             return
         forms = [None if b is None else (b.shape, b.device) for b in self._live()]
@@ -50,10 +55,13 @@ class BufferAverages:
             with torch.inference_mode(False):
                 self._lay_out()
             self._forms, self._decay = forms, None
+        self._shares = [batch.share for batch in self._batches]
         if isinstance(decay, Tensor):
             self._decay = None
             for batch in self._batches:
                 batch.share.copy_(1 - decay.detach().reshape(()))
+        elif own_share is not None:
+            self._shares = list(map(own_share, self._shares))
         elif decay != self._decay:
             self._decay = decay
             for batch in self._batches:
@@ -61,10 +69,10 @@ class BufferAverages:
 
     def update(self, is_skipped: Tensor | None) -> None:
         live: list[Any] = self._live()
-        for batch in self._batches:
+        for batch, share in zip(self._batches, self._shares, strict=False):
             with torch.no_grad():
                 private.copy_each(batch.pieces_of_latest, [live[i] for i in batch.members])
-            new = batch.average.lerp(batch.latest, batch.share)
+            new = batch.average.lerp(batch.latest, share)
             # The first update is a copy, and a mask's infinities stay as they are.
             new = torch.where(new.isfinite(), new, batch.latest)
             if is_skipped is not None:

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from operator import methodcaller
 from typing import Any, Protocol, Unpack
 
 import torch
@@ -64,7 +63,7 @@ def _attach(optimizer: BaseOptimizer) -> BackwardHooks:
         cls = type(optimizer)
         _ever_hooked.add(optimizer)
         optimizer._backward_hooks = BackwardHooks(
-            optimizer, cls._engine_and_inputs, methodcaller("_begin_backward")
+            optimizer, cls._engine_and_inputs, cls._begin_backward, cls._end_backward
         )
     return optimizer._backward_hooks
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._torch import private
 from ..rules.observers import NORM_KEYS
 
 
@@ -17,4 +18,7 @@ def norms_of(optimizer: Optimizer) -> dict[str | int, dict[str, Tensor]]:
         for name, param in zip(names, params, strict=True) if group.get("track_norms") else ():
             if NORM_KEYS["grad"] in (entry := optimizer.state.get(param, {})):
                 norms[name] = {kind: entry[key] for kind, key in NORM_KEYS.items()}
-    return norms
+    # The next step overwrites the state's own tensors.
+    live = [norm for own in norms.values() for norm in own.values()]
+    copies = iter(private.clone_each(live) if live else ())
+    return {name: {kind: next(copies) for kind in own} for name, own in norms.items()}

@@ -146,7 +146,7 @@ class RuleOptimizer(BaseOptimizer):
         self._joined: dict[object, Wrapping] = {}
         self._averages = averages.Averages(self._buffer_averages)
         if averages.is_kept(self.param_groups):
-            self._averages.restart(self.param_groups, self.state)
+            self._averages.follow(self.param_groups)
         self.fused_unscale = self._fused_unscale
         if self.skip_nonfinite or self._fused_unscale:
             skipped = next((group.get("skipped_steps", 0) for group in self.param_groups), 0)
@@ -199,8 +199,7 @@ class RuleOptimizer(BaseOptimizer):
         return loss
 
     def _update(self, **arguments: Any) -> None:
-        if is_averaged := averages.is_kept(self.param_groups):
-            self._averages.note_idle(self.param_groups)
+        is_averaged = averages.is_kept(self.param_groups)
         self._check_ready()
         # With `fused=True`, steps keep their plain kernels until a scaler takes one.
         if self.defaults.get("fused") and hasattr(self._outermost(), "found_inf"):
@@ -213,7 +212,8 @@ class RuleOptimizer(BaseOptimizer):
         if is_averaged or averages.is_kept(self.param_groups):
             if (count := self._count_skips()) is not None:
                 count = count != (0 if skipped is None else skipped.to(count.device))
-            self._averages.after_step(self.param_groups, self.state, count)
+            self._averages.update_buffers(self.param_groups, count)
+            averages.update_idle(self._engine, self.param_groups, self.state, _has_no_gradient)
 
     def _count_skips(self) -> Tensor | None:
         """For the average of buffers, which a skipped step leaves alone too."""
@@ -252,14 +252,17 @@ class RuleOptimizer(BaseOptimizer):
 
     def _follow_averages(self) -> None:
         if averages.is_kept(self.param_groups):
-            self._averages.follow(self.param_groups, self.state, self._engine)
+            self._averages.follow(self.param_groups, self._engine)
 
     def _begin_backward(self) -> None:
         self._check_ready()
         if averages.is_kept(self.param_groups):
-            # The forward pass has left the buffers as they will be, and any tensor may stay idle.
-            self._averages.after_step(self.param_groups, self.state, None)
-            self._averages.doubt(self.param_groups)
+            # The forward pass has left the buffers as they will be.
+            self._averages.update_buffers(self.param_groups, None)
+
+    def _end_backward(self, is_idle: Callable[[Tensor], bool]) -> None:
+        if averages.is_kept(self.param_groups):
+            averages.update_idle(self._engine, self.param_groups, self.state, is_idle)
 
     def _clips(self) -> bool:
         """A limit that has been in use stays in the kernels at 0, where a graph can follow it."""
@@ -362,8 +365,7 @@ class RuleOptimizer(BaseOptimizer):
                 ) from error
             checkpoints.load(self._engine, inputs, checked)
             with torch.inference_mode(False):
-                self._buffer_averages.load(buffers)
-                self._averages.restart(self.param_groups, self.state)
+                self._averages.load(self.param_groups, self.state, buffers)
 
     def _read(
         self, inputs: StepInputs, state_dict: Mapping[str, Any]
@@ -400,6 +402,10 @@ class RuleOptimizer(BaseOptimizer):
                 isinstance(e, dict) and checkpoints.has_format_1(e) for e in self.state.values()
             ):
                 self._load(self.state_dict())
+
+
+def _has_no_gradient(param: Tensor) -> bool:
+    return param.grad is None
 
 
 def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:

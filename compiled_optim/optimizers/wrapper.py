@@ -1,6 +1,6 @@
 """An optimizer that changes the gradients on their way to another one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -175,6 +175,10 @@ class Wrapper(BaseOptimizer):
         self._check_ready()
         if isinstance(self.optim, BaseOptimizer):
             self.optim._begin_backward()
+
+    def _end_backward(self, is_idle: Callable[[Tensor], bool]) -> None:
+        if isinstance(self.optim, BaseOptimizer):
+            self.optim._end_backward(is_idle)
 
     def _follow_averages(self) -> None:
         if self._core is not None:

@@ -37,6 +37,23 @@ def test_state_stays_beside_its_shard(ranks, config):
         torch.testing.assert_close(moment, torch.full((2, 3), 1 - 0.9**2))
 
 
+def saved_after_replacing_shards(config):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    p = nn.Parameter(distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)]))
+    p.grad, opt = torch.ones_like(p), config.build([p])
+    for _ in range(3):
+        opt.step()
+        moment = opt.state[p]["exp_avg"]
+        moment._local_tensor = moment._local_tensor.clone()  # to the host and back
+    return opt.state_dict()["state"][0]["exp_avg"].full_tensor()
+
+
+@each(["adamw"])
+def test_steps_follow_a_shard_that_an_offloader_has_replaced(ranks, config):
+    for moment in ranks.run(saved_after_replacing_shards, config):
+        torch.testing.assert_close(moment, torch.full((4, 3), 1 - 0.9**3))
+
+
 @pytest.fixture
 def one_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")

@@ -169,3 +169,14 @@ def test_sums_that_are_only_kept_are_taken_from_the_old_values_in_the_pass_that_
     assert (opt.state[p]["before"], opt.state[p]["after"]) == (15, 10)
     (cohort,) = opt._engine.planner.plan.cohorts
     assert [stage.scope for stage in cohort.program.stages] == ["element", "tensor"]
+
+
+def test_norms_that_a_log_keeps_stay_as_they_were():
+    weight = torch.zeros(4, requires_grad=True)
+    opt = co.SGD([weight], lr=0.5, max_grad_norm=100.0, track_norms=True, compile=False)
+    log = []
+    for size in (1.0, 2.0):
+        weight.grad = torch.full((4,), size)
+        opt.step()
+        log.append([opt.grad_norm, *opt.norms[0].values()])
+    assert [[norm.item() for norm in norms] for norms in log] == [[2, 2, 1, 1], [4, 4, 2, 3]]

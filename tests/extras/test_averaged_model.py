@@ -5,7 +5,9 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import compiled_optim as co
@@ -46,7 +48,7 @@ def train(model, opt, steps):
     for step in steps:
         opt.zero_grad()
         loss_of(model, step).backward()
-        if not opt._steps_in_backward():
+        if not getattr(opt, "_steps_in_backward", bool)():
             opt.step()
 
 
@@ -190,8 +192,6 @@ def test_a_changed_decay_acts_only_from_then_on(way):
                 opt.load_state_dict(saved)
         run_steps(config, opt, params, [step])
         expected = [a.lerp(p.detach(), 1 - decay) for a, p in zip(expected, params, strict=True)]
-        if decay == 0.875:
-            continue  # looking would let the idle tensors catch up
         with opt.ema_weights():
             torch.testing.assert_close([p.detach() for p in params], expected)
 
@@ -235,3 +235,43 @@ def test_naming_a_model_needs_an_average_and_the_checkpoints_buffers():
     del model.mask
     with pytest.raises(ValueError, match="averages of 4 buffers, but the model has 3"):
         named(model).load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize("way", ["step", "in-backward", "replay"])
+def test_an_edit_of_an_idle_weight_counts_from_when_it_was_made(way):
+    model = nn.ParameterList(params := make_params([(4, 3), (5,)]))
+    config = BY_NAME["overlap-sgd"] if way == "in-backward" else ADAMW
+    opt = config.build(params, ema_decay=0.9)
+    reference = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    grads = [torch.ones_like(p) for p in params]
+    for step in range(10):
+        if step == 8:
+            params[0].data.add_(1.0)
+        if way == "replay" and step == 3:
+            with (rehearsal := Rehearsal()).recording():
+                opt.step()
+        if way == "replay" and step >= 3:
+            rehearsal.replay()
+        else:
+            config.step(opt, params, grads if step < 2 else [None, grads[1]])
+        reference.update_parameters(model)
+    params[0].data.add_(1.0)  # no step has seen this one
+    torch.testing.assert_close(averaged(model, opt), values(reference.module))
+
+
+@pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, co.LoadPlanner])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_after_a_partial_load_the_average_starts_from_the_loaded_model(planner, tmp_path):
+    trained, model = make_model()[:2], make_model()[:2]
+    train(trained, theirs := torch.optim.AdamW(trained.parameters(), lr=1.0), range(3))
+    dcp.save(dict(zip("mo", get_state_dict(trained, theirs), strict=True)), checkpoint_id=tmp_path)
+
+    opt = named(model, ema_decay=0.999)
+    state = dict(zip("mo", get_state_dict(model, opt), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner(allow_partial_load=True))
+    set_state_dict(model, opt, model_state_dict=state["m"], optim_state_dict=state["o"])
+    assert_identical(averaged(model, opt), before := values(trained))
+    train(model, opt, [3])
+    after, found = values(model), averaged(model, opt)
+    torch.testing.assert_close(found["0.weight"], before["0.weight"].lerp(after["0.weight"], 0.001))
+    torch.testing.assert_close(found["1.running_mean"], after["1.running_mean"])
