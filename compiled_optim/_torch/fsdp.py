@@ -1,6 +1,7 @@
-"""The insides of `FullyShardedDataParallel` (FSDP1) and `fully_shard` (FSDP2)."""
+"""The insides of `FullyShardedDataParallel` (FSDP1), `fully_shard` (FSDP2) and torch's ZeRO."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,6 +17,17 @@ _on_sharding: list[Callable[[nn.Module], None]] = []
 
 def may_be_in_use() -> bool:
     return "torch.distributed.fsdp" in sys.modules and parallel.is_initialized()
+
+
+def is_building_for_zero() -> bool:
+    """Whether a `ZeroRedundancyOptimizer` over several ranks is constructing its local optimizer.
+
+    It hands that nothing but its share of the parameters, so only the stack can tell.
+    """
+    if (module := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")) is None:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is vars(module))
+    return any(getattr(frame.f_locals.get("self"), "world_size", 1) > 1 for frame in frames)
 
 
 def is_flattened(param: Tensor) -> bool:

@@ -21,7 +21,7 @@ from ..storage.hypers import Group
 from ..storage.sharding import distribute_like, is_distributed, local_part
 from ..storage.slot import can_be_trained, parameter_name
 from ..storage.state import check_entry
-from . import masters, other_codes
+from . import masters, notes, other_codes
 from .formats import upgrade
 
 
@@ -116,6 +116,7 @@ class _StateReader:
     ) -> None:
         self._algorithm, self._inputs, self._optional = engine.algorithm, inputs, optional
         self._remaining, self._entries = dict(state), dict[Any, Any]()
+        self._noted = set(getattr(state, notes.OTHER_KEYS, ()))
         # The keys that a rule keeps, and the others that stand beside those in some entry.
         self._known: set[str] = set()
         self._beside: set[str] = set()
@@ -157,7 +158,7 @@ class _StateReader:
 
     def finish(self) -> dict[Any, Any]:
         """A wrapper's keys may be there before a parameter's first update. Others are state."""
-        harmless = self._beside | self._live_keys()
+        harmless = self._beside | self._noted | self._live_keys()
         for name, entry in self._bare.items():
             if not all(key in harmless or _is_label(key, value) for key, value in entry.items()):
                 raise ValueError(f"its state for {name} has none of this optimizer's keys")

@@ -15,7 +15,7 @@ from ..storage import memory
 from ..storage.coded import conform
 from ..storage.sharding import is_distributed
 from ..storage.slot import can_be_trained
-from . import rounding
+from . import notes
 from .checking import Checked, has_overshot
 
 
@@ -29,7 +29,7 @@ def load(engine: Engine, inputs: StepInputs, checked: Checked) -> None:
             group.update({k: _keep_form(forms.get(k), value, filled) for k, value in saved.items()})
         for name, number in engine.carried.items():
             number.fill_(options[0].get(name, 0) if options else 0)
-        rounding.restore(inputs.params(), checked.saved_state)
+        notes.restore_histories(inputs, checked.saved_state)
         # In this order, an interrupt loses no entry that the checkpoint has.
         inputs.state.update(entries)
         for key in inputs.state.keys() - entries.keys():

@@ -1,6 +1,6 @@
 """The noise of random rounding: a hash of what a step is given, so no generator has to be saved.
 
-A count of steps alone will not do for weights. It starts over in a new optimizer, torch's SGD has
+A count of steps alone will not do for weights. It starts over in a new optimizer, some rules have
 none to save, and ranks that took unequal numbers of steps would disagree. So the hash also covers
 a fingerprint of the tensor's weights and of its gradient. Those can come round again while the
 weights stand still, which `History` notices and counts.

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from .._torch import fsdp, private
-from ..compiler.operands import hyper_ref
 from ..devices import widest_dtype
 from ..rules.observers import caught_up
 from ..runtime import Engine, Group
@@ -129,12 +128,8 @@ def update_idle(
         for param in filter(is_idle, group["params"]) if group.get("ema_decay") is not None else ():
             if "weight_ema" in state.get(param, ()):
                 by_device[_local(param).device].append(param)
-        if (
-            by_device
-            and (plan := engine.planner.plan)
-            and (now := engine.cell_of(_COUNT)) is not None
-        ):
-            decay = plan.hypers.current.rows[now.device][hyper_ref("ema_decay")][index]
+        if by_device and (now := engine.cell_of(_COUNT)) is not None:
+            decay = engine.number_as_read("ema_decay", index, now.device)
             for params in by_device.values():
                 _catch_up(params, state, _on(params[0], decay), _on(params[0], now))
 

@@ -1,4 +1,4 @@
-"""Gives the two moments in a checkpoint of bitsandbytes' Adam or AdamW the names that ours have."""
+"""Gives a checkpoint of bitsandbytes' Adam or AdamW the keys that ours have."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,11 @@ _OTHER_KEYS = ("unorm_vec", "max1")
 def translated(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     state = checkpoint["state"]
     entries = {key: _moments(entry) for key, entry in state.items() if _is_adams(entry)}
-    return {**checkpoint, "state": {**state, **entries}} if entries else checkpoint
+    if not entries:
+        return checkpoint
+    # Its Adam decays the weights as its AdamW does, and no option says so.
+    groups = [{**group, "decoupled_weight_decay": True} for group in checkpoint["param_groups"]]
+    return {**checkpoint, "state": {**state, **entries}, "param_groups": groups}
 
 
 def _unwrapped(entry: Mapping[str, Any]) -> dict[str, Any]:

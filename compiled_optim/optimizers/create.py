@@ -38,9 +38,10 @@ def create(
 ) -> BaseOptimizer:
     """Build an optimizer over the trainable parameters of `model`.
 
-    Vectors and scalars form a group without weight decay. SparseLamb gets the embeddings in a
-    `sparse=True` group. Muon and NorMuon get the matrices of hidden layers, read as their modules
-    store them, and leave to AdamW the embeddings, heads, routers, gains and whatever is in doubt.
+    Scalars and vectors, also those of a shape like `(1, 1, n)`, form a group without weight decay.
+    SparseLamb gets the embeddings in a `sparse=True` group. Muon and NorMuon get the matrices of
+    hidden layers, read as their modules store them, and leave to AdamW the embeddings, heads,
+    routers, gains and whatever is in doubt.
     Parameters keep their names. The main group comes first and the vectors' last, and after that
     those that `overrides` make.
 
@@ -78,11 +79,13 @@ def create(
         _check_keywords(cls, options)
         choose = _muon_choices(model, head, _adamw_options(adamw, options), own)
         optimizer = cls(_share_views(_groups(params, choose, own)), **options)
-        optimizer._follows_saved_groups = True
     else:
         _check_keywords(cls, options)
         groups = _groups(params, _usual_choices(cls, model, options, _keywords(cls)), own)
         optimizer = cls(groups, **options)  # type: ignore[call-arg]
+    if isinstance(optimizer, RuleOptimizer):
+        # No checkpoint holds a group's own rule, which so could not follow its tensors.
+        optimizer._follows_saved_groups = not any("rule" in g for g in optimizer.param_groups)
     optimizer._name_model(model)
     return optimizer
 
@@ -180,8 +183,10 @@ def _usual_choices(
             "joined them to the matrices: give it use_orig_params=True"
         )
 
+    vectors = layers.vectors(model, shapes)
+
     def choose(param: Tensor) -> _Choice:
-        if len(shapes.get(id(param)) or param.shape) < 2 and no_decay:
+        if param in vectors and no_decay:
             return _VECTORS, no_decay
         return (_SPECIAL, {"sparse": True}) if param in tables else (_MAIN, {})
 

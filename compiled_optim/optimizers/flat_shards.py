@@ -1,16 +1,17 @@
-"""Steps under `FullyShardedDataParallel`, whose ranks each see flat pieces of the tensors.
+"""Steps under `FullyShardedDataParallel` and DeepSpeed, whose ranks see flat pieces of the tensors.
 
-Elementwise rules need nothing. Clipping and skipping get one verdict from all ranks. A rule that
-sums over a tensor is refused, as its pieces have neither its shape nor its bounds.
+Elementwise rules need nothing. A rule that sums over a tensor is refused, as its pieces have
+neither its shape nor its bounds. Under FSDP, clipping and skipping get one verdict from all ranks.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._torch import fsdp
 from ..runtime import Engine, Group, Role, StepInputs, program_for
@@ -37,8 +38,43 @@ def refuse_sums(engine: Engine, inputs: StepInputs, flattened: Flatteners, name:
         params = (p for p in group["params"] if id(p) in flattened and p.requires_grad)
         for param in {tuple(id(p) in ids for ids in covers): p for p in params}.values():
             if _takes_sums(engine, inputs, group, param):
-                options = [f"{key}=True" for key in ("track_norms", "caution") if group.get(key)]
-                raise _refusal(" with ".join([name, *options]))
+                raise _refusal(_with_options(name, group))
+
+
+class Given(NamedTuple):
+    """What an optimizer was given, by which it tells a flat buffer that takes their place."""
+
+    has_parameters: bool = False
+    vector_lengths: frozenset[int] = frozenset()
+
+    def including(self, groups: Sequence[Group]) -> "Given":
+        params = [param for group in groups for param in group["params"]]
+        has_parameters = self.has_parameters or any(isinstance(p, nn.Parameter) for p in params)
+        lengths = {len(param) for param in params if not is_lazy(param) and param.ndim == 1}
+        return Given(has_parameters, self.vector_lengths | lengths)
+
+    def is_buffer(self, param: Tensor) -> bool:
+        is_plain_vector = type(param) is Tensor and param.ndim == 1
+        return is_plain_vector and self.has_parameters and len(param) not in self.vector_lengths
+
+
+def refuse_sums_of_buffers(engine: Engine, inputs: StepInputs, given: Given, name: str) -> None:
+    """As `refuse_sums`, where a framework has put one flat buffer in place of a group's tensors."""
+    for group in inputs.groups:
+        if len(params := group["params"]) == 1 and given.is_buffer(params[0]):
+            transforms = tuple(transform._replace(only=None) for transform in inputs.transforms)
+            if _takes_sums(engine, inputs._replace(transforms=transforms), group, params[0]):
+                raise ValueError(
+                    f"{_with_options(name, group)}, as set up here, needs whole tensors, but its "
+                    "parameters have been replaced by a flat buffer, as DeepSpeed's ZeRO, fp16 and "
+                    "bf16 modes do: shard with fully_shard (FSDP2), or use an optimizer that "
+                    "treats each element apart, such as AdamW, and leave clipping to DeepSpeed"
+                )
+
+
+def _with_options(name: str, group: Group) -> str:
+    options = [f"{key}=True" for key in ("track_norms", "caution") if group.get(key)]
+    return " with ".join([name, *options])
 
 
 def _takes_sums(engine: Engine, inputs: StepInputs, group: Group, param: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Tells from a model's modules and shapes which tensors are the matrices of hidden layers."""
 
+import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -38,13 +39,28 @@ def tables(model: nn.Module) -> set[Tensor]:
     return {param for table in found for param in table.parameters()}
 
 
+def vectors(model: nn.Module, shapes: Mapping[int, Sequence[int] | None]) -> set[Tensor]:
+    """Scalars and vectors, also if shaped to broadcast. `shapes` replaces some, by their ids."""
+    found: set[Tensor] = set()
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False):
+            if name == "weight" and nn.parameter.is_lazy(param):
+                continue
+            shape = shapes.get(id(param)) or param.size()
+            # A convolution's only filter may have such a shape too.
+            is_padded = len(shape) > 2 and not hasattr(module, "kernel_size")
+            if len(shape) < 2 or (is_padded and math.prod(shape) == max(shape)):
+                found.add(param)
+    return found
+
+
 def offsets(model: nn.Module) -> set[Tensor]:
     """Biases and gains, also where they are stacked for each head or expert."""
-    return {
+    return vectors(model, {}) | {
         param
         for module in model.modules()
         for name, param in module.named_parameters(recurse=False)
-        if param.dim() < 2 or "Norm" in type(module).__name__ or _OFFSET.search(name)
+        if "Norm" in type(module).__name__ or _OFFSET.search(name)
     }
 
 

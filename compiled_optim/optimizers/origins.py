@@ -32,7 +32,10 @@ _ORIGINS = (
     _Origin("SOAP", "shampoo_beta", "GG", "SOAP"),
     _Origin("GaLore", "update_proj_gap", "projector"),
     _Origin("AdEMAMix", "", "exp_avg_slow", "AdEMAMix"),
-    _Origin("Adan", "", "exp_avg_diff neg_pre_grad pre_grad"),
+    _Origin("Adan", "no_prox", "exp_avg_diff neg_pre_grad pre_grad", "Adan"),
+    _Origin("ADOPT", "clip_exp", "", "ADOPT"),
+    _Origin("MARS", "mars_type", "last_grad", "MARS"),
+    _Origin("Kron", "precond_lr", "update_counter", "Kron"),
     _Origin("AdaBelief", "", "exp_avg_var"),
     _Origin("AdamP", "wd_ratio", ""),
     _Origin("AdaBound", "final_lr", ""),
@@ -52,6 +55,11 @@ _ORIGINS = (
     _Origin("Adam or AdamW", "amsgrad capturable", "exp_avg_sq", _ADAMS),
     _Origin("Lion", "", "exp_avg", "Lion"),
 )
+# Algorithms that have every option and all the state of one of our classes, and the further keys.
+_EXTENSIONS = {
+    "Muon": {"beta2", "second_momentum_buffer"},
+    "SparseAdam": {"clip_exp", "decoupled"},
+}
 # Switches that change the update in other packages, and the setting at which they do not.
 _NEUTRAL = {
     **dict.fromkeys(("maximize", "cautious", "rectify", "adanorm", "ams_bound"), False),
@@ -61,21 +69,34 @@ _NEUTRAL = {
 # What schedulers and torch leave in the groups of any algorithm.
 _INCIDENTAL = re.compile(r"(\w+_)?lr|(base|max)_momentum|param_names|foreach|fused")
 # A checkpoint of the same class may lack these of its defaults.
-_SHARED = {"seed", "precision", "state_bits", "ema_decay", "track_norms", "caution"}
+_SHARED = {
+    "seed",
+    "precision",
+    "state_bits",
+    "ema_decay",
+    "track_norms",
+    "caution",
+    "cautious_decay",
+}
 
 
 def refuse_foreign(
     cls: type, defaults: Mapping[str, Any], read: checkpoints.Checked, is_built_in: bool
 ) -> None:
-    """Raise if the keys that the optimizer does not know are those of another algorithm.
+    """Raise if the checkpoint, whose state is whole for this optimizer, is another algorithm's.
 
-    Any others are a wrapper's or the user's. A user's rule may continue whatever it has the state
-    for, and so may a class whose every option the checkpoint has.
+    If it also has every option, its other keys are a wrapper's or the user's. Else it is from
+    another package or release, and the keys that the optimizer does not know tell which algorithm.
     """
     state, options = read.unknown_state, read.unknown_options
-    if not is_built_in or all(defaults.keys() - _SHARED <= g.keys() for g in read.options):
-        options = {}
     lineage, own = {base.__name__ for base in cls.__mro__}, {"max_exp_avg_sq"}
+    if all(defaults.keys() - _SHARED <= group.keys() for group in read.options):
+        for name, keys in _EXTENSIONS.items():
+            if name in lineage and keys <= {*state, *options}:
+                raise _refusal(sorted(keys))
+        return
+    if not is_built_in:  # a user's rule may continue whatever it has the state for
+        options = {}
     for origin in _ORIGINS:
         if not lineage.isdisjoint(origin.heirs.split()):
             own.update(origin.options.split(), origin.state.split())
@@ -83,7 +104,7 @@ def refuse_foreign(
     for origin in _ORIGINS:
         marks += _marks(origin, options, state)
     if marks := [key for key in dict.fromkeys(marks) if key not in own]:
-        raise ValueError(f"it has {', '.join(map(repr, marks))}, of another algorithm")
+        raise _refusal(marks)
     # A wrapper adds keys to a checkpoint, but takes none of the class's options away.
     is_ours = all(checkpoints.VERSION_KEY in group for group in read.options)
     strange = [key for key in options if not _INCIDENTAL.fullmatch(str(key))]
@@ -111,6 +132,10 @@ def describe(cls: type, checkpoint: Mapping[str, Any]) -> str:
                 return f" It seems to be from {origin.name}."
             break
     return f" Its state has the keys {sorted(map(str, kept))}." if kept else ""
+
+
+def _refusal(keys: list[str]) -> ValueError:
+    return ValueError(f"it has {', '.join(map(repr, keys))}, of another algorithm")
 
 
 def _marks(origin: _Origin, options: Collection[Any], state: Collection[Any]) -> list[str]:

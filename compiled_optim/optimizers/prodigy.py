@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .._torch import private
+from .._torch import fsdp, private
 from ..rules.prodigy import prodigy
 from ..runtime import Group, is_distributed
 from .built_in import BuiltIn
@@ -37,7 +37,7 @@ class Prodigy(BuiltIn):
     Groups hold `d`, `d_max`, `d_hat`, `d_numerator`, `d_denom` and `k`.
 
     Checkpoints cross both ways with prodigyopt. They hold s and p₀ as vectors unless those are
-    sharded, so torch.distributed.checkpoint resumes an FSDP2 run only under FSDP2.
+    sharded, so torch.distributed.checkpoint needs `LoadPlanner` between FSDP2 and whole weights.
 
     Quirk: a group at lr 0 still gets decoupled decay, and moves by any m that it has. Departures:
     `p.grad` is not overwritten; at β₁ = 0, a group at lr 0 does not follow its gradient.
@@ -83,6 +83,11 @@ class Prodigy(BuiltIn):
         slice_p: int = 1,
         **extras: Unpack[Extras],
     ) -> None:
+        if fsdp.is_building_for_zero():
+            raise ValueError(
+                "Prodigy estimates d from all tensors, but ZeroRedundancyOptimizer gives each rank "
+                "only some, and saves one rank's d: shard with fully_shard (FSDP2)"
+            )
         defaults = dict(
             lr=lr,
             betas=check_pair(betas),

@@ -23,7 +23,9 @@ def grouped_as_saved(
 
     A tensor's state is of use only to the rule that wrote it, so a run goes on as it began.
     """
-    saved = checkpoint.get("param_groups", ())
+    saved = checkpoint.get("param_groups")
+    if not (isinstance(saved, Sequence) and all(isinstance(group, Mapping) for group in saved)):
+        saved = ()  # the load says what is wrong
     live = {
         name: (param, group)
         for group in groups

@@ -1,6 +1,7 @@
 """The optimizer that runs a rule on the engine."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar, Protocol
@@ -12,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import checkpoints
 from .._torch import private
-from ..checkpoints import rounding
+from ..checkpoints import flat_pieces, notes
 from ..rules.guard import guard
 from ..rules.observers import observe
 from ..runtime import (
@@ -39,6 +40,7 @@ from .keywords import Extras as Extras
 from .keywords import Number as Number
 from .keywords import Precision as Precision
 from .keywords import StateBits, with_shared_keywords
+from .regrouping import grouped_as_saved
 from .validation import check_number, check_options, check_process_group, refuse_optimizer_wide
 
 SPARSE_ADVICE = (
@@ -71,6 +73,9 @@ class RuleOptimizer(BaseOptimizer):
     _optional_keys: ClassVar[tuple[str, ...]] = ()
     # No pickle or copy can hold one, so a copy of the optimizer does all matrix work itself.
     _process_group: ProcessGroup | None = None
+    # Whether `create` chose the groups, so that a checkpoint's may take their place.
+    _follows_saved_groups = False
+    _given = flat_shards.Given()
     _SETTINGS = (
         "_rule",
         "_compile",
@@ -185,6 +190,7 @@ class RuleOptimizer(BaseOptimizer):
         except Exception:
             self.param_groups.pop()
             raise
+        self._given = self._given.including([param_group])
 
     def _check_contents(self, index: int, group: Group) -> None:
         self._check_group(group, self.defaults, read=True)
@@ -229,6 +235,9 @@ class RuleOptimizer(BaseOptimizer):
             flat_shards.refuse_sums(
                 self._engine, inputs, flattened, type(self._outermost()).__name__
             )
+        else:
+            name = type(self._outermost()).__name__
+            flat_shards.refuse_sums_of_buffers(self._engine, inputs, self._given, name)
         return flattened
 
     def _judge_on_all_ranks(
@@ -351,7 +360,8 @@ class RuleOptimizer(BaseOptimizer):
     def _load(self, state_dict: dict[str, Any]) -> None:
         refuse_tracing()
         self._averages.refuse_if_lent("a load")
-        with self._engine.lock:
+        regrouped = grouped_as_saved(self.param_groups, state_dict, self.defaults)
+        with self._engine.lock, regrouped if self._follows_saved_groups else nullcontext():
             inputs = self._inputs({})
             try:
                 checked, buffers = self._read(inputs, state_dict)
@@ -386,8 +396,9 @@ class RuleOptimizer(BaseOptimizer):
         self._get_ready_to_save()
         settings = {name: vars(self)[name] for name in self._SETTINGS}
         # A deep copy of a parameter has none of its attributes.
-        histories = rounding.with_histories(self._inputs({}).params(), {})
-        return {**super().__getstate__(), **settings, "_histories": histories}
+        noted = notes.with_notes(self._engine, self._inputs({}), {})
+        follows = {"_follows_saved_groups": self._follows_saved_groups}
+        return {**super().__getstate__(), **settings, **follows, "_notes": noted}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
@@ -396,8 +407,9 @@ class RuleOptimizer(BaseOptimizer):
             # A pickle of format 1 lacks these.
             vars(self).setdefault("_buffer_averages", BufferAverages())
             vars(self).setdefault("_fused_unscale", vars(self).pop("fused_unscale", False))
+            self._given = self._given.including(self.param_groups)
             self._start_engine()
-            rounding.restore(self._inputs({}).params(), vars(self).pop("_histories", None))
+            notes.restore_histories(self._inputs({}), vars(self).pop("_notes", None))
             if any(
                 isinstance(e, dict) and checkpoints.has_format_1(e) for e in self.state.values()
             ):
@@ -409,8 +421,9 @@ def _has_no_gradient(param: Tensor) -> bool:
 
 
 def _with_saved_groups(optimizer: Any, saved: dict[str, Any]) -> None:
-    engine = optimizer._engine
-    saved["state"] = rounding.with_histories(optimizer._inputs({}).params(), saved["state"])
+    engine, inputs = optimizer._engine, optimizer._inputs({})
+    flat_pieces.widen(engine, inputs, saved)
+    saved["state"] = notes.with_notes(engine, inputs, saved["state"])
     saved["param_groups"] = [checkpoints.saved_group(engine, g) for g in saved["param_groups"]]
     optimizer._averages.add_to(saved["param_groups"])
 

@@ -141,6 +141,8 @@ class Wrapper(BaseOptimizer):
     def _check_sharding(self, engine: Engine, inputs: StepInputs) -> None:
         if flattened := flat_shards.flatteners(inputs.groups):
             flat_shards.refuse_sums(engine, inputs, flattened, type(self).__name__)
+        else:
+            flat_shards.refuse_sums_of_buffers(engine, inputs, self._given, type(self).__name__)
 
     @contextmanager
     def _joined(self) -> Iterator[None]:
@@ -221,6 +223,7 @@ class Wrapper(BaseOptimizer):
         super().__setstate__({})
         inner = self.optim
         core = inner._core if isinstance(inner, Wrapper) else inner
+        self._given = flat_shards.Given().including(self.param_groups)
         self._depth: int = inner._depth + 1 if isinstance(inner, Wrapper) else 0
         self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
         if self._core is None:

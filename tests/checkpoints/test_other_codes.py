@@ -113,7 +113,7 @@ def test_a_pickled_optimizer_of_format_1():
     assert opt.state[params_of(opt)[0]]["exp_avg_scale_pow4"].shape == (len(p), 3)
 
 
-@pytest.mark.parametrize("bits", [(32, 8), (8, 16), (8, 8)], ids=str)
+@pytest.mark.parametrize("bits", [(None, 8), (32, 8), (8, 16), (8, 8)], ids=str)
 def test_the_planner_changes_the_width_or_the_order_of_blocks(bits, tmp_path):
     model, saving = start(co.AdamW, FORMAT_1_SHAPES, lr=0.01, state_bits=bits[0])
     step(saving), saving.zero_grad()
@@ -150,6 +150,15 @@ def test_a_peers_run_goes_on(peer, bits):
         assert errors.max() < 0.001 if bits == 32 else errors.mean() < 0.01
         assert opt.state[p]["step"] == 4
         assert all(key.startswith(("exp_avg", "step", "rounding")) for key in opt.state[p])
+
+
+def test_adam_goes_on_with_the_decoupled_decay_of_bitsandbytes():
+    runs = [start(cls, PEER_SHAPES) for cls in (co.Adam, co.AdamW)]
+    for _, opt in runs:
+        opt.load_state_dict(saved_by("bitsandbytes"))
+        assert opt.param_groups[0]["weight_decay"] > 0
+        step(opt)
+    assert_identical(*(params_of(opt) for _, opt in runs))
 
 
 def test_bitsandbytes_earlier_layout_opens_and_a_damaged_one_is_refused():

@@ -4,13 +4,14 @@ import lion_pytorch
 import prodigyopt
 import pytest
 import pytorch_optimizer
+import schedulefree
 import torch
 from torch.utils._pytree import tree_map_only
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.engine.models import refused
-from tests.support import Pair, make_grads, make_params, run_steps
+from tests.support import Pair, make_grads, make_params, params_of, run_steps
 from tests.table import BY_NAME, MAIN, over, set_grads
 
 
@@ -168,6 +169,40 @@ def test_state_without_its_groups_count_is_refused(name, key, checkpoints):
     with refused(opt, ValueError, f"has state, but its group 0 has no '{key}'"):
         opt.load_state_dict(saved)
     opt.load_state_dict(saved | {"state": {}})
+
+
+@over(MAIN)
+@pytest.mark.parametrize("has_stepped", [True, False], ids=["trained", "new"])
+def test_its_own_checkpoint_loads_whatever_else_it_has(config, has_stepped):
+    opt, resumed, reference = (config.build(make_params([(4, 3)])) for _ in range(3))
+    run_steps(config, opt, params_of(opt), [1] * has_stepped)
+    run_steps(config, reference, params_of(reference), [1])
+    own = reference.state[params_of(reference)[0]]
+    keys = {"z", "sum", "exp_avg_norm", "exp_avg_sq", "state1"} - own.keys()
+    opt.state[params_of(opt)[0]].update({key: torch.full((2,), 7.0) for key in keys})
+    opt.param_groups[0].update(final_lr=0.1, tag="mine")
+    resumed.load_state_dict(through_file(opt.state_dict()))
+    run_steps(config, resumed, params_of(resumed), [3])
+    assert all(resumed.state[params_of(resumed)[0]][key].tolist() == [7, 7] for key in keys)
+
+
+def test_schedule_frees_wrapper_resumes():
+    def run(build):
+        (param,), saved = make_params([(6,)]), None
+        for _ in range(2):
+            opt = schedulefree.ScheduleFreeWrapper(build([param]))
+            if saved:
+                opt.load_state_dict(saved)
+            opt.train()
+            for step in range(3):
+                set_grads([param], make_grads([param], step))
+                opt.step()
+            opt.eval()
+            saved = copy.deepcopy(opt.state_dict())
+        return param
+
+    ours = run(lambda params: co.SGD(params, lr=0.1, compile=False))
+    torch.testing.assert_close(ours, run(lambda params: torch.optim.SGD(params, lr=0.1)))
 
 
 def test_a_models_state_dict_is_told_apart():

@@ -250,7 +250,7 @@ def test_an_edit_of_an_idle_weight_counts_from_when_it_was_made(way):
         if way == "replay" and step == 3:
             with (rehearsal := Rehearsal()).recording():
                 opt.step()
-        if way == "replay" and step >= 3:
+        elif way == "replay" and step > 3:
             rehearsal.replay()
         else:
             config.step(opt, params, grads if step < 2 else [None, grads[1]])
