@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from .rules.chain import chain
     from .rules.step import Step
     from .switch import enable
+    from .switch.gradients import clip_grad_norm_
     from .switch.trainer import use_in_trainer
 
 __version__ = "0.2.0"
@@ -112,6 +113,7 @@ __all__ = [
     "Step",
     "capture_step",
     "chain",
+    "clip_grad_norm_",
     "convert",
     "create",
     "enable",
@@ -131,6 +133,7 @@ _HOMES = {
     "Step": "rules.step:Step",
     "capture_step": "capture:capture_step",
     "chain": "rules.chain:chain",
+    "clip_grad_norm_": "switch.gradients:clip_grad_norm_",
     "enable": "switch:enable",
     "graphed": "capture:graphed",
     "profile": "profiler:profile",

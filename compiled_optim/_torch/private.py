@@ -34,6 +34,7 @@ def _find(name: str, stand_in: Any = None) -> Any:
 
 
 copy_each = _find("torch:_foreach_copy_", lambda *lists: [*map(Tensor.copy_, *lists)])
+divide_each = _find("torch:_foreach_div_", lambda tensors, by: [t.div_(by) for t in tensors])
 _scale_each = _find("torch:_foreach_mul", lambda tensors, by: [t * by for t in tensors])
 tree_flatten = _find("torch.utils._pytree:tree_flatten")
 tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
@@ -114,6 +115,11 @@ def tracing_mode() -> object | None:
     if not _count_modes():
         return None
     return next(filter(None, map(_get_mode, _TRACING_MODES)), None)
+
+
+def are_operations_watched() -> bool:
+    """Whether a dispatch mode or the profiler sees each operation."""
+    return bool(_count_modes() or _is_profiling())
 
 
 def end_openmp_threads() -> None:

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from compiled_optim.bench.errors import BenchError
 from compiled_optim.cli.errors import UsageError
+from compiled_optim.cli.run import ours_first
 
 COMMANDS = {
     "run": "run a training script with its torch.optim optimizers switched to ours",
@@ -35,8 +36,11 @@ def build_parser(command: str | None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    args = build_parser(argv[0] if argv else None).parse_args(argv)
+    command = argv[0] if argv else None
     try:
+        if command == "run":
+            argv = [command, *ours_first(argv[1:])]
+        args = build_parser(command).parse_args(argv)
         return args.run(args)
     except (UsageError, BenchError) as error:
         print(f"compiled-optim: error: {error}", file=sys.stderr)

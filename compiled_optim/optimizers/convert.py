@@ -1,6 +1,7 @@
 """Turns a live torch.optim optimizer into ours."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -39,6 +40,8 @@ EQUIVALENTS: dict[type[Optimizer], type[RuleOptimizer]] = {
 
 # For an option, the key that a scheduler leaves in a group if it sets that option at every step.
 _SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "betas": "max_momentum"}
+# What is called with each optimizer first. `enable` lets go of it there, since this call prevails.
+before_converting: list[Callable[[Optimizer], None]] = []
 
 
 def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
@@ -55,9 +58,9 @@ def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
             as `lr`. A value goes to every group. It is refused where the groups differ in it, or a
             scheduler would overwrite it. A group keeps its own value of a shared keyword.
     """
-    if hasattr(optimizer, "_hand_back"):  # `enable` has been here, and this call prevails
-        optimizer._hand_back()
     cls = _equivalent(optimizer)
+    for prepare in before_converting:
+        prepare(optimizer)
     arguments: dict[str, Any] = {**_arguments(optimizer, cls), **keywords, "compile": False}
     # A stand-in on the same options does all the checking, before `optimizer` is touched.
     model = cls([torch.zeros(1, 1, device="cpu")], **arguments)

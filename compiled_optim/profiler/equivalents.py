@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from compiled_optim import optimizers
 from compiled_optim.optimizers.convert import EQUIVALENTS, _equivalent
 from compiled_optim.optimizers.rule_optimizer import Extras
-from compiled_optim.switch.switched import Switched
 
 # Options that choose one of torch's implementations rather than a result.
 IMPLEMENTATION_OPTIONS = {"foreach", "fused", "capturable"}
@@ -77,7 +76,6 @@ def find_equivalent(optimizer: Optimizer) -> Equivalent | str:
     """Our class for it, or the reason why there is none."""
     cls: type = type(optimizer)
     if is_ours(cls):
-        cls = optimizer._ours if isinstance(optimizer, Switched) else cls
         if isinstance(optimizer, optimizers.RuleOptimizer) and cls in BY_NAME.values():
             return Equivalent(cls, None, is_same=True)
         return OURS_ALREADY

@@ -1,10 +1,12 @@
-"""Watches the constructors of torch.optim."""
+"""Turns the switch on and off. While it is on, each new optimizer is noted."""
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
 
@@ -17,6 +19,17 @@ _undo = ExitStack()
 _is_paused = ContextVar("is_paused", default=False)
 
 
+@dataclass
+class Status:
+    # While `profile` times the script without the switch, torch does all the work, in all threads.
+    is_resting: bool = False
+    # By kind, the optimizers that have our step and have not yet repaid its building.
+    unrepaid: Counter[object] = field(default_factory=Counter)
+
+
+status = Status()
+
+
 def enable(
     *,
     state_bits: int | None = None,
@@ -24,17 +37,18 @@ def enable(
     background: bool = False,
     compile: bool | Literal["background"] | None = None,
 ) -> ExitStack:
-    """From now on, `convert` each optimizer of torch.optim as it is built, by whatever code.
+    """From now on, do the work of each optimizer of torch.optim that is built, by whatever code.
 
-    It keeps its hyper-parameters, and its `state_dict()` loads into torch's class. What we cannot
-    take stays torch's: a subclass, LBFGS, `differentiable=True`, a step inside `torch.compile`, or
-    tensors that we refuse. One line on standard error for each class says which it was.
+    The optimizer stays torch's object, with torch's class, groups and checkpoints. Only its step
+    is ours, and so are `clip_grad_norm_`, `GradScaler.unscale_` and `zero_grad`. What we cannot
+    take is left to torch: LBFGS, `differentiable=True`, a step that the script compiles or
+    captures, or tensors that we refuse. One line on standard error for each class says which.
 
         compiled_optim.enable(state_bits=8)
 
     It holds in all threads, and in the Python processes that this one starts. As a context manager
-    it ends with the block; what was switched by then stays ours. A later call adds to the options
-    of an earlier one, and to those of `compiled-optim run`.
+    it ends with the block; an optimizer that was built in it keeps our step. A later call adds to
+    the options of an earlier one, and to those of `compiled-optim run`.
 
     Args:
         state_bits: Keep each element of state in 32, 16 or 8 bits. None follows the weight.
@@ -48,12 +62,15 @@ def enable(
     optim = import_module("torch.optim")
     if not _requests:
         notices.forget()
+        status.unrepaid.clear()
         for name in variables({}):
             _undo.callback(_restore_variable, name, os.environ.get(name))
-        _watch(optim.Optimizer, [*vars(optim).values()])
+        for method in ("__init__", "__setstate__"):  # the second is for copies and pickles
+            _follow(optim.Optimizer, method)
+        import_module(f"{__package__}.functions").install(_undo)
     request = ExitStack()
     _requests[request] = options
-    os.environ.update(variables(_options()))
+    os.environ.update(variables(options_in_force()))
     request.callback(_withdraw, request)
     return request
 
@@ -68,18 +85,18 @@ def paused() -> Iterator[None]:
         _is_paused.reset(token)
 
 
-def _options() -> dict[str, Any]:
+def options_in_force() -> dict[str, Any]:
     return {name: value for options in _requests.values() for name, value in options.items()}
 
 
-def _is_on() -> bool:
+def is_on() -> bool:
     return bool(_requests) and not _is_paused.get()
 
 
 def _withdraw(request: object) -> None:
     del _requests[request]
     if _requests:
-        os.environ.update(variables(_options()))
+        os.environ.update(variables(options_in_force()))
     else:
         _undo.close()
 
@@ -91,51 +108,23 @@ def _restore_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
-def _watch(base: type, members: list[Any]) -> None:
-    """Methods are patched, not names, since a class may have been imported already."""
-    stock = [cls for cls in members if isinstance(cls, type) and issubclass(cls, base)]
-    stock.remove(base)
-
-    def explain(optimizer: Any) -> None:
-        cls = type(optimizer)
-        is_ours = any(c.__module__.startswith("compiled_optim.") for c in cls.__mro__)
-        if not (is_ours or cls in stock or cls is base):
-            parent = next((c for c in cls.__mro__ if c in stock), None)
-            kind = (
-                f"a subclass of {notices.public_name(parent)}"
-                if parent
-                else "no class of torch.optim"
-            )
-            notices.stays(cls, f"it is {kind}")
-
-    _follow(base, "__init__", explain)
-    for cls in stock:
-        for method in ("__init__", "__setstate__"):  # the second is for copies and pickles
-            _follow(cls, method, functools.partial(_switch, cls))
-
-
-def _switch(cls: type[Any], optimizer: Any) -> None:
-    if type(optimizer) is cls:
-        from .switched import switch
-
-        switch(optimizer, _options())
-
-
-def _follow(cls: type, name: str, then: Callable[[Any], None]) -> None:
-    """Call `then` with each new optimizer that the method `name` has set up."""
-    original, is_own = getattr(cls, name), name in vars(cls)
+def _follow(cls: type, name: str) -> None:
+    """Note each new optimizer that the method `name` has set up."""
+    original = getattr(cls, name)
 
     @functools.wraps(original)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> None:
         is_new = "param_groups" not in vars(self)
         original(self, *args, **kwargs)
-        if is_new and _is_on():
-            then(self)
+        if is_new and is_on():
+            from .methods import adopt
+
+            adopt(self, options_in_force(), is_copy=name == "__setstate__")
 
     def restore() -> None:
         # Under somebody else's patch, ours has to stay. It does nothing from now on.
         if vars(cls).get(name) is method:
-            setattr(cls, name, original) if is_own else delattr(cls, name)
+            setattr(cls, name, original)
 
     setattr(cls, name, method)
     _undo.callback(restore)

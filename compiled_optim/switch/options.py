@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "COMPILED_OPTIM_ENABLE"
+# `run` sets it, empty. The first Python process puts its id and a file's name there, and says at
+# exit if nothing was switched. Any other process that switches an optimizer creates that file.
+RUN_VARIABLE = "COMPILED_OPTIM_RUN"
 CHOICES: dict[str, tuple[Any, ...]] = {
     "state_bits": (32, 16, 8),
     "precision": ("native", "stochastic", "master", "master24"),

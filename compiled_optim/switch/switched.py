@@ -1,158 +1,250 @@
-"""An optimizer that became ours unasked, so it owes the script whatever torch's would do."""
+"""Decides, for each optimizer that was built under `enable`, who takes its steps.
 
-import functools
+The optimizer stays torch's object. What we know of it lies beside it, in a `Switch`.
+"""
+
+import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from .._torch import private
-from ..optimizers.base import Closure
-from ..optimizers.built_in import plain_options
-from ..optimizers.convert import EQUIVALENTS, convert
-from ..optimizers.rule_optimizer import Extras, RuleOptimizer
-from . import notices
-from .enabling import paused
-from .portable import make_portable, with_counts
+from .._torch import cuda, patching, private
+from ..optimizers.base import BaseOptimizer
+from ..optimizers.convert import EQUIVALENTS
+from ..optimizers.rule_optimizer import RuleOptimizer
+from . import gradients, notices, portable
+from .delegate import Delegate, make_delegate
+from .enabling import status
+from .functions import params_of
 
 # How an optimizer refuses, which it does before anything is written.
-_REFUSALS = (TypeError, ValueError, NotImplementedError)
-_EXTRAS = Extras.__annotations__.keys()
+_REFUSALS = (TypeError, ValueError, NotImplementedError, KeyError)
 _DEVICES = {"cpu", "cuda"}
+_NARROW = {torch.bfloat16, torch.float16}
+# So many steps repay the building of our buffers and tables. All of this is counted and none of it
+# timed, so that runs repeat exactly.
+PAYBACK_STEPS = 100
+# So many optimizers of a kind get our step on trust. While none of them has repaid that, further
+# ones take torch's until they have shown that they last.
+_ON_TRUST = 4
+# A change of parameters costs a build too. So many are free, then one in so many steps.
+_FREE_REGROUPINGS, _STEPS_PER_REGROUPING = 8, 20
 
-
-@private.untraced
-def switch(optimizer: Optimizer, options: dict[str, Any]) -> None:
-    """Make an optimizer of one of torch's own classes ours, or say why not."""
-    cls: Any = type(optimizer)
-    if cls not in EQUIVALENTS:
-        notices.stays(cls, "there is no equivalent")
-        return
-    before = dict(vars(optimizer), defaults=dict(optimizer.defaults))
-    try:
-        convert(optimizer, **options)
-    except _REFUSALS as refusal:
-        notices.stays(cls, refusal)
-        return
-    optimizer.__class__ = _switched_class(cls, *options.items())
-    vars(optimizer).update(
-        _torchs_scaling=before.get(private.AMP_SCALING_FLAG, False),
-        _added_options=optimizer.defaults.keys() - before["defaults"].keys(),
-        _added_attributes=vars(optimizer).keys() - before.keys(),
-    )
+# By the id of the optimizer, whose class may have made it unhashable.
+switches: dict[int, "Switch"] = {}
 
 
 def ours(optimizer: object) -> RuleOptimizer | None:
-    """The optimizer of our class that takes the steps of a switched one, or None for any other."""
-    return optimizer if isinstance(optimizer, Switched) else None
+    """The optimizer of our class that takes the steps of a switched one, or None for any other.
+
+    From now on it takes them all, also in a CUDA graph. It holds `optimizer` only weakly.
+    """
+    switch = switches.get(id(optimizer))
+    if switch is None or (delegate := switch.start()) is None:
+        return None
+    switch.is_pinned = True
+    return delegate
 
 
-@functools.cache
-def _switched_class(cls: type[Optimizer], *options: tuple[str, Any]) -> type:
-    ours = EQUIVALENTS[cls]
-    members = {"_torchs": cls, "_ours": ours, "_switch_options": dict(options)}
-    return type(ours.__name__, (Switched, ours), members)
+def stock_class(cls: type) -> type[Optimizer] | None:
+    """The class of torch.optim that `cls` is or derives from, if we have its equivalent."""
+    return next((base for base in cls.__mro__ if base in EQUIVALENTS), None)
 
 
-class Switched(RuleOptimizer):
-    """Saves in torch's form, and becomes torch's again where ours cannot go on."""
+def register(optimizer: Optimizer, options: dict[str, Any]) -> "Switch | None":
+    """Note a new optimizer of any class, or say why its step cannot be ours."""
+    cls = type(optimizer)
+    if isinstance(optimizer, BaseOptimizer) or cls is Optimizer:
+        return None
+    if stock_class(cls) is None:
+        notices.stays(cls, "there is no equivalent")
+        return None
+    switch = switches[id(optimizer)] = Switch(optimizer, options)
+    return switch
 
-    _torchs: ClassVar[type[Optimizer]]
-    _ours: ClassVar[type[RuleOptimizer]]
-    _switch_options: ClassVar[dict[str, Any]]
-    _torchs_scaling: bool
-    _added_options: set[str]
-    _added_attributes: set[str]
-    _has_stepped = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """For a script that starts afresh with `type(optimizer)(params, **optimizer.defaults)`."""
-        cls, options = self._torchs, self._switch_options
-        self.__class__ = cls  # type: ignore[assignment]
-        with paused():
-            cls.__init__(self, *args, **{k: v for k, v in kwargs.items() if k not in _EXTRAS})
-        switch(self, options)
+class Switch:
+    def __init__(self, optimizer: Optimizer, options: dict[str, Any]) -> None:
+        key, forget = id(optimizer), switches.pop
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer, lambda _: forget(key, None))
+        self.options = options
+        self.delegate: Delegate | None = None
+        # Why its steps are torch's for good.
+        self.refusal: str | None = None
+        # Whether graphs of ours depend on the delegate.
+        self.is_pinned = False
+        self.steps = self.own_steps = 0
+        # What `_look_at_class` has last seen, and the class whose step it then found.
+        self._seen: tuple[object, ...] = ()
+        self._torchs: Any = None
+        self._has_asked_for_trust = False
+        # Its kind, while it counts among those that have not repaid their building.
+        self._debt: object = None
 
-    def step(self, closure: Closure | None = None) -> Any:
-        # A scheduler or a compiled function may hold this method beyond `_hand_back`.
-        if torch.compiler.is_dynamo_compiling():
-            return _step_to_compile(self)(self, closure)
-        if isinstance(self, Switched) and not self._has_stepped:
-            self._before_first_step()
-        cls = self._ours if isinstance(self, Switched) else type(self)
-        return cls.step(self, closure)
+    def anticipate(self) -> None:
+        """Start building kernels, so that this overlaps whatever comes before the first step."""
+        is_plain = type(self._optimizer()) in EQUIVALENTS
+        if is_plain and self._is_due() and (delegate := self.start()):
+            delegate._anticipate()
 
-    # Our class's own `step` calls the hooks.
-    vars(step)["hooked"] = True
+    def start(self) -> Delegate | None:
+        """The delegate, which is made now if need be. None if the steps have to be torch's."""
+        optimizer = self._optimizer()
+        if self._seen != (seen := (type(optimizer), patching.group_initialiser(optimizer))):
+            self._seen = seen
+            self._look_at_class(*seen)
+        if self.delegate is None and self.refusal is None:
+            try:
+                self.delegate = make_delegate(optimizer, self._torchs, self.options)
+            except _REFUSALS as refusal:
+                self.leave(refusal)
+        return self.delegate
 
-    def _before_first_step(self) -> None:
-        """Only now is it known where the weights are."""
-        devices = {p.device.type for group in self.param_groups for p in group["params"]}
-        if devices & _DEVICES or not devices or self._joined:
-            notices.switched(self._torchs, self._switch_options)
-        else:
-            self._hand_back(f"there are no kernels for {', '.join(sorted(devices))}")
+    def takes_step(self, owner: type) -> bool:
+        """Whether to take this call of the step that the class `owner` defines."""
+        if self.refusal is not None:
+            return False
+        self.steps += 1
+        if status.is_resting and not self.is_pinned:
+            return False
+        if not self.is_pinned and (private.tracing_mode() or cuda.is_any_capturing()):
+            self.leave("the script captures or traces its step")
+        if (self.delegate is None and not self._is_due()) or self.start() is None:
+            return False
+        if not issubclass(self._torchs, owner):
+            self.leave(f"it takes the step of {notices.public_name(owner)}")
+        return self.delegate is not None
 
-    def _update(self, **arguments: Any) -> None:
+    def step(self) -> bool:
+        """Take the step, or return False with nothing written and the state in torch's form."""
+        delegate = self.delegate
+        if delegate is None:  # a closure has ended it
+            return False
         try:
-            super()._update(**arguments)
+            if not self.own_steps:
+                self._check_devices()
+            is_scaled = self._follow_scaler(delegate)
+            delegate._update()
         except Exception as error:
             # A failure to compile has a cause, and is raised only where the user asked for that.
-            is_unfit = type(error) is RuntimeError and not (self._has_stepped or error.__cause__)
-            # A wrapper of ours that has joined this step would lose its part.
-            if self._joined or not (is_unfit or isinstance(error, _REFUSALS)):
+            is_unfit = type(error) is RuntimeError and not (self.own_steps or error.__cause__)
+            if self.is_pinned or not (is_unfit or isinstance(error, _REFUSALS)):
                 raise
-            refusal = str(error)
-        else:
-            self._has_stepped = True
+            self.leave(error)
+            return False
+        if is_scaled:  # torch's fused step leaves the gradients unscaled
+            scaling = delegate.grad_scale, delegate.found_inf
+            gradients.divide_unless(self._params(), *scaling, self.options.get("compile"))
+        self._count_step(delegate)
+        return True
+
+    def explain(self) -> str:
+        """Say which tensors run flat, in place or eagerly, and why. This may build the buffers."""
+        if (delegate := self.start()) is not None:
+            try:
+                return delegate.explain()
+            except _REFUSALS as refusal:
+                self.leave(refusal)
+        return f"{type(self._optimizer()).__name__} takes torch's step: {self.refusal}"
+
+    def is_compiled(self) -> bool:
+        """Whether steps run our kernels. For one that is waiting its turn, asking ends the wait."""
+        return (delegate := self.start()) is not None and delegate.compiled
+
+    def leave(self, reason: object) -> None:
+        """Leave all further steps to torch."""
+        if self.refusal is None:
+            self.give_state_to_torch()
+            self.refusal, self.delegate, self.is_pinned = str(reason), None, False
+            notices.stays(type(self._optimizer()), reason)
+
+    def give_state_to_torch(self) -> None:
+        optimizer = self._optimizer()
+        if self.delegate is None or not optimizer.state:
             return
-        self._hand_back(refusal)
-        # The hooks and the closure have had their turn.
-        type(self).step.__wrapped__(self)  # type: ignore[attr-defined]
+        with ExitStack() as stack:
+            # A conversion that was captured would be repeated by every replay.
+            for device in {param.device for param in self._params()}:
+                stack.enter_context(cuda.outside_capture(device))
+            stack.enter_context(private.without_modes())
+            entries = portable.steppable_entries(self.delegate, self.changes_numbers())
+            for param, entry in entries.items():
+                if entry is not optimizer.state[param]:
+                    optimizer.state[param].clear()
+                    optimizer.state[param].update(entry)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        # Only torch's checks: what we refuse of the group, the next step hands back.
-        Optimizer.add_param_group(self, param_group)
-        param_group.update(plain_options(param_group, self.defaults))
+    def load(self, saved: dict[str, Any]) -> None:
+        """After torch's load of `saved`, bring back what that has cast away."""
+        is_lossy = self.changes_numbers() or portable.needs_our_load(saved["state"])
+        if is_lossy and saved["state"] and (delegate := self.start()):
+            # torch has accepted it. What is wrong with it, a step will find.
+            with suppress(*_REFUSALS):
+                portable.load(delegate, saved)
 
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        make_portable(saved, self._ours, self.param_groups)
-        return saved
+    def changes_numbers(self) -> bool:
+        """Whether torch's step would do something else than what was asked for."""
+        if "state_bits" in self.options:
+            return True
+        return self.options.get("precision") != "native" and self._has_narrow_weights()
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        is_counted = self._switch_options.keys() & {"state_bits", "precision"}
-        super()._load(
-            with_counts(state_dict) if is_counted and "state" in state_dict else state_dict
-        )
+    def _params(self) -> list[Any]:
+        return params_of(self._optimizer())
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # This class has no name by which pickle could find it.
-        return object.__new__, (self._ours,), self.__getstate__()
+    def _has_narrow_weights(self) -> bool:
+        return any(param.dtype in _NARROW and param.requires_grad for param in self._params())
 
-    def _hand_back(self, reason: object = None) -> None:
-        """Become torch's again, with the same groups and the state in torch's form."""
-        if reason is not None:
-            notices.stays(self._torchs, reason)
-        saved, groups = self.state_dict(), self.param_groups
-        for options in (self.defaults, *groups):
-            for name in self._added_options:
-                options.pop(name, None)
-        self.release_buffers()
-        is_scaling, attributes = self._torchs_scaling, self._added_attributes
-        private.change_class(self, self._torchs)
-        for name in attributes:
-            vars(self).pop(name, None)
-        setattr(self, private.AMP_SCALING_FLAG, is_scaling)
-        if saved["state"]:
-            self.load_state_dict(saved)
-            self.param_groups = groups  # the script may hold them, or a tensor lr in them
+    def _is_due(self) -> bool:
+        """Whether the delegate is worth building now."""
+        if self._has_asked_for_trust:
+            return self.steps > PAYBACK_STEPS
+        self._has_asked_for_trust = self.steps > 0
+        kind = (type(self._optimizer()), len(self._params()))
+        if status.unrepaid[kind] < _ON_TRUST:
+            status.unrepaid[kind] += 1
+            self._debt = kind
+            return True
+        return self.options.get("compile") is True or self.changes_numbers()
 
+    def _look_at_class(self, cls: type, initialiser: object) -> None:
+        torchs = stock_class(cls)
+        if issubclass(cls, BaseOptimizer):  # `convert` has been here
+            self.refusal = "it has been converted"
+        elif torchs is None or (self.delegate and torchs is not self._torchs):
+            self.leave("its class has changed")
+        elif not patching.is_torchs(initialiser):
+            self.leave("the script has its own _init_group, which only torch's step calls")
+        self._torchs = torchs
 
-@private.untraced
-def _step_to_compile(optimizer: Optimizer) -> Callable[..., Any]:
-    """Dynamo keeps no guard on an optimizer's class, so it must not see the class change."""
-    if isinstance(optimizer, Switched):
-        optimizer._hand_back("the script compiles its step")
-    return type(optimizer).step
+    def _check_devices(self) -> None:
+        """Only at the first step is it known where the weights are."""
+        devices = {param.device.type for param in self._params()}
+        if devices and not devices & _DEVICES:
+            raise ValueError(f"there are no kernels for {', '.join(sorted(devices))}")
+
+    def _follow_scaler(self, delegate: Delegate) -> bool:
+        """Get ready for a step that GradScaler takes. Return whether the gradients are scaled."""
+        optimizer = delegate.script
+        scale, found_inf = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
+        # Only a class that can be fused reads these attributes.
+        if (scale is None and found_inf is None) or "fused" not in delegate.defaults:
+            return False
+        if not all(group["fused"] for group in optimizer.param_groups):
+            raise ValueError("it has a grad_scale or found_inf, and is not fused")
+        if not delegate.fused_unscale:
+            delegate.fused_unscale = True
+        return scale is not None
+
+    def _count_step(self, delegate: Delegate) -> None:
+        self.own_steps += 1
+        if self.own_steps == 1:
+            rounds = self.options.get("precision") in (None, "stochastic")
+            is_random = rounds and self._has_narrow_weights()
+            notices.switched(type(delegate.script), self._torchs, self.options, is_random)
+        elif self.own_steps == PAYBACK_STEPS and status.unrepaid[self._debt]:
+            status.unrepaid[self._debt] -= 1
+        allowed = _FREE_REGROUPINGS + self.own_steps // _STEPS_PER_REGROUPING
+        if delegate.regroupings > allowed and not (self.is_pinned or self.changes_numbers()):
+            self.leave("its parameters keep changing")

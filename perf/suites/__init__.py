@@ -14,15 +14,19 @@ from perf.suites import (
     situations,
     startup,
     steps,
+    switched,
+    timms,
 )
 
 SUITES = {
     "steps": steps.STEPS,
     "references": references.REFERENCES,
     "caution": references.CAUTION,
+    "timm": timms.ELEMENTWISE,
     "muon": muon.MUON,
     "muon-gram": muon.GRAM,
     "matrix-peers": muon.MATRIX_PEERS,
+    "kron": timms.KRON,
     "captured": captured.CAPTURED,
     "updates": captured.UPDATES,
     "odd-shapes": captured.ODD_SHAPES,
@@ -31,6 +35,8 @@ SUITES = {
     "graphed": captured.GRAPHED_OVERHEAD,
     "backward": backward.BACKWARD,
     "clipping": extras.CLIPPING,
+    "switched": switched.WHOLE_UPDATE,
+    "short-lived": switched.SHORT_LIVED,
     "eager": situations.EAGER,
     "reassigned": situations.REASSIGNED,
     "experts": situations.EXPERTS,

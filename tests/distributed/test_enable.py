@@ -10,6 +10,7 @@ import compiled_optim as co
 from tests.distributed.common import gather, shard_model, train
 from tests.distributed.ranks import one_worker
 from tests.distributed.test_checkpoint import load, save
+from tests.frameworks.switching import steps_taken
 from tests.table import BY_NAME
 
 pytestmark = one_worker
@@ -33,9 +34,7 @@ def resume(path, saver, loader):
     before = gather(opt)[2]["weight"]
     for pair in ((model, opt), (again, resumed)):
         train(ADAMW, *pair, [3], split=True)
-    assert [isinstance(o, co.AdamW) for o in (opt, resumed)] == [
-        o is not None for o in (saver, loader)
-    ]
+    assert [steps_taken(o) > 0 for o in (opt, resumed)] == [o is not None for o in (saver, loader)]
     return [gather(o)[2]["weight"] - before for o in (opt, resumed)]
 
 

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "rules": (),
     "_torch": (),
     "devices": (),
-    "compiler": ("rules.step", "devices"),
+    "compiler": ("rules.step", "devices", "_torch"),
     "backends": ("compiler", "devices", "_torch"),
     "storage": ("compiler", "devices", "_torch"),
     "matrices": ("compiler", "storage", "devices", "_torch"),
@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "backward": ("storage", "runtime", "devices", "_torch"),
     "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints", "backward"),
     "capture": ("_torch", "devices", "runtime", "optimizers"),
-    "switch": ("_torch", "optimizers"),
+    "switch": ("_torch", "rules", "runtime", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }
 ENGINE = ("compiler", "backends", "storage", "matrices", "runtime", "checkpoints", "backward")

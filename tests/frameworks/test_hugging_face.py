@@ -8,6 +8,7 @@ import torch
 import compiled_optim as co
 from compiled_optim.demo.text import python_documentation, tokenize
 from tests.frameworks.common import each, make_batch, make_mlp, one_worker, weights
+from tests.frameworks.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled
 from tests.table import BY_NAME
 
@@ -111,10 +112,11 @@ def test_every_route_trains_as_trainers_own_adamw_and_shares_its_checkpoints(tmp
     with co.enable(compile=False):
         runs = [train(tmp_path / "ours"), train(tmp_path / "late", late=True)]
         runs.append(train(tmp_path / "resumed", resume=tmp_path / "theirs"))
+    assert all(steps_taken(run.optimizer.optimizer) for run in runs)
     runs.append(train(tmp_path / "named", use={}, late=True))
-    assert all(isinstance(run.optimizer.optimizer, co.AdamW) for run in runs)
+    assert isinstance(runs[-1].optimizer.optimizer, co.AdamW)
     runs.append(train(tmp_path / "back", resume=tmp_path / "ours"))
-    assert type(runs[-1].optimizer.optimizer) is torch.optim.AdamW
+    assert not steps_taken(runs[-1].optimizer.optimizer)
     for run in runs:
         torch.testing.assert_close(weights(run.model), weights(theirs.model))
 

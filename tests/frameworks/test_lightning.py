@@ -7,6 +7,7 @@ import torch
 
 import compiled_optim as co
 from tests.frameworks.common import each, one_worker, weights
+from tests.frameworks.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled, snapshot
 from tests.table import BY_NAME, MAIN
 
@@ -65,7 +66,7 @@ def test_enable_switches_it_and_torch_resumes(fit, tmp_path):
     run = partial(fit, BY_NAME["adamw"].build_torch, gradient_clip_val=0.1)
     with co.enable(compile=False):
         paused = run(epochs=2, save=tmp_path / "pause.ckpt")
-    assert isinstance(paused.opt, co.AdamW)
+    assert steps_taken(paused.opt)
     torch.testing.assert_close(weights(run(resume=tmp_path / "pause.ckpt")), weights(run()))
 
 

@@ -10,6 +10,8 @@ import pytest
 
 ROOT = str(Path(__file__).parents[2])
 TOOL = [sys.executable, "-m", "compiled_optim", "run"]
+NOTHING = "compiled_optim: nothing was switched, as no optimizer took our step\n"
+SHOW_FLAGS = "import sys; print(sys.argv, sys.flags, sys.warnoptions, sys.stdout.write_through)"
 
 
 @pytest.fixture
@@ -46,7 +48,32 @@ def test_a_script_cannot_tell_it_from_python(start, name, ending):
     assert expected[0] == {"exit": 7, "raise": 1}[ending]
     assert "typed 1" in expected[1]
     command = [sys.executable, "-B", *TOOL[1:], "--background", *argv]
-    assert start(command, files, input="typed") == expected
+    assert start(command, files, input="typed") == (*expected[:2], expected[2] + NOTHING)
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["-u", "job.py", "-u"],
+        ["-OO", "-W", "error", "-Xutf8", "-c", SHOW_FLAGS, "--background"],
+        ["-Bmjob", "x"],
+        ["-uc", SHOW_FLAGS],
+        ["./job"],
+        ["test"],
+    ],
+    ids=lambda argv: argv[0],
+)
+def test_it_takes_what_python_takes(start, tmp_path, argv):
+    files = dict.fromkeys(["job.py", "job", "test"], SHOW_FLAGS)
+    expected = start([sys.executable, *argv], files)
+    (tmp_path / "job").chmod(0o755)
+    assert expected[0] == 0
+    assert start([*TOOL, "--state-bits=8", *argv], files) == (*expected[:2], NOTHING)
+
+
+def test_a_program_gets_its_usual_signals(start):
+    command = ["bash", "-c", "yes | head -1; echo ${PIPESTATUS[0]}; trap -p"]
+    assert start([*TOOL, *command], {}) == start(command, {})
 
 
 def test_a_program_gets_the_options_from_a_command_that_never_imports_torch(start):
@@ -77,9 +104,11 @@ def train(rank):
             optimizer.step()
         return optimizer, model.module.weight.flatten().tolist()
 
-    (ours, found), (_, expected) = losses(AdamW), losses(type("Theirs", (AdamW,), {}))
+    ours, found = losses(AdamW)
+    with sys.modules["compiled_optim.switch"].paused():
+        _, expected = losses(AdamW)
     with open(f"{rank}.json", "w") as file:
-        json.dump([ours.defaults["state_bits"], found, expected], file)
+        json.dump(["32-bit" in ours.explain(), found, expected], file)
     dist.destroy_process_group()
 
 if "RANK" in os.environ:
@@ -109,11 +138,11 @@ def test_two_ranks_are_switched(start, tmp_path, monkeypatch, command):
     code, out, err = start([*command, "ranks.py"], {"ranks.py": RANKS})
     assert (code, out) == (0, ""), err
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    bits, found, expected = first
-    assert (bits, second) == (32, first)
+    is_ours, found, expected = first
+    assert (is_ours, second) == (True, first)
     assert found == pytest.approx(expected, abs=1e-6)
     assert err.count("AdamW is switched to compiled_optim.AdamW with state_bits=32\n") == 2
-    assert err.count("Theirs is not switched: it is a subclass of torch.optim.AdamW\n") == 2
+    assert NOTHING not in err
 
 
 @pytest.mark.parametrize(
@@ -122,6 +151,7 @@ def test_two_ranks_are_switched(start, tmp_path, monkeypatch, command):
         ([], "name a script"),
         (["-m"], "name a script"),
         (["no-such-launcher", "job.py"], "no script or program named no-such-launcher"),
+        (["-uI", "job.py"], "-E, -I and -S"),
         (["--state-bits", "4", "job.py"], "invalid choice"),
     ],
 )

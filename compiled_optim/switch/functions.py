@@ -1,0 +1,96 @@
+"""What `enable` puts behind `clip_grad_norm_`, `GradScaler.unscale_` and `zero_grad`.
+
+This is imported while torch itself still is, so the kernels' modules wait for their first use.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import repeat
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from .._torch import patching
+from .enabling import is_on, options_in_force, status
+
+Function = Callable[..., Any]
+
+
+def install(undo: ExitStack) -> None:
+    if cell := patching.body_cell("clip_grad_norm_", clip_grad.clip_grad_norm_):
+        _replace(cell, "cell_contents", _clipping, undo)
+    _replace(GradScaler, patching.UNSCALE_METHOD, _unscaling, undo)
+    _replace(Optimizer, "zero_grad", _zeroing, undo)
+
+
+def _replace(owner: Any, name: str, wrap: Callable[[Function], Function], undo: ExitStack) -> None:
+    torchs = getattr(owner, name)
+    setattr(owner, name, ours := functools.wraps(torchs)(wrap(torchs)))
+
+    def restore() -> None:
+        # Under somebody else's patch, ours has to stay. It does nothing from now on.
+        if getattr(owner, name) is ours:
+            setattr(owner, name, torchs)
+
+    undo.callback(restore)
+
+
+@functools.cache
+def _gradients() -> ModuleType:
+    from . import gradients
+
+    return gradients
+
+
+def _is_ours_now() -> bool:
+    return is_on() and not status.is_resting and _gradients().may_run()
+
+
+def _clipping(torchs: Function) -> Function:
+    def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
+        is_traced = torch.compiler.is_dynamo_compiling() or patching.dynamo_callback() is not None
+        if is_traced or not _is_ours_now():
+            return torchs(*args, **kwargs)
+        return _gradients().clip(torchs, options_in_force().get("compile"), *args, **kwargs)
+
+    return clip_grad_norm_
+
+
+def _unscaling(torchs: Function) -> Function:
+    def unscale(self: Any, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
+        is_traced = torch.compiler.is_dynamo_compiling() or patching.dynamo_callback() is not None
+        if not is_traced and _is_ours_now():
+            compile = options_in_force().get("compile")
+            found = _gradients().unscale(params_of(optimizer), inv_scale, allow_fp16, compile)
+            if found is not None:
+                return {found.device: torch.maximum(found, found_inf)}
+        return torchs(self, optimizer, inv_scale, found_inf, allow_fp16)
+
+    return unscale
+
+
+def _zeroing(torchs: Function) -> Function:
+    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
+        is_traced = torch.compiler.is_dynamo_compiling() or patching.dynamo_callback() is not None
+        if is_traced or not _is_ours_now():
+            torchs(self, set_to_none)
+        elif set_to_none:
+            # A loop that runs in C.
+            deque(map(setattr, params_of(self), repeat("grad"), repeat(None)), maxlen=0)
+        elif not _gradients().zero(params_of(self), options_in_force().get("compile")):
+            torchs(self, set_to_none)
+
+    return zero_grad
+
+
+def params_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    params: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        params += group["params"]
+    return params
