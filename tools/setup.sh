@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Defines $root, make_venv, setup and setup_without_dependencies.
+# Sourced by the other scripts. Defines $root, make_venv and the setup functions.
 # PYTHON picks the interpreter, VENV the environment and TORCH_VERSION (or "newest") the torch.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -25,6 +25,17 @@ setup() {
         echo "Installing compiled_optim${1:+[$1]}" >&2
         pip install --quiet --editable "$root${1:+[$1]}"
         cp "$root/pyproject.toml" "$stamp"
+    fi
+}
+
+# DeepSpeed, in a folder of its own, since other packages act differently once they can import it.
+setup_deepspeed() {
+    DEEPSPEED="$VIRTUAL_ENV/deepspeed"
+    if [[ ! -d $DEEPSPEED ]]; then
+        echo "Installing DeepSpeed" >&2
+        pip install --quiet pydantic psutil
+        DS_BUILD_OPS=0 pip install --quiet --target "$DEEPSPEED" --no-deps --no-build-isolation \
+            deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
     fi
 }
 

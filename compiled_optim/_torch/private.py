@@ -10,11 +10,16 @@ import pkgutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = list[Callable[..., Any]]
@@ -44,8 +49,8 @@ without_modes = _find("torch.utils._python_dispatch:_disable_current_modes", nul
 AMP_SCALING_FLAG = "_step_supports_amp_scaling"
 
 # These stand-ins say that a step may be observed, which only costs time.
-_global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks", True)
-_global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks", True)
+_global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks", [None])
+_global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks", [None])
 _frame_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)
 _is_profiling = _find("torch:_C._autograd._profiler_enabled", lambda: True)
 
@@ -57,6 +62,11 @@ _TRACING_MODES = [key for name, key in _MODE_KEYS.items() if name in ("FAKE", "P
 _FakeTensor = _find("torch._subclasses:FakeTensor", ())
 _is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: False)
 _count_users = _find("torch:_C._storage_Use_Count", lambda storage: 3)
+_timing_hooks: Hooks = []
+_HOOK_CALLERS = {
+    Optimizer.profile_hook_step(len).__code__.co_qualname,
+    "hooked_step.<locals>.wrapper",
+}
 _inside_untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -67,7 +77,9 @@ def untraced(function: Function) -> Function:
     return cast(Function, wrapped)
 
 
-def hooked_step(step: Callable[..., Any]) -> Callable[..., Any]:
+def hooked_step(
+    step: Callable[..., Any], is_ours: Callable[[Optimizer], bool] | None = None
+) -> Callable[..., Any]:
     """`Optimizer.profile_hook_step`, which it passes by while there is nothing for that to do.
 
     The profiler's label and Dynamo's switch cost as much as a small model's whole update.
@@ -82,12 +94,38 @@ def hooked_step(step: Callable[..., Any]) -> Callable[..., Any]:
             or _is_profiling()
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_pre_hooks
-            or _global_post_hooks
+            or len(_global_pre_hooks) + len(_global_post_hooks) > len(_timing_hooks)
+            or (is_ours is not None and not is_ours(self))
         )
-        return (full if is_observed else direct)(self, *args, **kwargs)
+        if is_observed or not _timing_hooks:
+            return (full if is_observed else direct)(self, *args, **kwargs)
+        before, after = _timing_hooks[-2:]
+        args, kwargs = before(self, (self, *args), kwargs) or ((self, *args), kwargs)
+        result = direct(*args, **kwargs)
+        after(self, args, kwargs)
+        return result
 
     return wrapper
+
+
+@contextmanager
+def timing_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """Global step hooks that leave a step as quick as it is without any."""
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        _timing_hooks.extend((before, after))
+        try:
+            yield
+        finally:
+            del _timing_hooks[-2:]
+
+
+def calls_step_hooks(frame: FrameType) -> bool:
+    return frame.f_code.co_qualname in _HOOK_CALLERS
+
+
+def autograd_operations() -> int:
+    """How many operations autograd has recorded in this thread."""
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def dynamo_compile_count() -> int:

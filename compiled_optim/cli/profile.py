@@ -1,20 +1,15 @@
 import argparse
-import gc
 import json
 import shlex
 from pathlib import Path
 
 from compiled_optim.cli.arguments import at_least, require_writable
-from compiled_optim.cli.console import make_console, make_table, progress
+from compiled_optim.cli.console import make_console, make_table
 from compiled_optim.cli.errors import UsageError
 from compiled_optim.cli.script import file_program, module_program, run_script
 from compiled_optim.cli.streams import kept_streams
-from compiled_optim.profiler.compare import add_comparisons
-from compiled_optim.profiler.record import Record
-from compiled_optim.profiler.report import Report
-from compiled_optim.profiler.session import recording
-
-INTERRUPTED = 130
+from compiled_optim.profiler import Report, profile
+from compiled_optim.profiler.advice import conclusion, remarks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="write a Chrome trace of five iterations"
     )
-    parser.add_argument("--no-compare", action="store_true", help="don't time any alternatives")
+    parser.add_argument("--no-compare", action="store_true", help="only measure; never switch")
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
@@ -43,33 +38,17 @@ def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.json, args.trace)):
         require_writable(path)
 
-    report, exit_code = Report(), 0
+    exit_code = 0
     with kept_streams() as reclaim_streams:
-        with recording(report, args.steps, args.trace) as records:
+        with profile(steps=args.steps, trace=args.trace, compare=not args.no_compare) as report:
             exit_code = run_script(program, argv)
         reclaim_streams()
-        command = shlex.join(["compiled-optim", "run", *["-m"] * args.is_module, *argv])
-        _conclude(args, report, records, exit_code, command)
+        report.replacement = shlex.join(["compiled-optim", "run", *["-m"] * args.is_module, *argv])
+        if args.json:
+            args.json.write_text(json.dumps(report.to_dict() | {"exit_code": exit_code}, indent=2))
+        if report.optimizers or exit_code == 0:
+            print_report(report)
     return exit_code
-
-
-def _conclude(
-    args: argparse.Namespace, report: Report, records: list[Record], exit_code: int, command: str
-) -> None:
-    if records and exit_code in (0, INTERRUPTED) and not args.no_compare:
-        gc.collect()  # frees the script's model before scratch tensors are made
-        with progress() as show:
-            add_comparisons(
-                report.optimizers,
-                records,
-                command,
-                lambda name: show(f"measuring the equivalent of {name}"),
-            )
-
-    if args.json:
-        args.json.write_text(json.dumps(report.to_dict() | {"exit_code": exit_code}, indent=2))
-    if records or exit_code == 0:
-        print_report(report)
 
 
 def print_report(report: Report) -> None:
@@ -82,10 +61,10 @@ def print_report(report: Report) -> None:
         return
     table = make_table(console, "optimizer", *report.optimizers[0].figures())
     for entry in report.optimizers:
-        table.add_row(entry.name, *entry.figures().values())
+        table.add_row(entry.title, *entry.figures().values())
     console.print()
     console.print(table)
-    for heading, advice in report.advice():
-        console.print(f"\n{heading}", style="bold")
-        console.print(*(f"  {line}" for line in advice), sep="\n", soft_wrap=True)
-    console.print("", *report.notes(), sep="\n", soft_wrap=True)
+    console.print("", *remarks(report), sep="\n", soft_wrap=True)
+    if lines := conclusion(report):
+        console.print(f"\n{lines[0]}", style="bold", soft_wrap=True)
+        console.print(*lines[1:], sep="\n", soft_wrap=True)

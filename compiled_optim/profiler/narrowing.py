@@ -1,46 +1,46 @@
 """How much state ours would keep with fewer `state_bits`."""
 
-from collections import defaultdict
-from dataclasses import replace
-from typing import Any
+import math
 
-from compiled_optim.bench.timing import time_once
-from compiled_optim.profiler.scratch import Blueprint, Scratch
-from compiled_optim.profiler.snapshot import state_bytes
+from torch.optim import Optimizer
+
+from compiled_optim._torch.private import local_shard
+from compiled_optim.optimizers import RuleOptimizer
+from compiled_optim.profiler.record import state_bytes
+from compiled_optim.runtime import program_for
 
 # A smaller part of the state is not worth other numbers.
 SMALLEST_SAVING = 0.1
 
 
-def narrower_state_bytes(blueprint: Blueprint) -> dict[int, int]:
-    """By `state_bits`, for each width that takes clearly less than the wider one."""
-    now, usual = blueprint.snapshot.state_bytes, _state_bytes(blueprint)
-    # What one of ours keeps beyond the blueprint, such as a wrapper's state, would stay.
-    rest = now - usual if blueprint.equivalent.is_same else 0
+def narrower_state_bytes(optimizer: Optimizer, ours: RuleOptimizer) -> dict[int, int]:
+    """By `state_bits`, for each width that takes clearly less than the wider one.
+
+    `ours` takes the steps of `optimizer`, or is it.
+    """
+    now, usual = state_bytes(optimizer), _planned_bytes(ours, {})
     sizes: dict[int, int] = {}
     for bits in (16, 8):
-        size = rest + _state_bytes(blueprint, state_bits=bits)
-        if size < (1 - SMALLEST_SAVING) * min(now, rest + usual, *sizes.values()):
+        # What the rule does not keep, such as a wrapper's state, would stay.
+        size = now - usual + _planned_bytes(ours, {"state_bits": bits})
+        if size < (1 - SMALLEST_SAVING) * min([now, *sizes.values()]):
             sizes[bits] = size
     return sizes
 
 
-def _state_bytes(blueprint: Blueprint, **extras: Any) -> int:
-    """What a real step leaves, since rules decide what is narrowed. One tensor at a time fits."""
+def _planned_bytes(ours: RuleOptimizer, options: dict[str, int]) -> int:
+    """Rules decide what is narrowed, so their programs are asked. Nothing is allocated."""
+    engine, inputs = ours._engine_and_inputs()
     total = 0
-    for first, *others in _alike_tensors(blueprint):
-        scratch = Scratch(first)
-        optimizer = first.ours(scratch.workload.parameters(), compile=False, **extras)
-        time_once(scratch.contender(optimizer), scratch.device)
-        total += (1 + len(others)) * state_bytes(optimizer)
+    for group in inputs.groups:
+        for param in filter(inputs.state.get, group["params"]):
+            program = program_for(engine.algorithm, inputs, group | options, param, nonzero=True)
+            # An option that is 0, such as a momentum, keeps no state.
+            kept = tuple(str(key).removesuffix("_codes") for key in inputs.state[param])
+            share = local_shard(param).numel() / max(param.numel(), 1)
+            total += sum(
+                int(share * math.prod(spec.shape_for(param.shape))) * spec.dtype.itemsize
+                for key, spec in program.states.items()
+                if key.startswith(kept)
+            )
     return total
-
-
-def _alike_tensors(blueprint: Blueprint) -> list[list[Blueprint]]:
-    """A blueprint for each tensor, listed together where group, shape and dtype are the same."""
-    whole, kinds = blueprint.snapshot, defaultdict(list)
-    for place, (group, spec) in enumerate((g, spec) for g in whole.groups for spec in g.specs):
-        sparse = {0: whole.sparse_gradients[place]} if place in whole.sparse_gradients else {}
-        alone = replace(whole, groups=[replace(group, specs=[spec])], sparse_gradients=sparse)
-        kinds[id(group), spec.shape, spec.dtype].append(replace(blueprint, snapshot=alone))
-    return list(kinds.values())

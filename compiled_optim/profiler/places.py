@@ -41,7 +41,8 @@ def building_places() -> Iterator[Mapping[Optimizer, Place]]:
     try:
         yield places
     finally:
-        Optimizer.__init__ = original  # type: ignore[method-assign]
+        if Optimizer.__init__ is remember:  # or else the script has put its own on top
+            Optimizer.__init__ = original  # type: ignore[method-assign]
 
 
 def is_users(frame: FrameType) -> bool:

@@ -1,58 +1,47 @@
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 
-from compiled_optim.profiler.compare import add_comparisons
 from compiled_optim.profiler.places import building_places
-from compiled_optim.profiler.record import Record
 from compiled_optim.profiler.recorder import Recorder, StopProfiling
 from compiled_optim.profiler.report import Report
+from compiled_optim.profiler.summary import summarize
 from compiled_optim.profiler.trace import Trace
+from compiled_optim.profiler.trial import Trial
+from compiled_optim.profiler.turns import Turns
 
 
 @contextmanager
 def profile(
     *, steps: int | None = None, trace: str | PathLike[str] | None = None, compare: bool = True
 ) -> Iterator[Report]:
-    """Measure every optimizer that steps inside the block.
+    """Measure every optimizer that steps inside the block, and what `enable` would gain.
 
-    The report is filled in when the block ends:
+    The report is filled in when the block ends, however it ends:
 
-        with compiled_optim.profile(steps=20) as report:
+        with compiled_optim.profile(steps=100) as report:
             train()
         print(report)
 
     Args:
         steps: Leave the block once an optimizer has taken this many steps.
         trace: A file for a Chrome trace of the five iterations after the first step.
-        compare: Unless the block raises, go on to time our equivalent of each optimizer on
-            scratch tensors. Your weights, optimizer state and random streams are left alone.
+        compare: Run the block's iterations in turns with and without the switch. Its results
+            then differ by rounding, as they do under `enable`.
     """
-    report = Report()
-    with recording(report, steps, trace) as records:
-        yield report
-    if compare:
-        add_comparisons(report.optimizers, records)
-
-
-@contextmanager
-def recording(
-    report: Report, steps: int | None, trace_path: str | PathLike[str] | None
-) -> Iterator[list[Record]]:
-    """Record the block's steps, and fill in `report` and the list however the block ends."""
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ValueError(f"steps must be a positive integer or None, not {steps!r}")
-    trace = None if trace_path is None else Trace(Path(trace_path))
+    tracer = None if trace is None else Trace(Path(trace))
+    report = Report()
     with building_places() as places:
-        recorder = Recorder(places, steps, trace)
-        records: list[Record] = []
-        try:
-            with recorder.attached(), suppress(StopProfiling):
-                yield records
-        finally:
-            records += recorder.records
-            report.optimizers = [record.summarize() for record in records]
-            report.stopped_early, report.seconds = recorder.stopping, recorder.seconds
-            if trace:
-                trace.close()
+        recorder = Recorder(places, Turns(compare), steps, tracer)
+        trial = Trial(recorder)
+        with trial.running() if compare else nullcontext():
+            try:
+                with recorder.attached(), suppress(StopProfiling):
+                    yield report
+            finally:
+                summarize(report, recorder, trial)
+                if tracer:
+                    tracer.close()

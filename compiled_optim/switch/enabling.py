@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from .options import keywords, variables
 
 # The options of each call of `enable` that is in force, oldest first.
 _requests: dict[object, dict[str, Any]] = {}
+_inherited: set[object] = set()
+_variables_before: dict[str, str | None] = {}
 _undo = ExitStack()
 _is_paused = ContextVar("is_paused", default=False)
 
@@ -23,6 +25,8 @@ _is_paused = ContextVar("is_paused", default=False)
 class Status:
     # While `profile` times the script without the switch, torch does all the work, in all threads.
     is_resting: bool = False
+    # `profile` takes the steps of switched optimizers through this.
+    trial: Callable[..., Any] | None = None
     # By kind, the optimizers that have our step and have not yet repaid its building.
     unrepaid: Counter[object] = field(default_factory=Counter)
 
@@ -58,26 +62,32 @@ def enable(
         compile: Whether and when steps compile, as for every optimizer.
     """
     options = keywords(background, state_bits=state_bits, precision=precision, compile=compile)
+    return turned_on(options, is_inherited=True)
+
+
+def turned_on(options: dict[str, Any], is_inherited: bool = False) -> ExitStack:
+    """`is_inherited` says that it also holds in the processes that this one starts."""
     # Under `compiled-optim run`, this import is what makes the command's own call.
     optim = import_module("torch.optim")
     if not _requests:
         notices.forget()
         status.unrepaid.clear()
-        for name in variables({}):
-            _undo.callback(_restore_variable, name, os.environ.get(name))
+        _variables_before.update({name: os.environ.get(name) for name in variables({})})
         for method in ("__init__", "__setstate__"):  # the second is for copies and pickles
             _follow(optim.Optimizer, method)
         import_module(f"{__package__}.functions").install(_undo)
     request = ExitStack()
     _requests[request] = options
-    os.environ.update(variables(options_in_force()))
+    if is_inherited:
+        _inherited.add(request)
+        os.environ.update(variables(options_in_force()))
     request.callback(_withdraw, request)
     return request
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Leave alone what this thread builds in the block."""
+    """Leave to torch what this thread builds, clips, unscales or zeroes in the block."""
     token = _is_paused.set(True)
     try:
         yield
@@ -95,17 +105,19 @@ def is_on() -> bool:
 
 def _withdraw(request: object) -> None:
     del _requests[request]
-    if _requests:
-        os.environ.update(variables(options_in_force()))
-    else:
+    if request in _inherited:
+        _inherited.remove(request)
+        _set_variables(variables(options_in_force()) if _inherited else _variables_before)
+    if not _requests:
         _undo.close()
 
 
-def _restore_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _follow(cls: type, name: str) -> None:

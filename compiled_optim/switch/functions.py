@@ -20,18 +20,34 @@ from .._torch import patching
 from .enabling import is_on, options_in_force, status
 
 Function = Callable[..., Any]
+PARTS = ("clipping", "unscaling", "zero_grad")
 
 
 def install(undo: ExitStack) -> None:
-    if cell := patching.body_cell("clip_grad_norm_", clip_grad.clip_grad_norm_):
-        _replace(cell, "cell_contents", _clipping, undo)
-    _replace(GradScaler, patching.UNSCALE_METHOD, _unscaling, undo)
-    _replace(Optimizer, "zero_grad", _zeroing, undo)
+    wrappers = dict(zip(PARTS, (_clipping, _unscaling, _zeroing), strict=True))
+    wrap_each(lambda part, torchs: wrappers[part](torchs), undo)
 
 
-def _replace(owner: Any, name: str, wrap: Callable[[Function], Function], undo: ExitStack) -> None:
+def wrap_each(wrap: Callable[[str, Function], Function], undo: ExitStack) -> None:
+    """Put `wrap(part, function)` in the place of the function of each of the `PARTS`."""
+    places = [
+        (_body_of_clipping(), "cell_contents"),
+        (GradScaler, patching.UNSCALE_METHOD),
+        (Optimizer, "zero_grad"),
+    ]
+    for part, (owner, name) in zip(PARTS, places, strict=True):
+        if owner is not None:
+            _replace(owner, name, wrap(part, getattr(owner, name)), undo)
+
+
+@functools.cache
+def _body_of_clipping() -> object:
+    return patching.body_cell("clip_grad_norm_", clip_grad.clip_grad_norm_)
+
+
+def _replace(owner: Any, name: str, ours: Function, undo: ExitStack) -> None:
     torchs = getattr(owner, name)
-    setattr(owner, name, ours := functools.wraps(torchs)(wrap(torchs)))
+    setattr(owner, name, functools.wraps(torchs)(ours))
 
     def restore() -> None:
         # Under somebody else's patch, ours has to stay. It does nothing from now on.

@@ -16,6 +16,7 @@ from .._torch import patching, private
 from ..optimizers.base import Closure, evaluate
 from ..optimizers.convert import before_converting
 from . import portable
+from .enabling import status
 from .switched import register, stock_class, switches
 
 
@@ -29,11 +30,16 @@ def adopt(optimizer: Optimizer, options: dict[str, Any], is_copy: bool) -> None:
         switch.leave("its step has been replaced")
         return
     # The profiler's label alone costs as much as a small model's update.
-    patching.rehook_step(type(optimizer), private.hooked_step)
-    if not is_copy:
+    patching.rehook_step(type(optimizer), lambda step: private.hooked_step(step, _is_switched))
+    if is_copy and portable.needs_our_load(optimizer.state) and switch.start():
+        entries = [item for item in optimizer.state.items() if isinstance(item[1], dict)]
+        optimizer.state.update({param: portable.restored(entry) for param, entry in entries})
+    elif not is_copy and status.trial is None:  # which would not know how long that has taken
         switch.anticipate()
-    elif portable.needs_our_load(optimizer.state) and switch.start():
-        optimizer.state.update({p: portable.restored(e) for p, e in optimizer.state.items()})
+
+
+def _is_switched(optimizer: Optimizer) -> bool:
+    return id(optimizer) in switches and not status.is_resting
 
 
 @functools.cache
@@ -52,6 +58,8 @@ def _patch_step(torchs: type[Optimizer]) -> bool:
             _leave_to_dynamo(id(self))
             return torchs_step(self, closure)
         switch = switches.get(id(self))
+        if switch is not None and status.trial is not None:
+            return status.trial(switch, torchs, torchs_step, closure)
         if switch is None or not switch.takes_step(torchs):
             return torchs_step(self, closure)
         loss = evaluate(closure)

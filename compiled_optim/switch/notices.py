@@ -8,6 +8,8 @@ from .options import RUN_VARIABLE
 
 _said: set[tuple[str, str]] = set()
 has_switched = False
+# `profile` says it all in its report.
+is_quiet = False
 
 
 def public_name(cls: type) -> str:
@@ -47,7 +49,7 @@ def _tell_run() -> None:
 
 def _say(cls: type, topic: str, text: str) -> None:
     # By name, since some frameworks make a new class for each optimizer.
-    if (key := (public_name(cls), topic)) not in _said:
+    if (key := (public_name(cls), topic)) not in _said and not is_quiet:
         _said.add(key)
         _write(f"{public_name(cls)} {text}")
 

@@ -84,15 +84,19 @@ class Switch:
         # Its kind, while it counts among those that have not repaid their building.
         self._debt: object = None
 
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
     def anticipate(self) -> None:
         """Start building kernels, so that this overlaps whatever comes before the first step."""
-        is_plain = type(self._optimizer()) in EQUIVALENTS
+        is_plain = type(self.optimizer) in EQUIVALENTS
         if is_plain and self._is_due() and (delegate := self.start()):
             delegate._anticipate()
 
     def start(self) -> Delegate | None:
         """The delegate, which is made now if need be. None if the steps have to be torch's."""
-        optimizer = self._optimizer()
+        optimizer = self.optimizer
         if self._seen != (seen := (type(optimizer), patching.group_initialiser(optimizer))):
             self._seen = seen
             self._look_at_class(*seen)
@@ -108,8 +112,6 @@ class Switch:
         if self.refusal is not None:
             return False
         self.steps += 1
-        if status.is_resting and not self.is_pinned:
-            return False
         if not self.is_pinned and (private.tracing_mode() or cuda.is_any_capturing()):
             self.leave("the script captures or traces its step")
         if (self.delegate is None and not self._is_due()) or self.start() is None:
@@ -148,7 +150,7 @@ class Switch:
                 return delegate.explain()
             except _REFUSALS as refusal:
                 self.leave(refusal)
-        return f"{type(self._optimizer()).__name__} takes torch's step: {self.refusal}"
+        return f"{type(self.optimizer).__name__} takes torch's step: {self.refusal}"
 
     def is_compiled(self) -> bool:
         """Whether steps run our kernels. For one that is waiting its turn, asking ends the wait."""
@@ -159,22 +161,24 @@ class Switch:
         if self.refusal is None:
             self.give_state_to_torch()
             self.refusal, self.delegate, self.is_pinned = str(reason), None, False
-            notices.stays(type(self._optimizer()), reason)
+            notices.stays(type(self.optimizer), reason)
 
-    def give_state_to_torch(self) -> None:
-        optimizer = self._optimizer()
+    def give_state_to_torch(self) -> bool:
+        """Give the state the form that torch's step keeps. Return whether it had another."""
+        optimizer = self.optimizer
         if self.delegate is None or not optimizer.state:
-            return
+            return False
         with ExitStack() as stack:
             # A conversion that was captured would be repeated by every replay.
             for device in {param.device for param in self._params()}:
                 stack.enter_context(cuda.outside_capture(device))
             stack.enter_context(private.without_modes())
             entries = portable.steppable_entries(self.delegate, self.changes_numbers())
-            for param, entry in entries.items():
-                if entry is not optimizer.state[param]:
-                    optimizer.state[param].clear()
-                    optimizer.state[param].update(entry)
+        changed = [param for param in entries if entries[param] is not optimizer.state[param]]
+        for param in changed:
+            optimizer.state[param].clear()
+            optimizer.state[param].update(entries[param])
+        return bool(changed)
 
     def load(self, saved: dict[str, Any]) -> None:
         """After torch's load of `saved`, bring back what that has cast away."""
@@ -190,8 +194,11 @@ class Switch:
             return True
         return self.options.get("precision") != "native" and self._has_narrow_weights()
 
+    def rounds_at_random(self) -> bool:
+        return self.options.get("precision") in (None, "stochastic") and self._has_narrow_weights()
+
     def _params(self) -> list[Any]:
-        return params_of(self._optimizer())
+        return params_of(self.optimizer)
 
     def _has_narrow_weights(self) -> bool:
         return any(param.dtype in _NARROW and param.requires_grad for param in self._params())
@@ -201,7 +208,7 @@ class Switch:
         if self._has_asked_for_trust:
             return self.steps > PAYBACK_STEPS
         self._has_asked_for_trust = self.steps > 0
-        kind = (type(self._optimizer()), len(self._params()))
+        kind = (type(self.optimizer), len(self._params()))
         if status.unrepaid[kind] < _ON_TRUST:
             status.unrepaid[kind] += 1
             self._debt = kind
@@ -240,8 +247,7 @@ class Switch:
     def _count_step(self, delegate: Delegate) -> None:
         self.own_steps += 1
         if self.own_steps == 1:
-            rounds = self.options.get("precision") in (None, "stochastic")
-            is_random = rounds and self._has_narrow_weights()
+            is_random = self.rounds_at_random()
             notices.switched(type(delegate.script), self._torchs, self.options, is_random)
         elif self.own_steps == PAYBACK_STEPS and status.unrepaid[self._debt]:
             status.unrepaid[self._debt] -= 1

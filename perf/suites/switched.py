@@ -97,5 +97,8 @@ WHOLE_UPDATE = Suite(
     tuple(TARGETS),
 )
 SHORT_LIVED = Suite(
-    f"A new optimizer every {STEPS_OF_A_TASK} steps under `run`", tasks, ("Adam",), ("3*32x32,3*32",)
+    f"A new optimizer every {STEPS_OF_A_TASK} steps under `run`",
+    tasks,
+    ("Adam",),
+    ("3*32x32,3*32",),
 )

@@ -1,13 +1,13 @@
+import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 
-import compiled_optim as co
-from compiled_optim.bench.timing import Timing, time_once
 from compiled_optim.cli import main
-from compiled_optim.profiler import advice, measurement
-from compiled_optim.profiler.scratch import Scratch
+from compiled_optim.profiler import recorder
 from compiled_optim.runtime import Engine
+from compiled_optim.switch.switched import Switch
 
 
 class Outcome(NamedTuple):
@@ -38,27 +38,34 @@ def cli(capsys, monkeypatch):
 
 
 @pytest.fixture
-def step_costs(monkeypatch):
-    """The seconds that the profiler's comparison finds for each kind of step. Each still runs."""
-    costs = dict(ours=1.0, fused=2.0, foreach=3.0, plain=4.0)
-    kinds, make_contender = {}, Scratch.contender
+def clock(monkeypatch):
+    """Replaces the profiler's clock with one that moves only on `clock.now += seconds`."""
+    fake = SimpleNamespace(now=0.0, perf_counter=lambda: fake.now)
+    monkeypatch.setattr(recorder, "time", fake)
+    return fake
 
-    def contender(scratch, optimizer):
-        made, group = make_contender(scratch, optimizer), optimizer.param_groups[0]
-        form = next(filter(group.get, ("fused", "foreach")), "plain")
-        kinds[made] = "ours" if isinstance(optimizer, co.RuleOptimizer) else form
-        return made
 
-    def measure(contenders, device, **limits):
-        for each in contenders.values():
-            if kinds[each] != "ours":
-                time_once(each, device)
-        return {name: Timing((costs[kinds[each]],)) for name, each in contenders.items()}
+@pytest.fixture
+def step_costs(clock, monkeypatch):
+    """The seconds on that clock of our step, of Adam's plain and fused ones, and of our building."""
+    costs = dict(ours=1.0, fused=3.0, plain=4.0, building=0.0)
+    adam = sys.modules["torch.optim.adam"]
 
-    monkeypatch.setattr(Scratch, "contender", contender)
-    monkeypatch.setattr(measurement, "measure", measure)
-    # The step's real share of an iteration is up to the machine's load.
-    monkeypatch.setattr(advice, "SMALLEST_GAIN", 0)
+    def charging(function, cost):
+        def charged(*args, **kwargs):
+            clock.now += cost(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return charged
+
+    def ours(switch):
+        return costs["ours"] + costs["building"] * (not switch.own_steps)
+
+    def torchs(*args, fused, **kwargs):
+        return costs["fused" if fused else "plain"]
+
+    monkeypatch.setattr(Switch, "step", charging(Switch.step, ours))
+    monkeypatch.setattr(adam, "adam", charging(adam.adam, torchs))
     return costs
 
 

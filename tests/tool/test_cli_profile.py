@@ -38,22 +38,22 @@ def profile_script(cli, tmp_path, monkeypatch):
 def test_the_report_names_the_optimizer_and_the_command_that_switches_it(
     profile_script, step_costs
 ):
-    (code, out, err), report = profile_script("train(4)", arguments=["a b"])
+    (code, out, err), report = profile_script("train(40)", arguments=["a b"])
     (entry,) = report["optimizers"]
     assert code == report["exit_code"] == 0
-    assert (entry["name"], entry["tensors"], entry["steps"]) == ("torch.optim.AdamW", 2, 4)
+    assert (entry["name"], entry["tensors"], entry["steps"]) == ("torch.optim.AdamW", 2, 40)
     assert (entry["parameter_bytes"], entry["state_bytes"]) == (40, 88)
-    assert 0 < entry["share"] < 1
+    assert entry["share"] == 1
     assert entry["location"].endswith("job/[b]run.py:3")
     assert entry["line"] == "optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)"
     replacement = "compiled-optim run 'job/[b]run.py' 'a b'"
-    assert entry["comparison"]["replacement"] == replacement
-    assert entry["recommendation"] == "ours"
+    assert (report["verdict"], report["speed_up"]) == ("switch", 4)
+    assert (report["replacement"], err) == (replacement, "")
     assert f"Run `{replacement}`, or begin the script with compiled_optim.enable()." in out
     assert "\x1b" not in out + err
 
 
-def test_a_sweep_measures_equal_optimizers_once(profile_script, step_costs):
+def test_a_sweep_has_equal_optimizers_in_one_row(profile_script):
     ending = """
 for trial in range(1, 301):
     model = torch.nn.Linear(4, 2 + (trial == 300))
@@ -62,11 +62,9 @@ for trial in range(1, 301):
     train(1)
 """
     (code, out, err), report = profile_script(ending)
-    assert (code, err.count("measuring")) == (0, 3)
-    assert [entry["same_as"] for entry in report["optimizers"]] == [None, *[0] * 297, None, None]
-    assert all(entry["comparison"]["speedup"] == 4 for entry in report["optimizers"])
-    assert out.count("Switch to") == 3
-    assert "torch.optim.AdamW, and 297 like it" in out
+    assert (code, err) == (0, "")
+    assert [entry["count"] for entry in report["optimizers"]] == [298, 1, 1]
+    assert "298 × torch.optim.AdamW" in out
 
 
 def test_the_script_runs_as_under_python(profile_script, tmp_path):
@@ -191,7 +189,7 @@ def test_the_report_survives_what_a_script_does_to_its_streams(tmp_path, meddlin
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
     assert done.stdout.index("theirs") < done.stdout.index("torch.optim.AdamW")
-    assert done.stderr == "measuring the equivalent of torch.optim.AdamW\n"
+    assert done.stderr == ""
 
 
 def test_a_script_without_steps_is_told_so(profile_script):
