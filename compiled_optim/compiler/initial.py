@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import private
 from .mistakes import at
 from .states import InitialValues
 from .tracing import is_symbol
@@ -21,7 +20,7 @@ def initial_values(
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(zlib.crc32(name.encode()))
             initial = initial(shape)
-    if not isinstance(initial, Tensor) or initial.is_complex() or private.is_fake(initial):
+    if not isinstance(initial, Tensor) or initial.is_complex() or initial.is_meta:
         found = "one of the rule's values" if is_symbol(initial) else repr(initial)
         kinds = "a number, a tensor of real numbers, or a function from the shape to such a tensor"
         raise TypeError(at(f"`initial` for {name!r} must be {kinds}, not {found}"))
@@ -29,5 +28,4 @@ def initial_values(
     if initial.ndim > len(shape) or any(own not in (1, needed) for own, needed in sides):
         found = f"`initial` for {name!r} has the shape {tuple(initial.shape)}"
         raise ValueError(at(f"{found}, which does not broadcast to {shape}"))
-    with private.undisturbed():
-        return InitialValues(initial.detach().to("cpu", dtype, copy=True))
+    return InitialValues(initial.detach().to("cpu", dtype, copy=True))

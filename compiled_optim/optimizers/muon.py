@@ -12,7 +12,6 @@ from ..rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
 from ..runtime import Group, parameter_name
 from .built_in import BuiltIn
 from .flat_shards import refuse_flattened
-from .regrouping import grouped_as_saved
 from .rule_optimizer import Extras, Number
 from .validation import ANY, FRACTION, POSITIVE, Ranges, check_choice, check_options, plain
 
@@ -26,9 +25,6 @@ Coefficients = Sequence[float] | Sequence[Sequence[float]] | str
 
 class MuonFamily(BuiltIn):
     """The groups and checks that Muon and its variants share."""
-
-    # Whether `create` chose the groups, so that a checkpoint's may take their place.
-    _follows_saved_groups = False
 
     def rule_name(self, group: Group) -> str:
         """What steps this group: "AdamW" if it has `use_muon=False`."""
@@ -75,15 +71,6 @@ class MuonFamily(BuiltIn):
                 raise ValueError(f"split_sizes add up to {sum(blocks)}, but {name} has {rows} rows")
             if isinstance(blocks, int) and rows % blocks:
                 raise ValueError(f"num_heads={blocks} does not divide the {rows} rows of {name}")
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        if not self._follows_saved_groups:
-            return super()._load(state_dict)
-        with grouped_as_saved(self.param_groups, state_dict, self.defaults):
-            super()._load(state_dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_follows_saved_groups": self._follows_saved_groups}
 
 
 class Muon(MuonFamily, torch.optim.Muon):

@@ -97,7 +97,7 @@ def test_conversions_that_swap_tensors(device, swapping_conversions):
     assert_matches(*runs)
 
 
-@over(MAIN)
+@over(config for config in MAIN if config.name != "kron")  # its noise follows a tensor's place
 def test_frozen_parameters_that_could_never_be_trained(config):
     def build(params):
         quantised = (torch.ones(2, 2, dtype=dtype) for dtype in (torch.int8, torch.float8_e4m3fn))

@@ -36,24 +36,24 @@ def draws(place, t, shape):
     return probe.view(shape), int(random_bits(key_of(key, 2), 1)[0]) % 2**24 / 2**24
 
 
-def along_each(x, matrices):
-    for dim, matrix in enumerate(matrices):
-        x = torch.tensordot(matrix, x, ([1], [dim])).movedim(0, dim)
+def along_each(x, factors):
+    """A diagonal factor is the vector of its numbers."""
+    for dim, q in enumerate(factors):
+        rows = x.movedim(dim, -1)
+        x = (rows @ q.T if q.dim() == 2 else rows * q).movedim(-1, dim)
     return x
 
 
-def square(q):
-    return q if q.dim() == 2 else q.diag()
-
-
 def fitted(factors, g, probe, rate):
-    a = along_each(g, [square(q) for q in factors])
-    b = along_each(probe, [square(q).inverse().T for q in factors])
+    a = along_each(g, factors)
+    b = along_each(probe, [q.inverse().T if q.dim() == 2 else 1 / q for q in factors])
     for dim, q in enumerate(factors):
-        aa, bb = (x @ x.T for x in (y.movedim(dim, 0).reshape(len(q), -1) for y in (a, b)))
+        unfolded = [x.movedim(dim, 0).reshape(len(q), -1) for x in (a, b)]
         if q.dim() == 1:
-            yield q - rate * (aa - bb).diag() * q / (aa + bb).diag().max()
+            aa, bb = ((x * x).sum(1) for x in unfolded)
+            yield q - rate * (aa - bb) * q / (aa + bb).max()
         else:
+            aa, bb = (x @ x.T for x in unfolded)
             total = aa + bb
             direction = total @ total[total.norm(dim=1).argmax()]
             yield q - rate * (aa - bb).triu() @ q * norm(direction) / norm(total @ direction)
@@ -84,8 +84,7 @@ class Kron(Loop):
                 size = math.prod(float(q.abs().max()) for q in factors) ** (1 / len(factors))
                 factors = [q * size / q.abs().max() for q in factors]
             state.update(zip(keys, factors, strict=True))
-        u = along_each(m.reshape(shape), [square(q).T @ square(q) for q in factors]).reshape(
-            p.shape
-        )
+        squares = [q.T @ q if q.dim() == 2 else q * q for q in factors]
+        u = along_each(m.reshape(shape), squares).reshape(p.shape)
         u = u * min(1.1 / (norm(u) / math.sqrt(u.numel()) + 1e-8), 1)
         return p - group["lr"] * (u + group["weight_decay"] * p)
