@@ -25,7 +25,7 @@ _LANES = {
 }
 _VECTOR = r"(LDG|STG).*\.128.*"
 # A thread's eight codes of 8-bit state make half a vector. A warp still moves whole cache lines.
-_HALF_VECTOR = r"(LDG|STG).*\.64.*"
+_HALF_VECTOR = r"(LDG\.E\.EF|STG\.E)\.64.*"
 _REGISTERS = 2**16
 _TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w\s+)?([A-Z][\w.]*)([^;]*);")

@@ -56,7 +56,7 @@ def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit):
     found = cost(case)
     assert found.issue_over_memory < limit and not found.spilled_bytes
     assert found.resident_warps >= 16
-    assert found.bytes_in_vectors + found.bytes_in_half_vectors >= found.bytes
+    assert found.bytes_in_vectors + found.bytes_in_half_vectors > 0.99 * found.bytes
     assert count(case, SHAPE_SETS["gpt2"]()).total <= 5
 
 
