@@ -75,21 +75,34 @@ class Function:
         _call_on(device, "cuModuleLoadData", byref(module), cubin)
         _call_on(device, "cuModuleGetFunction", byref(self._handle), module, name.encode())
         self._device, self._block = device, (threads, 1, 1, shared)
-        self._context, self._driver = _context(device).value, _driver()
 
     def bind(self, grid: Sequence[int], values: Sequence[int]) -> Callable[[], None]:
         """A call that launches it on the stream that is current by then."""
         cells = (ctypes.c_int64 * (len(values) + _HIDDEN_PARAMETERS))(*values)
         first = ctypes.addressof(cells)
         pointers = (c_void_p * len(cells))(*range(first, first + ctypes.sizeof(cells), 8))
-        return functools.partial(self._launch, (self._handle, *grid, *self._block), pointers, cells)
+        shape = (self._handle, *grid, *self._block)
+        return functools.partial(_Launcher(self._device, shape, pointers, cells).launch)
 
-    def _launch(self, shape: Sequence[object], pointers: object, cells: object) -> None:
-        stream = c_void_p(private.raw_stream(self._device))
-        self._driver.cuCtxGetCurrent(byref(current := c_void_p()))
-        if current.value != self._context:
-            _call_on(self._device, "cuLaunchKernel", *shape, stream, pointers, None)
-        elif code := self._driver.cuLaunchKernel(*shape, stream, pointers, None):
+
+class _Launcher:
+    """Its arguments are made once, since making them costs the host more than the launch."""
+
+    def __init__(
+        self, device: torch.device, shape: Sequence[object], pointers: object, cells: object
+    ) -> None:
+        self._device, self._cells, self._context = device, cells, _context(device).value
+        self._stream, self._current = c_void_p(), c_void_p()
+        self._arguments = (*shape, self._stream, pointers, None)
+        self._find_context = functools.partial(_driver().cuCtxGetCurrent, byref(self._current))
+        self._launch = functools.partial(_driver().cuLaunchKernel, *self._arguments)
+
+    def launch(self) -> None:
+        self._stream.value = private.raw_stream(self._device)
+        self._find_context()
+        if self._current.value != self._context:
+            _call_on(self._device, "cuLaunchKernel", *self._arguments)
+        elif code := self._launch():
             _raise("cuLaunchKernel", code)
 
 

@@ -26,24 +26,38 @@ class AddressTable:
         self.parts = dict(zip(firsts, map(slice, [0, *ends], ends), strict=False))
         self.cells = memoryview(array("q", [0]) * ends[-1])
         self.on_device = self.on_host = torch.frombuffer(self.cells, dtype=torch.int64)
-        is_remote = target.target_of(device := cohorts[0][0].device).kind != "cpu"
-        if is_remote:
+        self._is_remote = target.target_of(device := cohorts[0][0].device).kind != "cpu"
+        if self._is_remote:
             self.on_device = torch.empty_like(self.on_host, device=device)
-        self._sent, self.due = memoryview(array("q", [-1]) * ends[-1] * is_remote), list[slice]()
-        self._whole, self._bytes = slice(0, ends[-1]), self.on_device.view(torch.uint8)
+        # What the device has of each part, by its start, unless an upload has been cut off.
+        self._sent: dict[int, bytes] = {}
+        # The parts that have changed, each as its start and its new contents.
+        self.due: dict[int, bytes] = {}
+        # Views of the device's bytes, by the start and the length of an upload.
+        self._targets: dict[tuple[int, int], torch.Tensor] = {}
 
     def will_read(self, part: slice) -> None:
-        """Only parts that meet go together: another stream may be using the one between them."""
-        if self._sent and self.cells[part].tobytes() != self._sent[part].tobytes():
-            self._sent[part.stop - 1] = -1  # which no statuses are, in case the upload is cut off
-            follows = self.due and self.due[-1].stop == part.start
-            self.due.append(slice(self.due.pop().start, part.stop) if follows else part)
+        if self._is_remote and (data := self.cells[part].tobytes()) != self._sent.get(part.start):
+            self._sent.pop(part.start, None)
+            self.due[part.start] = data
 
     def send(self) -> None:
-        due, self.due = self.due, []
-        for part in due:
-            cells, target = self.cells[part], self._bytes
-            if part != self._whole:
-                target = target[8 * part.start : 8 * part.stop]
-            staging.overwrite(target, cells.tobytes())
-            self._sent[part] = cells
+        """Only parts that meet go together: another stream may be using the one between them."""
+        due, self.due = self.due, {}
+        for start, data in due.items() if len(due) == 1 else _joined(due):
+            if (view := self._targets.get((start, len(data)))) is None:
+                view = self.on_device[start:].view(torch.uint8)[: len(data)]
+                self._targets[start, len(data)] = view
+            staging.overwrite(view, data)
+        self._sent.update(due)
+
+
+def _joined(parts: dict[int, bytes]) -> list[tuple[int, bytes]]:
+    runs: list[tuple[int, list[bytes]]] = []
+    end = None
+    for start, data in sorted(parts.items()):
+        if start != end:
+            runs.append((start, []))
+        runs[-1][1].append(data)
+        end = start + len(data) // 8
+    return [(start, b"".join(pieces)) for start, pieces in runs]
