@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import byref, c_void_p
@@ -94,11 +94,12 @@ class _Launcher:
         self._device, self._cells, self._context = device, cells, _context(device).value
         self._stream, self._current = c_void_p(), c_void_p()
         self._arguments = (*shape, self._stream, pointers, None)
+        self._find_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
         self._find_context = functools.partial(_driver().cuCtxGetCurrent, byref(self._current))
         self._launch = functools.partial(_driver().cuLaunchKernel, *self._arguments)
 
     def launch(self) -> None:
-        self._stream.value = private.raw_stream(self._device)
+        self._stream.value = self._find_stream()
         self._find_context()
         if self._current.value != self._context:
             _call_on(self._device, "cuLaunchKernel", *self._arguments)
@@ -106,8 +107,12 @@ class _Launcher:
             _raise("cuLaunchKernel", code)
 
 
-def is_rehearsing() -> bool:
-    return _rehearsal.get() is not None
+def capture_check(devices: Iterable[torch.device]) -> Callable[[], bool]:
+    """`is_capturing` for any of these, in a form that is quick enough for every step."""
+    if all(device.type != "cuda" for device in devices):
+        return lambda: _rehearsal.get() is not None
+    is_stream_capturing = torch._C._cuda_isCurrentStreamCapturing
+    return lambda: is_stream_capturing() or _rehearsal.get() is not None
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, compress
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ from .gradients import Gradients
 from .inputs import Algorithm, StepInputs
 from .passes import allocate_vectors
 from .python_tracker import PythonTracker
+
+_get_params = itemgetter("params")
 
 
 class Plan:
@@ -100,7 +103,7 @@ class Plan:
     def fits_members(self, inputs: StepInputs) -> bool:
         return (
             inputs.transforms == self.transforms
-            and [len(group["params"]) for group in inputs.groups] == self.group_lengths
+            and [*map(len, map(_get_params, inputs.groups))] == self.group_lengths
             and self._listed.hold([self._params])
         )
 

@@ -133,15 +133,13 @@ class Planner:
         plan.start(None)
 
     def is_settled(self, plan: Plan, inputs: StepInputs) -> bool:
-        if plan.settled is None:
-            return False
         return plan.settled == watch.reader().identities(inputs.numbers())
 
     def _follow_groups(self, plan: Plan, inputs: StepInputs) -> bool:
         """Push the numbers that have changed. False if an option has."""
         if self._numbers.cells:
             self._numbers.take_edits(inputs.groups)
-        if not self.is_settled(plan, inputs):
+        if plan.settled is None or not self.is_settled(plan, inputs):
             is_usual = plan.checked.are_rescheduled(inputs.groups)
             if not (is_usual or plan.fits_options(inputs, self._nonzero)):
                 return False

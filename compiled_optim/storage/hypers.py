@@ -7,7 +7,6 @@ Ordinary steps and this package's graphs share their tables. A graph of the user
 which hold the numbers of its capture until the user asks for new ones.
 """
 
-import contextlib
 import ctypes
 import struct
 import warnings
@@ -32,26 +31,31 @@ _IN_STEP = object()
 class Tables:
     """A table on each device, with a row for each operand. All hold the same numbers."""
 
-    def __init__(self, sizes: Mapping[Ref, int], devices: Collection[torch.device]) -> None:
+    def __init__(
+        self, sizes: Mapping[Ref, int], devices: Collection[torch.device], values: list[Any]
+    ) -> None:
         # Every row has an even length, which keeps it aligned.
         lengths = [memory.round_up(size, 2) for size in sizes.values()]
         self.tensors: list[Tensor] = []
         self.rows: dict[torch.device, dict[Ref, Tensor]] = {}
         for device in devices:
             with cuda.outside_capture(device), torch.inference_mode(False):
-                table = torch.zeros(sum(lengths), dtype=widest_dtype(device), device=device)
+                table = memory.upload(_as_floats(values), widest_dtype(device), device)
                 rows = zip(sizes.items(), table.split(lengths), strict=True)
                 self.rows[device] = {ref: row[:size] for (ref, size), row in rows}
             self.tensors.append(table)
         self._writers = [_writer_of(table) for table in self.tensors if len(table)]
-        self.sent: list[Any] | None = None
+        self.sent: list[Any] | None = values
 
     def send(self, values: list[Any]) -> None:
-        numbers = [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
-        self.sent = None
+        numbers, self.sent = _as_floats(values), None
         for write in self._writers:
             write(numbers)
         self.sent = values
+
+
+def _as_floats(values: list[Any]) -> list[float]:
+    return [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
 
 
 def _writer_of(table: Tensor) -> Callable[[list[float]], None]:
@@ -77,7 +81,7 @@ class Hypers:
         hypers, givens = ([r for r in refs if r.role is role] for role in (Role.HYPER, Role.GIVEN))
         self._sizes = dict.fromkeys(hypers, len(used)) | dict.fromkeys(givens, 1)
         self._devices, self._check_group = devices, check_group
-        self._is_on_cuda = any(device.type == "cuda" for device in devices)
+        self.is_capturing = cuda.capture_check(devices)
         # The place in a table of each number that is used, with its group, name and item.
         pitch = memory.round_up(len(used), 2)
         self._places: list[Any] = [
@@ -97,14 +101,11 @@ class Hypers:
         # Whether none of them was in a list or an array.
         self.are_immutable = True
 
-        self.shared = Tables(self._sizes, devices)
+        self.shared = Tables(self._sizes, devices, [None] * (len(self._blank) + 2 * len(givens)))
         # Those that the open step reads, and whether it is being captured.
         self.current, self.is_captured = self.shared, False
         # Those of the user's graphs, each with the places that its graph writes.
         self._of_graphs: list[tuple[Tables, set[int]]] = []
-
-    def is_capturing(self) -> bool:
-        return cuda.is_any_capturing() if self._is_on_cuda else cuda.is_rehearsing()
 
     def push(self, groups: Sequence[Group], settings: Mapping[str, Any], are_valid: bool) -> bool:
         """Send the numbers if they are new, and say whether they were. A capture sends nothing.
@@ -186,11 +187,7 @@ class Hypers:
         for tables, own in self._of_graphs:
             if tables.sent == self._values and own == written:
                 return tables
-        tables = Tables(self._sizes, self._devices)
-        with contextlib.ExitStack() as stack:
-            for device in self._devices:
-                stack.enter_context(cuda.outside_capture(device))
-            tables.send(self._values)
+        tables = Tables(self._sizes, self._devices, self._values)
         self._of_graphs.append((tables, written))
         return tables
 

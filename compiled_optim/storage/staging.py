@@ -10,8 +10,6 @@ import ctypes
 import torch
 from torch import Tensor
 
-from .._torch import cuda
-
 _BLOCK_BYTES, _MOST_ROWS, _MOST_LENGTHS = 2**18, 128, 32
 # The unused rows, by their length. No optimizer owns them: the collector could then free a block
 # during a capture, and torch would record the block's event in the graph.
@@ -20,10 +18,8 @@ _rows: dict[int, list[tuple[Tensor, memoryview]]] = {}
 
 def overwrite(target: Tensor, data: bytes) -> None:
     """Copy into memory that kernels already know. `target` has the dtype uint8."""
-    if not target.is_cuda or cuda.is_beside_capture():
-        # A copy from pageable memory may wait for its stream, which beside a capture is idle.
-        source = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        target.copy_(source, non_blocking=target.is_cuda)
+    if not target.is_cuda:
+        target.copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         return
     try:
         row, contents = _rows[len(data)].pop()
