@@ -46,7 +46,7 @@ class AddressTable:
         due, self.due = self.due, {}
         for start, data in due.items() if len(due) == 1 else _joined(due):
             if (view := self._targets.get((start, len(data)))) is None:
-                view = self.on_device[start:].view(torch.uint8)[: len(data)]
+                view = self.on_device[start:].view(torch.uint8)[: len(data)].data
                 self._targets[start, len(data)] = view
             staging.overwrite(view, data)
         self._sent.update(due)

@@ -65,7 +65,7 @@ def _writer_of(table: Tensor) -> Callable[[list[float]], None]:
         cells = (ctypes.c_double * len(table)).from_address(table.data_ptr())
         return partial(cells.__setitem__, slice(None))
     pack = struct.Struct(f"{len(table)}{'d' if table.dtype == torch.float64 else 'f'}").pack
-    target = table.view(torch.uint8)
+    target = table.view(torch.uint8).data
     return lambda numbers: staging.overwrite(target, pack(*numbers))
 
 

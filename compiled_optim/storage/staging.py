@@ -32,10 +32,12 @@ def overwrite(target: Tensor, data: bytes) -> None:
 def _take_block(length: int) -> tuple[Tensor, memoryview]:
     """Return one of its rows, and keep the others."""
     count = max(1, min(_MOST_ROWS, _BLOCK_BYTES // length))
-    block = torch.empty(count, length, dtype=torch.uint8, device="cpu", pin_memory=True)
+    with torch.inference_mode():  # autograd then keeps no record of each row
+        block = torch.empty(count, length, dtype=torch.uint8, device="cpu", pin_memory=True)
+        rows = block.unbind()
     whole = memoryview((ctypes.c_ubyte * block.nbytes).from_address(block.data_ptr())).cast("B")
     contents = [whole[start : start + length] for start in range(0, block.nbytes, length)]
-    first, *others = zip(block.unbind(), contents, strict=True)
+    first, *others = zip(rows, contents, strict=True)
     if len(_rows) >= _MOST_LENGTHS:
         _rows.clear()
     _rows[length] = others
