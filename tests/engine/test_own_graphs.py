@@ -14,10 +14,13 @@ pytestmark = pytest.mark.xdist_group("SGD")
 class Run:
     """Plain SGD with a gradient of -1, so that each step adds its lr to the weight."""
 
-    def __init__(self, device, compile, lr=0.0):
-        self.weight = torch.zeros(4, device=device, requires_grad=True)
+    def __init__(self, device, compile, lr=0.0, rule=None, **options):
+        self.weight = torch.zeros(2, 2, device=device, requires_grad=True)
         self.weight.grad = torch.full_like(self.weight, -1)
-        self.opt = co.SGD([self.weight], lr=lr, compile=compile)
+        if rule is None:
+            self.opt = co.SGD([self.weight], lr=lr, compile=compile, **options)
+        else:
+            self.opt = co.RuleOptimizer([self.weight], rule, {"lr": lr}, compile=compile)
         for _ in range(3):
             self.opt.step()
 
@@ -44,7 +47,7 @@ class Run:
     def lr_of(self, step):
         self.weight.data.zero_()
         step()
-        return self.weight[0].item()
+        return self.weight[0, 0].item()
 
 
 @both_modes
@@ -82,3 +85,37 @@ def test_syncing_follows_an_lr_that_has_become_a_tensor(device):
 def test_a_bad_number_is_refused_in_a_capture():
     with pytest.raises(ValueError, match="lr must be"):
         Run("cpu", compile=False).capture(-1.0)
+
+
+def test_a_matrix_function_keeps_its_numbers_too(device):
+    def rule(x):
+        return x.weight - x.map_matrices(lambda matrices: matrices * x.hyper("lr"), x.grad)
+
+    run = Run(device, compile=False, rule=rule)
+    replay = run.capture(0.25)
+    run.set_lr(0.5)
+    assert [run.lr_of(run.opt.step), run.lr_of(replay)] == [0.5, 0.25]
+    run.opt.sync_hyperparameters()
+    assert run.lr_of(replay) == 0.5
+
+
+def test_the_average_of_buffers_keeps_its_decay_too(device):
+    run, model = Run(device, compile=False, ema_decay=0.5), torch.nn.Module()
+    model.register_buffer("level", torch.zeros((), device=device))
+    run.opt.average_buffers(model)
+    run.opt.step()
+    run.opt.param_groups[0]["ema_decay"] = 0.75
+    replay = run.capture(0.0)
+
+    def decay_of(step):
+        with run.opt.ema_weights():
+            before = model.level.item()
+        model.level.fill_(before + 1)
+        step()
+        with run.opt.ema_weights():
+            return before + 1 - model.level.item()
+
+    run.opt.param_groups[0]["ema_decay"] = 0.25
+    assert [decay_of(run.opt.step), decay_of(replay), decay_of(run.opt.step)] == [0.25, 0.75, 0.25]
+    run.opt.sync_hyperparameters()
+    assert decay_of(replay) == 0.25
