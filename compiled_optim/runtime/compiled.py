@@ -92,9 +92,9 @@ class CompiledPasses(Passes):
         self._statuses[:] = statuses
 
     def open(self, is_capturing: bool) -> object:
+        self._mailbox = None if is_capturing else self._table.mailbox
         if is_capturing:
             # A graph gets a table of its own, which nothing rewrites.
-            self._table.due.clear()
             with cuda.outside_capture(self.device):
                 cells = self._table.on_host[self._part].clone()
                 table = memory.upload(cells, torch.int64, self.device)
@@ -105,8 +105,8 @@ class CompiledPasses(Passes):
         return None
 
     def run(self, number: int) -> Tensor | None:
-        if self._table.due:  # all cohorts are open by now
-            self._table.send()
+        if self._mailbox and self._mailbox.due:  # all cohorts are open by now
+            self._mailbox.send()
         totals = self._sums.totals.get(number) if self._plan.is_sharded else None
         if totals is not None:  # an empty shard has no tile to overwrite the last exchange
             totals.fill_(no_terms(self.program.stages[number].is_max))

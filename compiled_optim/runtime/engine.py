@@ -101,7 +101,9 @@ class Engine:
         """
         refuse_tracing()
         with self.lock, self.planner.params.borrow(inputs.groups):
-            return self.planner.for_all(inputs, wait, known_to_fit)
+            plan = self.planner.for_all(inputs, wait, known_to_fit)
+            plan.hypers.send()
+            return plan
 
     def fits(self, inputs: StepInputs) -> bool:
         with self.lock, self.planner.params.borrow(inputs.groups):
@@ -125,7 +127,7 @@ class Engine:
 
     def settled_plan(self, inputs: StepInputs) -> object:
         """The first part of the fingerprint, if the devices have these very floats already."""
-        if (plan := self.planner.plan) is None or plan.hypers.tensors:
+        if (plan := self.planner.plan) is None or plan.hypers.tensors or not plan.hypers.is_sent():
             return None
         return self.planner.is_settled(plan, inputs) and plan.identity
 

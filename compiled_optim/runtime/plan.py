@@ -20,7 +20,7 @@ from ..storage.sharding import is_distributed
 from ..storage.slot import Slot, can_be_trained, check_overlap
 from ..storage.state import State, StateBuffers
 from ..storage.tracker import Tracked, Tracker
-from .addresses import AddressTable
+from .addresses import AddressTable, length_of
 from .arrangement import Arrangement, Nonzero, options_of, setting_of
 from .cohort import Cohort
 from .compiled import CompiledPasses
@@ -68,7 +68,10 @@ class Plan:
         for slots in members:
             for index in {slot.group for slot in slots}:
                 used[index].update(slots[0].program.dtypes)
-        self.hypers = Hypers(used, self.devices, algorithm.check_group)
+        room = dict.fromkeys(self.devices, 0)
+        for slots in members:
+            room[slots[0].device] += length_of(slots)
+        self.hypers = Hypers(used, room, algorithm.check_group)
 
         # Why each weight has not moved into a flat buffer, or None if it has.
         self.left_in_place: dict[int, str | None] = {}
@@ -95,10 +98,16 @@ class Plan:
         for device in self.devices:
             cohorts = [cohort for cohort in self.cohorts if cohort.device == device]
             with cuda.outside_capture(device), torch.inference_mode(False), torch.no_grad():
-                table = None if label is None else AddressTable([c.slots for c in cohorts])
+                members = [cohort.slots for cohort in cohorts]
+                mailbox = self.hypers.shared.mailboxes.get(device)
+                table = None if label is None else AddressTable(members, mailbox)
                 for cohort in cohorts:
                     cohort.start(label, pool, table)
         self._compiled = [c.passes for c in self.cohorts if isinstance(c.passes, CompiledPasses)]
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._compiled)
 
     def fits_members(self, inputs: StepInputs) -> bool:
         return (

@@ -82,6 +82,7 @@ class Planner:
             self._numbers.take_edits(inputs.groups)
         is_usual = plan.checked.are_rescheduled(inputs.groups)
         plan.hypers.push(inputs.groups, inputs.settings, is_usual)
+        plan.hypers.send()
         for batch in plan.batches:
             batch.follow_group(inputs.groups)
         return True

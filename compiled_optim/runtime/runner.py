@@ -39,6 +39,9 @@ class Runner:
 
     def _load_and_launch(self, plan: Plan, inputs: StepInputs, gradients: Gradients) -> None:
         """Every gradient is taken before the first write, so a bad one leaves all as it was."""
+        # Only a cohort's own kernels would send the numbers, along with their addresses.
+        if gradients.sparse or not plan.is_compiled:
+            plan.hypers.send()
         plan.select(gradients, inputs.state)
         cohorts = list(plan.running)
         with torch.no_grad():

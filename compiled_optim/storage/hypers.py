@@ -20,7 +20,8 @@ from torch import Tensor, is_tensor
 from .._torch import cuda
 from ..compiler.operands import Ref, Role, given
 from ..devices import kind_of, widest_dtype
-from . import memory, staging
+from . import memory
+from .staging import Mailbox
 
 Group = dict[str, Any]
 
@@ -32,56 +33,69 @@ class Tables:
     """A table on each device, with a row for each operand. All hold the same numbers."""
 
     def __init__(
-        self, sizes: Mapping[Ref, int], devices: Collection[torch.device], values: list[Any]
+        self, sizes: Mapping[Ref, int], values: list[Any], room: Mapping[torch.device, int]
     ) -> None:
+        """`room` has for each device the 64-bit cells that a GPU's mailbox has after the table."""
         # Every row has an even length, which keeps it aligned.
         lengths = [memory.round_up(size, 2) for size in sizes.values()]
         self.tensors: list[Tensor] = []
         self.rows: dict[torch.device, dict[Ref, Tensor]] = {}
-        for device in devices:
+        self.mailboxes: dict[torch.device, Mailbox] = {}
+        self._writers: list[Callable[[list[float]], None]] = []
+        for device, cells in room.items():
+            numbers = _as_floats(values) + [0.0] * (cells if device.type == "cuda" else 0)
             with cuda.outside_capture(device), torch.inference_mode(False):
-                table = memory.upload(_as_floats(values), widest_dtype(device), device)
+                whole = memory.upload(numbers, widest_dtype(device), device)
+                self.tensors.append(table := whole[: len(values)])
                 rows = zip(sizes.items(), table.split(lengths), strict=True)
                 self.rows[device] = {ref: row[:size] for (ref, size), row in rows}
-            self.tensors.append(table)
-        self._writers = [_writer_of(table) for table in self.tensors if len(table)]
-        self.sent: list[Any] | None = values
+                if device.type == "cuda":
+                    self.mailboxes[device] = Mailbox(whole)
+            self._writers.append(_writer_of(table, self.mailboxes.get(device)))
+        self.posted: list[Any] | None = values
 
-    def send(self, values: list[Any]) -> None:
-        numbers, self.sent = _as_floats(values), None
+    def post(self, values: list[Any]) -> None:
+        """A GPU gets them only when its mailbox is sent."""
+        numbers, self.posted = _as_floats(values), None
         for write in self._writers:
             write(numbers)
-        self.sent = values
+        self.posted = values
+
+    def send(self) -> None:
+        for mailbox in self.mailboxes.values():
+            if mailbox.due:
+                mailbox.send()
 
 
 def _as_floats(values: list[Any]) -> list[float]:
     return [0.0 if value is None or value is _IN_STEP else float(value) for value in values]
 
 
-def _writer_of(table: Tensor) -> Callable[[list[float]], None]:
+def _writer_of(table: Tensor, mailbox: Mailbox | None) -> Callable[[list[float]], Any]:
+    if mailbox is not None:
+        pack, due = struct.Struct(f"{len(table)}d").pack, mailbox.due
+        return lambda numbers: due.__setitem__(0, pack(*numbers))
     if table.is_cpu and table.dtype == torch.float64:
         # A scheduler changes a number at every step, and on a CPU two torch calls to write it
         # would be a twentieth of a small model's step.
         cells = (ctypes.c_double * len(table)).from_address(table.data_ptr())
         return partial(cells.__setitem__, slice(None))
-    pack = struct.Struct(f"{len(table)}{'d' if table.dtype == torch.float64 else 'f'}").pack
-    target = table.view(torch.uint8).data
-    return lambda numbers: staging.overwrite(target, pack(*numbers))
+    return lambda numbers: table.copy_(torch.tensor(numbers, dtype=table.dtype, device="cpu"))
 
 
 class Hypers:
     def __init__(
         self,
         used: Sequence[Collection[Ref]],
-        devices: Collection[torch.device],
+        room: Mapping[torch.device, int],
         check_group: Callable[[Group], None],
     ) -> None:
-        """`used` has the operands of each group's programs."""
+        """`used` has the operands of each group's programs. For `room`, see `Tables`."""
         refs = dict.fromkeys(ref for own in used for ref in own)
         hypers, givens = ([r for r in refs if r.role is role] for role in (Role.HYPER, Role.GIVEN))
         self._sizes = dict.fromkeys(hypers, len(used)) | dict.fromkeys(givens, 1)
-        self._devices, self._check_group = devices, check_group
-        self.is_capturing = cuda.capture_check(devices)
+        self._devices, self._check_group = list(room), check_group
+        self.is_capturing = cuda.capture_check(room)
         # The place in a table of each number that is used, with its group, name and item.
         pitch = memory.round_up(len(used), 2)
         self._places: list[Any] = [
@@ -101,14 +115,14 @@ class Hypers:
         # Whether none of them was in a list or an array.
         self.are_immutable = True
 
-        self.shared = Tables(self._sizes, devices, [None] * (len(self._blank) + 2 * len(givens)))
+        self.shared = Tables(self._sizes, [None] * (len(self._blank) + 2 * len(givens)), room)
         # Those that the open step reads, and whether it is being captured.
         self.current, self.is_captured = self.shared, False
         # Those of the user's graphs, each with the places that its graph writes.
         self._of_graphs: list[tuple[Tables, set[int]]] = []
 
     def push(self, groups: Sequence[Group], settings: Mapping[str, Any], are_valid: bool) -> bool:
-        """Send the numbers if they are new, and say whether they were. A capture sends nothing.
+        """Post the numbers if they are new, and say whether they were. A capture posts nothing.
 
         A setting that is left out keeps its value.
         """
@@ -118,16 +132,17 @@ class Hypers:
             for group in groups:
                 self._check_group(group)
         self._values, self.tensors = values, tensors
-        is_new = values != self.shared.sent
+        is_new = values != self.shared.posted
         if is_new and not self.is_capturing():  # a copy made then would be replayed for ever
-            self.shared.send(values)
+            self.shared.post(values)
         return is_new
 
     def sync_graphs(self) -> None:
         """Give the user's own graphs the numbers of the last push."""
         for tables, written in self._of_graphs:
-            if self._values != tables.sent:
-                tables.send(self._values)
+            if self._values != tables.posted:
+                tables.post(self._values)
+                tables.send()
             for place in self.tensors.keys() - written:
                 for table in tables.tensors:
                     _write(table[place], self.tensors[place])
@@ -140,13 +155,26 @@ class Hypers:
         self.current, self.is_captured = self.shared, self.is_capturing()
         if self.is_captured and not is_lent:
             self.current = self._tables_for_graph()
-        elif self.is_captured and self.shared.sent != self._values:
+        elif self.is_captured and self.shared.posted != self._values:
             warnings.warn(
                 "hyper-parameters have changed inside a captured function, and its first replay "
                 "will not see that: change them outside it",
                 stacklevel=2,
             )
-        for table in self.current.tensors if self.tensors or self._settings else ():
+        if self.tensors or self._settings:
+            self._write_in_step(arguments)
+
+    def send(self) -> None:
+        """Upload what has been posted, unless that would become a part of a graph."""
+        if self.shared.mailboxes and not self.is_capturing():
+            self.shared.send()
+
+    def is_sent(self) -> bool:
+        return not any(mailbox.due for mailbox in self.shared.mailboxes.values())
+
+    def _write_in_step(self, arguments: Sequence[Mapping[str, Any]]) -> None:
+        self.send()  # a later upload would overwrite them
+        for table in self.current.tensors:
             rows = self.current.rows[table.device]
             for place, tensor in self.tensors.items():
                 _write(table[place], tensor)
@@ -185,9 +213,9 @@ class Hypers:
         """Graphs that begin with equal numbers share them, which spares `sync_graphs` uploads."""
         written = set(self.tensors)
         for tables, own in self._of_graphs:
-            if tables.sent == self._values and own == written:
+            if tables.posted == self._values and own == written:
                 return tables
-        tables = Tables(self._sizes, self._devices, self._values)
+        tables = Tables(self._sizes, self._values, dict.fromkeys(self._devices, 0))
         self._of_graphs.append((tables, written))
         return tables
 

@@ -16,10 +16,38 @@ _BLOCK_BYTES, _MOST_ROWS, _MOST_LENGTHS = 2**18, 128, 32
 _rows: dict[int, list[tuple[Tensor, memoryview]]] = {}
 
 
-def overwrite(target: Tensor, data: bytes) -> None:
+class Mailbox:
+    """Device memory, and what is still to be written there. Neighbours go in one upload."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.memory = memory.view(torch.uint8)
+        # The new contents of each part, by the byte at which it starts.
+        self.due: dict[int, bytes] = {}
+        self._views: dict[tuple[int, int], Tensor] = {}
+
+    def send(self) -> None:
+        """Parts that do not meet go apart: another stream may be using what lies between them."""
+        start, run = 0, bytearray()
+        for place, data in sorted(self.due.items()):
+            if place != start + len(run):
+                self._write(start, run)
+                start, run = place, bytearray()
+            run += data
+        self._write(start, run)
+        self.due.clear()
+
+    def _write(self, start: int, data: bytearray) -> None:
+        if not data:
+            return
+        if (view := self._views.get((start, len(data)))) is None:
+            view = self._views[start, len(data)] = self.memory[start : start + len(data)].data
+        overwrite(view, data)
+
+
+def overwrite(target: Tensor, data: bytearray) -> None:
     """Copy into memory that kernels already know. `target` has the dtype uint8."""
     if not target.is_cuda:
-        target.copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        target.copy_(torch.frombuffer(data, dtype=torch.uint8))
         return
     try:
         row, contents = _rows[len(data)].pop()

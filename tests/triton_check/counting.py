@@ -51,7 +51,7 @@ def untouched_params(shapes, dtype=torch.float32):
 
 
 def _will_read_new_addresses(table, part):
-    table._sent.clear()
+    table._posted.clear()
     _will_read(table, part)
 
 
