@@ -74,7 +74,7 @@ class Rehearsal:
 
 def _sample(optimizer: Optimizer) -> list[Tensor]:
     params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    chosen, elements = [], 0
+    chosen, elements = list[Tensor](), 0
     for param in sorted(params, key=Tensor.numel):
         elements += param.numel()
         if chosen and elements > _MOST_ELEMENTS:

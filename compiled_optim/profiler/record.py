@@ -111,7 +111,7 @@ def _shape_of(param: Tensor) -> object:
     return None if is_lazy(param) else param.shape
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> object:
     """What of an option may change a step's work: of a real number, only whether it is 0."""
     if isinstance(value, dict):
         return tuple((key, _form(item)) for key, item in value.items())

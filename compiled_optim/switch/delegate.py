@@ -19,7 +19,7 @@ _get_params = itemgetter("params")
 
 
 def make_delegate(
-    script: Optimizer, torchs: type[Optimizer], options: dict[str, Any]
+    script: Optimizer, torchs: Any, options: dict[str, Any]
 ) -> "Delegate":
     """For an optimizer whose step is that of the class `torchs`."""
     delegate: Delegate = _delegate_class(torchs)(_stand_in(), **{**options, "compile": False})
@@ -33,7 +33,7 @@ def _stand_in() -> list[Tensor]:
 
 @functools.cache
 def _delegate_class(torchs: Any) -> type:
-    ours = EQUIVALENTS[torchs]
+    ours: Any = EQUIVALENTS[torchs]
     with paused():
         usual = torchs(_stand_in()).defaults
     known = ours(_stand_in(), compile=False).defaults

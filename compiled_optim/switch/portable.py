@@ -82,8 +82,7 @@ def restored(entry: dict[str, Any]) -> dict[str, Any]:
     found = dict(entry)
     for key, exact in getattr(entry, _EXACT, {}).items():
         shown = entry.get(key)
-        is_tensor = isinstance(shown, Tensor)
-        if key not in entry or (is_tensor and torch.equal(exact.to(shown), shown)):
+        if key not in entry or (isinstance(shown, Tensor) and torch.equal(exact.to(shown), shown)):
             found[key] = exact
     return found
 

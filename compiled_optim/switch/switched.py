@@ -49,7 +49,7 @@ def ours(optimizer: object) -> RuleOptimizer | None:
     return delegate
 
 
-def stock_class(cls: type) -> type[Optimizer] | None:
+def stock_class(cls: type) -> Any:
     """The class of torch.optim that `cls` is or derives from, if we have its equivalent."""
     return next((base for base in cls.__mro__ if base in EQUIVALENTS), None)
 

@@ -47,7 +47,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def step_costs(clock, monkeypatch):
-    """The seconds on that clock of our step, of Adam's plain and fused ones, and of our building."""
+    """The seconds on that clock of our step, of Adam's plain and fused ones, and of building."""
     costs = dict(ours=1.0, fused=3.0, plain=4.0, building=0.0)
     adam = sys.modules["torch.optim.adam"]
 
