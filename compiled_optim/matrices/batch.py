@@ -41,9 +41,7 @@ class Batch:
         )
         self.reads_group = any(call.reads_group for call in self.calls)
         self.reader = GroupReader(first.param.shape, self._compute, self.device)
-        self._clock: Clock | None = None
-        if CLOCK in first.program.states:
-            self._clock = Clock(partial(_stored_counts, slots), self.device, first.program.may_skip)
+        self._clock = Clock(slots) if CLOCK in first.program.states else None
         # For each call, the members that it is for in this step; and who shares the work.
         self.due: dict[int, Members] = {}
         self.sharers: Any = None
@@ -179,8 +177,3 @@ class Batch:
         if flat is None:
             return None
         return flat.as_strided((len(parts), *first.shape), (flat.stride(0), *first.stride()))
-
-
-def _stored_counts(slots: Sequence[Slot]) -> Tensor:
-    ref = slots[0].program.state_ref(CLOCK)
-    return torch.stack([slot.buffers[ref] for slot in slots])

@@ -11,21 +11,26 @@ import torch
 from torch import Tensor
 
 from .._torch import cuda, private
+from ..compiler.calls import CLOCK
 from ..devices import kind_of
+from ..storage import memory
+from ..storage.slot import Slot
 
 When = Callable[[int], bool]
 
 
 class Clock:
-    def __init__(self, stored: Callable[[], Tensor], device: torch.device, may_skip: bool) -> None:
-        self._stored, self._device, self._may_skip = stored, device, may_skip
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots, self._device = slots, slots[0].device
+        self._may_skip = slots[0].program.may_skip
+        self._view: Tensor | None = None
         self._counts: list[int] = []
         self._may_be_ahead = False
         # A copy of the real counts that is on its way to the host, and the event of its arrival.
         self._copy: tuple[Tensor, torch.cuda.Event] | None = None
 
     def forget(self) -> None:
-        self._counts, self._copy = [], None
+        self._counts, self._copy, self._view = [], None, None
 
     def coming(self, members: Sequence[int], whens: Sequence[When], ahead: int) -> list[int]:
         """The members' counts after `ahead` more updates. They are exact if any `when` holds."""
@@ -61,6 +66,14 @@ class Clock:
         counts = {self._counts[place] for place in members}
         steps = (counts | {count + ahead for count in counts}) - {0}
         return any(when(step) for when in whens for step in steps)
+
+    def _stored(self) -> Tensor:
+        if self._view is not None:
+            return self._view
+        ref = self._slots[0].program.state_ref(CLOCK)
+        counts = [slot.buffers[ref] for slot in self._slots]
+        self._view = memory.stacked(counts, ())
+        return torch.stack(counts) if self._view is None else self._view
 
     def _start_copy(self) -> tuple[Tensor, torch.cuda.Event]:
         arrival = torch.cuda.Event()

@@ -13,6 +13,7 @@ from torch import Tensor
 from .common import average, decay_rate, decayed
 from .kron_schedule import schedule_for
 from .step import MatrixState, Noise, Step
+from .triangular import subtract_product, times, times_inverse, times_transposed
 
 MEMORY_SAVE_MODES = (None, "one_diag", "smart_one_diag", "all_diag")
 # For a batch, one factor for each dimension: triangular, `[batch, n, n]`, or a diagonal's numbers.
@@ -44,14 +45,16 @@ def kron(x: Step) -> Tensor:
 
 def precondition(m: Tensor, Q: Factors) -> Tensor:
     """Qᵢᵀ·Qᵢ along each dimension."""
-    return _along_each(m, Q, lambda rows, q: rows @ q.mT @ q, lambda rows, q: rows * (q * q))
+    return _along_each(
+        m, Q, lambda rows, q: times(times_transposed(rows, q), q), lambda rows, q: rows * (q * q)
+    )
 
 
 def refit(g: Tensor, Q: Factors, rate: Tensor, noise: Noise) -> list[Tensor]:
     """A step down ‖Q·g‖² + ‖Q⁻ᵀ·v‖² for a normal probe v, whose minimum makes QᵀQ·g white."""
     probe = noise.normal(*g.shape[1:]).to(g.dtype)
-    a = _along_each(g, Q, lambda rows, q: rows @ q.mT, torch.mul)
-    b = _along_each(probe, Q, _times_inverse, torch.div)
+    a = _along_each(g, Q, times_transposed, torch.mul)
+    b = _along_each(probe, Q, times_inverse, torch.div)
     sizes, fitted = [q.shape[1] for q in Q], []
     for dim, q in enumerate(Q, 1):
         a_rows, b_rows = (_unfolded(each, sizes, dim) for each in (a, b))
@@ -60,8 +63,10 @@ def refit(g: Tensor, Q: Factors, rate: Tensor, noise: Noise) -> list[Tensor]:
             fitted.append(q - rate[:, 0] / ((aa + bb).amax(1, True) + _TINY) * (aa - bb) * q)
         else:
             aa, bb = a_rows @ a_rows.mT, b_rows @ b_rows.mT
-            slope = (aa - bb).triu_().mul_(rate / (_norm_from_below(aa.add_(bb)) + _TINY))
-            fitted.append(torch.baddbmm(q, slope, q, alpha=-1))
+            total = aa.add_(bb)  # in place, since new memory of this size is slow to get
+            slope = torch.sub(total, bb, alpha=2, out=bb).triu_()
+            slope *= rate / (_norm_from_below(total) + _TINY)
+            fitted.append(subtract_product(q, slope))
     return _balanced(fitted, noise.uniform() < _BALANCING_CHANCE) if len(Q) > 1 else fitted
 
 
@@ -77,12 +82,6 @@ def _along_each(
         rows = rows.reshape(len(batch), q.shape[1], -1).mT
         rows = diagonal(rows, q[:, None]) if q.ndim == 2 else triangular(rows, q)
     return rows.reshape(batch.shape)
-
-
-def _times_inverse(rows: Tensor, q: Tensor) -> Tensor:
-    wide = torch.promote_types(q.dtype, torch.float32)
-    solved = torch.linalg.solve_triangular(q.to(wide), rows.to(wide), upper=True, left=False)
-    return solved.to(q.dtype)
 
 
 def _unfolded(batch: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
@@ -109,7 +108,8 @@ def _row_lengths(matrices: Tensor) -> Tensor:
 
 def _balanced(Q: Factors, is_chosen: Tensor) -> list[Tensor]:
     """Give the factors equal sizes, lest they drift out of range. Their product stays the same."""
-    sizes = torch.stack([q.flatten(1).abs().amax(1) for q in Q])
+    diagonals = (q if q.ndim == 2 else q.diagonal(dim1=1, dim2=2) for q in Q)
+    sizes = torch.stack([diagonal.abs().amax(1) for diagonal in diagonals])
     gains = torch.where(is_chosen, sizes.prod(0) ** (1 / len(Q)) / sizes, 1)
     return [q.mul_(gain.view(-1, *[1] * (q.ndim - 1))) for q, gain in zip(Q, gains, strict=True)]
 

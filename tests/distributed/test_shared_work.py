@@ -1,6 +1,7 @@
 """Ranks share matrix work when they are given a process group, and else do it alone."""
 
 import copy
+import os
 from contextlib import nullcontext
 from unittest import mock
 
@@ -23,7 +24,10 @@ OPTIONS = {
     "Muon": dict(lr=0.02, ns_dtype=torch.float64),
     "NorMuon": dict(lr=0.02, ns_dtype=torch.float64),
     "SOAP": dict(precondition_frequency=1),
+    "Kron": dict(lr=0.02),
 }
+# For each, the function that does the costly part of its work on a batch.
+COSTLY = {"SOAP": (torch.linalg, "qr"), "Kron": (torch.linalg, "solve_triangular")}
 
 
 def make(name, **extras):
@@ -49,7 +53,7 @@ def alone(name, ranks, steps=STEPS):
 
 def counted(name, train):
     """The outcome, and how many matrices this rank has iterated on or decomposed."""
-    owner, function = (torch.linalg, "qr") if name == "SOAP" else (newton_schulz, "on_matrix")
+    owner, function = COSTLY.get(name, (newton_schulz, "on_matrix"))
     with mock.patch.object(owner, function, wraps=getattr(owner, function)) as watched:
         result = train()
     return result, sum(len(call.args[0]) for call in watched.call_args_list)
@@ -105,7 +109,11 @@ def with_unlike_threads(name, options):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("Muon", dict(max_grad_norm=1.0)), ("SOAP", dict(max_precond_dim=64, normalize_grads=True))],
+    [
+        ("Muon", dict(max_grad_norm=1.0)),
+        ("SOAP", dict(max_precond_dim=64, normalize_grads=True)),
+        ("Kron", dict(max_size_triangular=64)),
+    ],
 )
 def test_replicas_with_unlike_thread_counts_stay_identical(ranks, name, options):
     assert_identical(*ranks.run(with_unlike_threads, name, options))
@@ -149,6 +157,44 @@ def created_and_copied():
 
 def test_the_group_is_in_no_checkpoint_and_no_copy(ranks):
     assert [*ranks.run(created_and_copied)] == [(False, LAYERS), (False, 0)]
+
+
+def under_trainer(folder):
+    """What Trainer's DDP makes of ranks with data of their own."""
+    from accelerate.state import AcceleratorState, GradientState
+    from transformers import Trainer, TrainingArguments
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = make("Muon")[0].float()
+
+        def forward(self, data):
+            return {"loss": self.layers(data).square().mean()}
+
+    rank = str(dist.get_rank())
+    launched = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    # The group exists already, so nothing connects to this address.
+    launched |= dict(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    try:
+        with mock.patch.dict(os.environ, launched):
+            options = dict(use_cpu=True, ddp_backend="gloo", save_strategy="no", report_to=[])
+            arguments = TrainingArguments(folder, max_steps=2, disable_tqdm=True, **options)
+            data = [{"data": row} for row in torch.arange(128.0).sin().view(32, 4)]
+            trainer = Trainer(Model(), arguments, train_dataset=data)
+            co.use_in_trainer(trainer, "kron", compile=False)
+            _, count = counted("Kron", trainer.train)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+    return [p.detach() for p in trainer.model.parameters()], count
+
+
+def test_trainer_names_the_group_of_its_ddp(ranks, tmp_path):
+    pytest.importorskip("transformers")
+    (first, count), (second, other) = ranks.run(under_trainer, str(tmp_path))
+    assert count == other == 2 * 2 * LAYERS / 2  # two factors in each of two steps
+    assert_identical(first, second)
 
 
 def test_what_is_no_process_group_is_refused():

@@ -81,8 +81,9 @@ class Kron(Loop):
             probe, chance = draws(everyone.index(id(p)), t, shape)
             factors = [*fitted(factors, m.reshape(shape), probe, group["precond_lr"])]
             if chance < 0.01:
-                size = math.prod(float(q.abs().max()) for q in factors) ** (1 / len(factors))
-                factors = [q * size / q.abs().max() for q in factors]
+                sizes = [float((q.diag() if q.dim() == 2 else q).abs().max()) for q in factors]
+                mean = math.prod(sizes) ** (1 / len(sizes))
+                factors = [q * mean / size for q, size in zip(factors, sizes, strict=True)]
             state.update(zip(keys, factors, strict=True))
         squares = [q.T @ q if q.dim() == 2 else q * q for q in factors]
         u = along_each(m.reshape(shape), squares).reshape(p.shape)

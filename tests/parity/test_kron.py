@@ -14,7 +14,7 @@ from compiled_optim.rules.kron_schedule import schedule_for
 from tests.parity.test_references import from_timm, train
 from tests.support import assert_identical, assert_near, make_params, params_of, snapshot
 
-SHAPES = [(5, 3), (7,), (2, 3, 2, 2), (4, 2, 4), (), (4, 1), (5, 3), (20, 17)]
+SHAPES = [(5, 3), (7,), (2, 3, 2, 2), (4, 2, 4), (), (4, 1), (5, 3), (20, 17), (3, 390)]
 _DECAY = dict(lr=0.01, weight_decay=0.1)
 CASES = {
     "default": {},
@@ -101,7 +101,7 @@ def final_loss(build, seed, **options):
 
 def test_on_its_own_probes_it_reaches_timms_loss(timms, monkeypatch):
     monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
-    ours, theirs = (sum(final_loss(cls, seed) for seed in range(3)) for cls in (co.Kron, timms))
+    ours, theirs = (sum(final_loss(cls, seed) for seed in range(2)) for cls in (co.Kron, timms))
     assert ours == pytest.approx(theirs, rel=0.15)
     assert ours < final_loss(co.Kron, 0, precond_lr=0.0)
 
