@@ -29,6 +29,15 @@ def is_kept(groups: Groups) -> bool:
     return bool(groups) and (_COUNT in groups[0] or "ema_decay" in groups[0])
 
 
+def list_count(groups: Groups, state: State) -> None:
+    """torch.distributed.checkpoint restores only the keys that the groups have.
+
+    It takes a step to make them appear, but not if there is state already, as Adagrad's is.
+    """
+    if state and _first_decay(groups) is not None:
+        groups[0].setdefault(_COUNT, 0)
+
+
 class Averages:
     def __init__(self, buffers: BufferAverages) -> None:
         self.buffers = buffers

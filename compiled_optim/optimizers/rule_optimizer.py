@@ -354,6 +354,7 @@ class RuleOptimizer(BaseOptimizer):
 
     def _get_ready_to_save(self) -> None:
         self._averages.refuse_saving_if_lent()
+        averages.list_count(self.param_groups, self.state)
         self._stamp_groups()
         self._follow_averages()
 

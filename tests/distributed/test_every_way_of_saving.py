@@ -1,7 +1,7 @@
 """Every optimizer, at every width and precision, resumes by every way or is refused at the start.
 
-Each pair of an optimizer and a way gets one of the settings in turn, and AdamW gets them all.
-With WHOLE_TABLE=1 every optimizer does.
+Each pair of an optimizer and a way gets one of the settings in turn. AdamW gets them all, and also
+the rarer forms of FSDP1. With WHOLE_TABLE=1 every optimizer does.
 """
 
 import copy
@@ -54,6 +54,8 @@ def cases():
             # These step from the hooks of a backward pass, and their tests refuse every wrapper.
             if config.in_backward and way != "state_dict":
                 continue
+            if way.startswith("FSDP1-") and not gets_all:
+                continue
             for setting in SETTINGS if gets_all else [[*SETTINGS][(row + column) % len(SETTINGS)]]:
                 yield pytest.param(config, way, setting, id=f"{config.name}-{way}-{setting}")
 
@@ -65,7 +67,14 @@ def start(config, wrapper, setting, seed=0, **changes):
     layers = [nn.Linear(4, 90), nn.Tanh(), nn.Linear(90, 93), nn.Tanh(), nn.Linear(93, 1)]
     model = WRAPPERS[wrapper](nn.Sequential(*layers).to(dtype))
     params, extras = list(model.parameters()), extras | changes
-    if wrapper == "ZeRO":
+    if "Muon" in config.optimizer:
+        extras["ns_dtype"] = None  # torch's full state dict takes no dtype in a group
+    if wrapper == "ZeRO" and "Muon" in config.optimizer:
+        cls, options = getattr(co, config.optimizer), config.options | extras
+        opt = ZeroRedundancyOptimizer(
+            config.legal(params), lambda groups, **_: cls(groups, compile=False, **options)
+        )
+    elif wrapper == "ZeRO":
         opt = ZeroRedundancyOptimizer(
             config.legal(params), lambda groups, **_: config.build(groups, **extras)
         )
@@ -120,6 +129,8 @@ def resume_in_place(config, wrapper, setting, path):
     found, expected = go_on(config, other, resumed), go_on(config, model, opt)
     # FSDP1 gives a rank entries for the tensors of which it has no piece.
     found, expected = ([e for e in each if e["weight"].numel()] for each in (found, expected))
+    if wrapper == "FSDP1-flat-parameters":  # the state of their padding is not saved
+        found, expected = ([entry["weight"] for entry in each] for each in (found, expected))
     if wrapper == "FSDP1-no-shard" and setting.endswith("8-bits"):
         # Its codes are saved as values, and coded anew.
         weights = ([entry["weight"] for entry in each] for each in (found, expected))

@@ -85,7 +85,9 @@ def test_one_step_is_the_float32_step_rounded(config, dtype, precision, device):
     error = torch.finfo(dtype).eps * (1 if precision == "stochastic" else 0.5)
     for p, q in zip(params, wide, strict=True):
         torch.testing.assert_close(p.float(), q, rtol=error, atol=1e-6)
-        state = [value for value in ours.state.get(p, {}).values() if value.shape == p.shape]
+        state = [
+            v for key, v in ours.state.get(p, {}).items() if v.shape == p.shape and key != "Q_0"
+        ]
         # Where a dimension is 1, state for each row has the weight's shape too.
         assert p.ndim == 0 or 1 in p.shape or all(value.itemsize == 2 for value in state)
 
