@@ -24,8 +24,20 @@ def uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def normal(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    # Odd numbers are symmetric around 0, and keep clear of ±1, where the inverse is infinite.
-    return (_as_float((bits >> 8) | 1, dtype) * 2**-23).erfinv() * math.sqrt(2)
+    """Box and Muller's transform, with 20 of the bits for the radius and 12 for the angle."""
+    fraction = (_as_float(bits & 0xFFFFF, dtype) + 0.5) * 2**-20
+    angle = (_as_float(bits >> 20, dtype) + 0.5) * (math.pi * 2**-12)
+    return (-2 * fraction.log()).sqrt() * _sine(angle)
+
+
+def _sine(angle: Tensor) -> Tensor:
+    """Within ±π/2. A kernel gets Taylor's series, which spares it the code for large angles."""
+    if not is_symbol(angle):
+        return angle.sin()
+    square, series = angle * angle, torch.ones_like(angle)
+    for power in (11, 9, 7, 5, 3):
+        series = 1 - square * series * (1 / (power * (power - 1)))
+    return angle * series
 
 
 def _as_float(whole: Tensor, dtype: torch.dtype) -> Tensor:

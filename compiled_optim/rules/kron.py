@@ -110,7 +110,7 @@ def _balanced(Q: Factors, is_chosen: Tensor) -> list[Tensor]:
     """Give the factors equal sizes, lest they drift out of range. Their product stays the same."""
     diagonals = (q if q.ndim == 2 else q.diagonal(dim1=1, dim2=2) for q in Q)
     sizes = torch.stack([diagonal.abs().amax(1) for diagonal in diagonals])
-    gains = torch.where(is_chosen, sizes.prod(0) ** (1 / len(Q)) / sizes, 1)
+    gains = torch.where(is_chosen, sizes.log().mean(0).exp() / sizes, 1)
     return [q.mul_(gain.view(-1, *[1] * (q.ndim - 1))) for q, gain in zip(Q, gains, strict=True)]
 
 

@@ -31,8 +31,9 @@ def random_bits(key, count):
 def draws(place, t, shape):
     """A normal probe, and a uniform number."""
     key = key_of(key_of(0, place), t, -1)
-    odd = random_bits(key_of(key, 1), math.prod(shape)).view(np.int32) >> 8 | 1
-    probe = torch.special.ndtri(0.5 + torch.from_numpy(odd / 2**24))
+    high, low = np.divmod(random_bits(key_of(key, 1), math.prod(shape)) ^ np.uint32(2**31), 2**20)
+    radius = np.sqrt(-2 * np.log((low + 0.5) / 2**20))
+    probe = torch.from_numpy(-radius * np.cos(np.pi * (high + 0.5) / 2**12))
     return probe.view(shape), int(random_bits(key_of(key, 2), 1)[0]) % 2**24 / 2**24
 
 
