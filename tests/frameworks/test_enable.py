@@ -6,6 +6,7 @@ import inspect
 import io
 import os
 import pickle
+import re
 import weakref
 from functools import partial
 from types import MethodType
@@ -357,7 +358,7 @@ def test_a_step_that_the_script_gives_to_dynamo_is_torchs(eager_steps, capsys):
     with co.enable():
         found = script()
     torch.testing.assert_close(found, script())
-    lines = capsys.readouterr().err.splitlines()
+    lines = re.findall("compiled_optim: .*", capsys.readouterr().err)  # torch logs there too
     assert lines[-1].endswith("SGD is not switched: the script compiles its step")
     assert len(lines) == 1 + bool(eager_steps)
 
