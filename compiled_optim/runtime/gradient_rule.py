@@ -25,6 +25,7 @@ from .compiled import CompiledPasses
 from .engine import Engine
 from .inputs import Algorithm, StepInputs
 
+_PLAIN_TYPES = (Tensor, Parameter)
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 # So many sets of tables are kept, and may be built at first. Building one takes as long as some
 # dozens of torch's calls, so a further one is allowed only after so many calls.
@@ -49,6 +50,8 @@ class GradientRule:
         # The newest come first.
         self._tables: list[Tables] = []
         self._calls = self._builds = 0
+        # The place of the last tensor that could not be taken, which the next call looks at first.
+        self._suspect = 0
 
     def run(
         self,
@@ -67,11 +70,30 @@ class GradientRule:
                     # The gradients' memory lasts as long as this does.
                     if (held := tables.take_natively(params)) is not None:
                         return accepts(tables) and tables.launch(numbers, held)
-        grads = _readable_gradients(params)
+        native.poll()
+        # Python's loop is slower than torch's. It stands in only until the native one has arrived,
+        # so that the numbers do not depend on when that is.
+        if tracker.library is None and native._is_settled:
+            return False
+        grads = self._readable_gradients(params)
         if grads is None or (found := self._tables_for(params, compile)) is None:
             return False
         with found.engine.lock:
             return found.take(params, grads) and accepts(found) and found.launch(numbers, grads)
+
+    def _readable_gradients(self, params: list[Tensor]) -> list[Tensor | None] | None:
+        """The gradients, if there are any and all are plain, apart and on one device."""
+        if not params or type(params[0]) not in _PLAIN_TYPES:
+            return None
+        device = next((param for param in params if param.requires_grad), params[0]).device
+        for index in (min(self._suspect, len(params) - 1), *range(len(params))):
+            if not _can_take(params[index], device):
+                self._suspect = index
+                return None
+        grads = [param.grad for param in params]
+        extents = sorted((grad.data_ptr(), grad.nbytes) for grad in grads if grad is not None)
+        are_apart = all(at + size <= following for (at, size), (following, _) in pairwise(extents))
+        return grads if extents and are_apart else None
 
     def _tables_for(self, params: list[Tensor], compile: Compile) -> "Tables | None":
         forms = [*map(_form_of, params)]
@@ -118,7 +140,6 @@ class Tables:
             own = [grads[slot.param_index] for slot in cohort.slots]
             cohort.passes.point_at(own, own)
         torch.autograd.graph.increment_version([grad for grad in grads if grad is not None])
-        native.poll()
         if self._rows is None and tracker.library:
             self._start_tracking(params)
         return True
@@ -175,24 +196,13 @@ def _strides(tensor: Tensor) -> tuple[int, ...]:
     )
 
 
-def _readable_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
-    """The gradients, if there are any and all are plain, apart and on one device."""
-    grads: list[Tensor | None] = []
-    devices = set()
-    for param in params:
-        if type(param) not in (Tensor, Parameter) or not param.is_leaf:
-            return None
-        grad = param.grad
-        if param.requires_grad:
-            devices.add(param.device)
-            if not _is_plain(param) or (grad is not None and not _fits(grad, param)):
-                return None
-        elif grad is not None:
-            return None
-        grads.append(grad)
-    extents = sorted((g.data_ptr(), g.nbytes) for g in grads if g is not None)
-    is_apart = all(start + size <= following for (start, size), (following, _) in pairwise(extents))
-    return grads if extents and is_apart and len(devices) == 1 else None
+def _can_take(param: Tensor, device: torch.device) -> bool:
+    if type(param) not in _PLAIN_TYPES or not param.is_leaf:
+        return False
+    grad = param.grad
+    if not param.requires_grad:
+        return grad is None
+    return param.device == device and _is_plain(param) and (grad is None or _fits(grad, param))
 
 
 def _is_plain(tensor: Tensor) -> bool:

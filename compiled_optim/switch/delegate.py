@@ -12,19 +12,39 @@ from torch.optim import Optimizer
 
 from ..optimizers.convert import EQUIVALENTS
 from ..optimizers.rule_optimizer import RuleOptimizer
-from ..runtime import Contents, Engine, StepInputs
-from .enabling import paused
+from ..runtime import Contents, Engine, Programs, StepInputs, is_zero
+from .enabling import paused, status
 
 _get_params = itemgetter("params")
+_ENABLING = ("momentum", "weight_decay")
+# Tracing a rule is most of what building takes, and the rules of torch's classes never change.
+_programs: dict[object, Programs] = {}
 
 
-def make_delegate(
-    script: Optimizer, torchs: Any, options: dict[str, Any]
-) -> "Delegate":
+def make_delegate(script: Optimizer, torchs: Any, options: dict[str, Any]) -> "Delegate":
     """For an optimizer whose step is that of the class `torchs`."""
+    spare = status.spares.pop(_kind(torchs, options), None)
+    if spare is not None and spare.uses == _numbers_in_use(script.param_groups):
+        spare.serve(script)
+        return spare
     delegate: Delegate = _delegate_class(torchs)(_stand_in(), **{**options, "compile": False})
-    delegate.serve(script, options.get("compile"))
+    delegate.start_serving(script, options)
     return delegate
+
+
+def keep_as_spare(delegate: "Delegate") -> None:
+    """Its optimizer is gone. One that follows it on the same parameters then builds no tables."""
+    if delegate.uses == _numbers_in_use(delegate.param_groups) and not delegate.fused_unscale:
+        status.spares[delegate.kind] = delegate
+
+
+def _kind(torchs: type, options: dict[str, Any]) -> tuple[object, ...]:
+    return torchs, *options.items()
+
+
+def _numbers_in_use(groups: Sequence[dict[str, Any]]) -> list[bool]:
+    """An engine remembers which of these it has ever seen in use, and keeps state for them."""
+    return [not is_zero(group.get(name, 0)) for group in groups for name in _ENABLING]
 
 
 def _stand_in() -> list[Tensor]:
@@ -60,15 +80,25 @@ class Delegate(RuleOptimizer):
     # Those that a later torch has added, with the values at which they are off.
     _unknown_options: ClassVar[dict[str, Any]]
     _script: weakref.ref[Any] | None = None
-    # How often the script has changed which parameters it has.
-    regroupings = 0
+    _state_id = 0
+    # How often the script has replaced its parameters or its whole state.
+    replacements = 0
 
-    def serve(self, script: Optimizer, compile: Any) -> None:
-        self._script, self.param_groups = weakref.ref(script), []
+    def start_serving(self, script: Optimizer, options: dict[str, Any]) -> None:
+        """Let go of the constructor's stand-in."""
+        self.kind, self._compile = _kind(self.torchs, options), options.get("compile")
+        algorithm = self._engine.algorithm
+        programs = _programs.setdefault(self.kind, algorithm.programs)
+        self._engine = Engine(algorithm._replace(programs=programs), self._compile)
+        self.param_groups = []
+        self.serve(script)
+
+    def serve(self, script: Optimizer) -> None:
+        self._script = weakref.ref(script)
         self._members = Contents([None], keeps_alive=False)
-        self._compile = compile
-        self._engine.set_compile(compile)
+        self.uses = _numbers_in_use(script.param_groups)
         self.follow()
+        self.replacements = 0
 
     @property
     def script(self) -> Any:
@@ -94,6 +124,10 @@ class Delegate(RuleOptimizer):
         found_inf = getattr(self.script, "found_inf", None)
         return 0.0 if found_inf is None else found_inf
 
+    def has_no_kernels(self) -> bool:
+        """Whether they could not be built, though nobody has asked to do without them."""
+        return not self._engine.compiled and self._engine.planner.mode.setting is None
+
     def follow(self) -> None:
         """Take up the script's groups as they are now."""
         script = self.script
@@ -103,8 +137,9 @@ class Delegate(RuleOptimizer):
             self._regroup(groups)
             self._members = Contents(members, keeps_alive=False)
         # A graph learns of a load, which replaces the state, by a change in our attributes.
-        if vars(self).get("_state_id") != id(script.state):
+        if self._state_id != id(script.state):
             self._state_id = id(script.state)
+            self.replacements += 1
         for mirror, group in zip(self.param_groups, groups, strict=True):
             for name in self._options:
                 mirror[name] = group[name]
@@ -114,7 +149,7 @@ class Delegate(RuleOptimizer):
 
     def _regroup(self, groups: Sequence[dict[str, Any]]) -> None:
         assert self._script is not None
-        self.regroupings += bool(self.param_groups)
+        self.replacements += 1
         mirrors = self.param_groups[: len(groups)]
         mirrors += [dict(self.defaults) for _ in groups[len(mirrors) :]]
         for index, (mirror, group) in enumerate(zip(mirrors, groups, strict=True)):
@@ -125,7 +160,7 @@ class Delegate(RuleOptimizer):
     def _check_ready(self) -> None:
         self.follow()
 
-    def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
+    def _engine_and_inputs(self) -> tuple[Engine, Programs, StepInputs, is_zero]:
         if self._script is not None:
             self.follow()
         return super()._engine_and_inputs()

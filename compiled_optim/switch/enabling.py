@@ -29,6 +29,8 @@ class Status:
     trial: Callable[..., Any] | None = None
     # By kind, the optimizers that have our step and have not yet repaid its building.
     unrepaid: Counter[object] = field(default_factory=Counter)
+    # By kind, what stepped for the last of many short-lived optimizers.
+    spares: dict[object, Any] = field(default_factory=dict)
 
 
 status = Status()
@@ -110,6 +112,7 @@ def _withdraw(request: object) -> None:
         _set_variables(variables(options_in_force()) if _inherited else _variables_before)
     if not _requests:
         _undo.close()
+        status.spares.clear()
 
 
 def _set_variables(values: Mapping[str, str | None]) -> None:

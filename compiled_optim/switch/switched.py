@@ -4,8 +4,10 @@ The optimizer stays torch's object. What we know of it lies beside it, in a `Swi
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +18,8 @@ from ..optimizers.base import BaseOptimizer
 from ..optimizers.convert import EQUIVALENTS
 from ..optimizers.rule_optimizer import RuleOptimizer
 from . import gradients, notices, portable
-from .delegate import Delegate, make_delegate
-from .enabling import status
+from .delegate import Delegate, keep_as_spare, make_delegate
+from .enabling import is_on, status
 from .functions import params_of
 
 # How an optimizer refuses, which it does before anything is written.
@@ -30,8 +32,8 @@ PAYBACK_STEPS = 100
 # So many optimizers of a kind get our step on trust. While none of them has repaid that, further
 # ones take torch's until they have shown that they last.
 _ON_TRUST = 4
-# A change of parameters costs a build too. So many are free, then one in so many steps.
-_FREE_REGROUPINGS, _STEPS_PER_REGROUPING = 8, 20
+# New parameters, or a load, cost a build too. So many are free, then one in so many steps.
+_FREE_REPLACEMENTS, _STEPS_PER_REPLACEMENT = 8, 20
 
 # By the id of the optimizer, whose class may have made it unhashable.
 switches: dict[int, "Switch"] = {}
@@ -66,10 +68,15 @@ def register(optimizer: Optimizer, options: dict[str, Any]) -> "Switch | None":
     return switch
 
 
+def _forget(identity: int, _: object) -> None:
+    switch = switches.pop(identity, None)
+    if switch and switch.delegate and switch.is_one_of_many and not switch.is_pinned and is_on():
+        keep_as_spare(switch.delegate)
+
+
 class Switch:
     def __init__(self, optimizer: Optimizer, options: dict[str, Any]) -> None:
-        key, forget = id(optimizer), switches.pop
-        self._optimizer: Callable[[], Any] = weakref.ref(optimizer, lambda _: forget(key, None))
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer, partial(_forget, id(optimizer)))
         self.options = options
         self.delegate: Delegate | None = None
         # Why its steps are torch's for good.
@@ -81,6 +88,8 @@ class Switch:
         self._seen: tuple[object, ...] = ()
         self._torchs: Any = None
         self._has_asked_for_trust = False
+        # Whether it came after those that got our step on trust, and has not yet lasted.
+        self.is_one_of_many = False
         # Its kind, while it counts among those that have not repaid their building.
         self._debt: object = None
 
@@ -91,7 +100,7 @@ class Switch:
     def anticipate(self) -> None:
         """Start building kernels, so that this overlaps whatever comes before the first step."""
         is_plain = type(self.optimizer) in EQUIVALENTS
-        if is_plain and self._is_due() and (delegate := self.start()):
+        if is_plain and self._is_due() and not self.is_one_of_many and (delegate := self.start()):
             delegate._anticipate()
 
     def start(self) -> Delegate | None:
@@ -213,6 +222,7 @@ class Switch:
             status.unrepaid[kind] += 1
             self._debt = kind
             return True
+        self.is_one_of_many = True
         return self.options.get("compile") is True or self.changes_numbers()
 
     def _look_at_class(self, cls: type, initialiser: object) -> None:
@@ -249,8 +259,18 @@ class Switch:
         if self.own_steps == 1:
             is_random = self.rounds_at_random()
             notices.switched(type(delegate.script), self._torchs, self.options, is_random)
-        elif self.own_steps == PAYBACK_STEPS and status.unrepaid[self._debt]:
-            status.unrepaid[self._debt] -= 1
-        allowed = _FREE_REGROUPINGS + self.own_steps // _STEPS_PER_REGROUPING
-        if delegate.regroupings > allowed and not (self.is_pinned or self.changes_numbers()):
-            self.leave("its parameters keep changing")
+            self._leave_if_eager_is_slower(delegate)
+        elif self.own_steps == PAYBACK_STEPS:
+            self.is_one_of_many = False
+            status.unrepaid -= Counter([self._debt])
+        allowed = _FREE_REPLACEMENTS + self.own_steps // _STEPS_PER_REPLACEMENT
+        if delegate.replacements > allowed and not (self.is_pinned or self.changes_numbers()):
+            self.leave("its parameters or its state keep being replaced")
+
+    def _leave_if_eager_is_slower(self, delegate: Delegate) -> None:
+        """Without kernels we keep up with torch's loop over tensors, but not with its kernels."""
+        if not delegate.has_no_kernels() or self.is_pinned or self.changes_numbers():
+            return
+        is_fused = any(group.get("fused") for group in self.optimizer.param_groups)
+        if is_fused or any(param.is_cuda for param in self._params()):
+            self.leave("there are no kernels, and torch's step is faster than ours without them")

@@ -18,9 +18,11 @@ from torch import nn
 from torch.optim import AdamW
 
 import compiled_optim as co
+from compiled_optim._torch import private
 from compiled_optim.optimizers.convert import EQUIVALENTS
 from compiled_optim.optimizers.rule_optimizer import Precision, StateBits
-from compiled_optim.switch import portable
+from compiled_optim.runtime import compile_mode
+from compiled_optim.switch import portable, switched
 from compiled_optim.switch.options import CHOICES
 from compiled_optim.switch.switched import PAYBACK_STEPS, ours
 from tests.frameworks.common import transfer
@@ -259,7 +261,36 @@ def test_short_lived_optimizers_keep_torchs_step_and_runs_repeat():
     (first, taken), (second, _) = script(), script()
     assert taken == [2, 2, 2, 2, 0, 0, 2]
     assert_identical(first, second)
-    assert script(torch.bfloat16)[1] == [2] * 6 + [PAYBACK_STEPS + 2]
+
+
+def test_optimizers_that_cannot_wait_take_over_their_forerunners_tables(monkeypatch):
+    def script():
+        weights, engines = make_weights(dtype=torch.bfloat16), []
+        with co.enable():
+            for momentum in [0.5] * 7 + [0]:
+                optimizer = torch.optim.SGD(weights, lr=0.1, momentum=momentum)
+                train(optimizer, range(2))
+                assert (steps_taken(optimizer), bool(optimizer.state)) == (2, bool(momentum))
+                engines.append(switched.switches[id(optimizer)].delegate._engine)
+                del optimizer
+                gc.collect()
+        return weights, len(set(engines))
+
+    found, engines = script()
+    monkeypatch.setattr(switched, "keep_as_spare", lambda delegate: None)
+    expected, without_spares = script()
+    assert_identical(found, expected)
+    assert (engines, without_spares) == (6, 8)
+
+
+def test_without_kernels_a_fused_step_stays_torchs(monkeypatch, capsys):
+    monkeypatch.delenv("COMPILED_OPTIM_COMPILE")
+    monkeypatch.setattr(private, "missing", ["something"])
+    monkeypatch.setattr(compile_mode, "warn_once", lambda message: None)
+    with co.enable():
+        found = train(optimizer := AdamW(make_weights(), fused=True))
+    torch.testing.assert_close(found, train(AdamW(make_weights(), fused=True)))
+    assert steps_taken(optimizer) == 1 and "no kernels" in capsys.readouterr().err
 
 
 def test_a_script_that_keeps_exchanging_its_groups_gets_torchs_step(capsys):
@@ -274,7 +305,7 @@ def test_a_script_that_keeps_exchanging_its_groups_gets_torchs_step(capsys):
     with co.enable():
         found = script()
     torch.testing.assert_close(found, script())
-    assert "its parameters keep changing" in capsys.readouterr().err
+    assert "its parameters or its state keep being replaced" in capsys.readouterr().err
 
 
 def test_a_script_that_uses_the_package_itself_gets_what_it_asks_for(capsys):

@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import compiled_optim as co
 from compiled_optim.runtime.gradient_rule import Tables
-from compiled_optim.storage import tracker
 
 SHAPES = [(5, 7), (3,), (), (70, 90), (2, 3, 4, 5)]
 
@@ -77,7 +76,6 @@ def test_python_takes_the_gradients_as_the_native_loop_does(launches, monkeypatc
     co.clip_grad_norm_(make_params(), 1.0)
     co.clip_grad_norm_(first, 1.0)
     monkeypatch.setattr(Tables, "take_natively", lambda *_: None)
-    monkeypatch.setattr(tracker, "library", None)
     co.clip_grad_norm_(second, 1.0)
     torch.testing.assert_close(grads_of(first), grads_of(second), rtol=0, atol=0)
     assert launches[1:] == [True, False]
