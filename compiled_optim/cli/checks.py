@@ -1,6 +1,6 @@
 """The checks of `doctor`. Each returns what it found, or raises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,13 +9,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
 from compiled_optim.backends.target import compiler_problem
-from compiled_optim.bench.shapes import Workload, specs_from_shapes
 from compiled_optim.optimizers import AdamW, Lamb
 
 Factory = Callable[[list[nn.Parameter]], Optimizer]
 
-# State is in a flat buffer for small tensors and apart for large ones, so both kinds are here.
-SHAPES = [(), (7,), (33, 31), (4, 3, 5, 5), (1500, 1500)]
+# A CPU keeps small tensors' state in a flat buffer and large ones' apart, so both kinds are here.
+SHAPES: list[tuple[int, ...]] = [(), (7,), (33, 31), (4, 3, 5, 5), (1500, 1500)]
 STEPS = 6
 TOLERANCE = 1e-4
 
@@ -61,16 +60,21 @@ def check_parity(
 
 def movement(device: torch.device, factory: Factory, capture: bool) -> list[Tensor]:
     """How far each weight moves in a few steps, with lr and beta1 changing at every one."""
-    params = Workload(specs_from_shapes(SHAPES), device).parameters()
+    generator = torch.Generator().manual_seed(1)
+
+    def draw(shape: Sequence[int]) -> Tensor:
+        """On the CPU, so that every device is checked with the same numbers."""
+        return torch.randn(shape, generator=generator, device="cpu").to(device)
+
+    params = [nn.Parameter(0.02 * draw(shape)) for shape in SHAPES]
     start = [p.detach().clone() for p in params]
     gradients = [torch.empty_like(p) for p in params]
-    generator = torch.Generator(device).manual_seed(1)
     optimizer = factory(params)
     scheduler = OneCycleLR(optimizer, max_lr=0.1, total_steps=STEPS)
     step: Callable[[], object] = optimizer.step
     for index in range(STEPS):
         for param, gradient in zip(params, gradients, strict=True):
-            param.grad = gradient.normal_(mean=1.0, generator=generator)
+            param.grad = gradient.copy_(draw(param.shape) + 1)
         step()
         if capture and index == 0:
             step = captured(optimizer, device)

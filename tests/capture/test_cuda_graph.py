@@ -13,6 +13,7 @@ from tests.table import BY_NAME, MAIN, over
 
 pytestmark = pytest.mark.cuda
 CUDA = torch.device("cuda")
+WITHOUT_PERIODIC_WORK = [config for config in MAIN if not config.is_periodic]
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +55,7 @@ def assert_graph_equals_ordinary_steps(config, *args, **kwargs):
     assert_identical(snapshot(captured.opt), snapshot(ordinary.opt))
 
 
-@over(MAIN)
+@over(WITHOUT_PERIODIC_WORK)
 @both_modes
 def test_a_graph_of_the_very_first_step_follows_a_schedule(config, compile):
     assert_graph_equals_ordinary_steps(config, compile, missing=[1, 8])
@@ -92,7 +93,7 @@ def test_a_replay_skips_and_counts_a_nonfinite_step():
     assert run.opt.skipped_steps == 1
 
 
-@over(MAIN)
+@over(WITHOUT_PERIODIC_WORK)
 def test_a_graph_survives_a_resume(config):
     run = start(config)
     graph = capture(run)
@@ -135,3 +136,10 @@ def test_what_cannot_be_captured_says_why():
     opt.step()
     with pytest.raises(RuntimeError, match="cannot follow a CPU tensor"):
         attempt(opt)
+
+
+@over(["soap"])
+def test_periodic_work_is_refused(config):
+    run = start(config)
+    with pytest.raises(RuntimeError, match="only every few steps"):
+        capture(run)

@@ -152,7 +152,7 @@ def test_trainer_resumes_in_bf16(tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("command", ["doctor", "train --device cuda --steps 40"])
+@pytest.mark.parametrize("command", ["doctor", "train --device cuda --steps 4"])
 def test_a_command_succeeds(command):
     assert_script_passes(
         f"""

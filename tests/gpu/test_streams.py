@@ -88,7 +88,7 @@ def test_record_stream_protects_state_that_is_being_offloaded(compile):
     optimizer.release_buffers()
     gc.collect()
     overwrite_free_memory()
-    torch.cuda.current_stream().synchronize()
+    torch.cuda.current_stream().synchronize()  # it gets there before the side stream
     torch.cuda.synchronize()
     torch.testing.assert_close(copies, expected)
 
@@ -125,7 +125,7 @@ def test_a_step_in_backward_over_two_streams_uses_its_own_lr(compile):
         torch.cuda.synchronize()
         torch.autograd.backward([first, second], [one, one])
     torch.cuda.synchronize()
-    assert late.unique().item() == early.unique().item() == -7.25
+    assert (late == -7.25).all() and (early == -7.25).all()
 
 
 def test_a_replay_follows_the_current_stream():

@@ -24,7 +24,7 @@ def test_kernels_are_built_while_new_tensors_default_to_cuda(tmp_path):
         weight = torch.ones(1024, requires_grad=True)
         weight.sum().backward()
         co.SGD([weight], lr=0.25, compile=True).step()
-        assert weight.unique().item() == 0.75
+        assert (weight == 0.75).all()
         """,
         COMPILED_OPTIM_CACHE_DIR=str(tmp_path / "store"),
     )

@@ -35,7 +35,8 @@ def check_cost(name):
     """Only main configurations must stay under their memory time."""
     found, case = cost(CASES[name]), CASES[name]
     is_held = case.config.main and name == case.config.name
-    passed = not found.spilled_bytes and (found.issue_over_memory < 1 or not is_held)
+    fits = not found.spilled_bytes and found.resident_warps >= 16
+    passed = fits and (found.issue_over_memory < 1 or not is_held)
     each = found.instructions.total() / sum(map(math.prod, BLOCK))
     print(
         f"{'ok    ' if passed else 'FAILED'} {name}: {each:.0f} instructions an element, "

@@ -50,14 +50,16 @@ def test_narrow_weights_can_too(case):
 
 
 @pytest.mark.parametrize(
-    ("case", "limit"), [case("adamw+8-bits", 1), case("adamw+8-bits+bf16", 1.2)]
+    ("case", "limit", "launches"),
+    # The noise for bf16 weights takes a fingerprint first, for each of the two kinds of state.
+    [case("adamw+8-bits", 1, 5), case("adamw+8-bits+bf16", 1.2, 7)],
 )
-def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit):
+def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit, launches):
     found = cost(case)
     assert found.issue_over_memory < limit and not found.spilled_bytes
     assert found.resident_warps >= 16
     assert found.bytes_in_vectors + found.bytes_in_half_vectors > 0.99 * found.bytes
-    assert count(case, SHAPE_SETS["gpt2"]()).total <= 5
+    assert count(case, SHAPE_SETS["gpt2"]()).total <= launches
 
 
 @over(["adafactor"])
