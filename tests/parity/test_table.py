@@ -151,7 +151,8 @@ class WeightArithmetic(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@over(config for config in TABLE if not config.foreign and config.name != "normuon")
+# The matrix functions of these two have elementwise work of their own.
+@over(config for config in TABLE if not config.foreign and config.name not in ("normuon", "kron"))
 def test_compiled_step_leaves_no_arithmetic_to_aten(config, device):
     calls = {}
     for compile in (False, True):
