@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "reference.md"
 # Every other name of `__all__` goes in the section that has None.
 SECTIONS = {
-    "Switching and building": "enable convert create use_in_trainer profile",
+    "Switching and building": "enable convert create clip_grad_norm_ use_in_trainer profile",
     "Graphs and backward passes": "graphed capture_step step_in_backward",
     "Checkpoints": "LoadPlanner",
     "Optimizers": None,
