@@ -160,7 +160,7 @@ class Delegate(RuleOptimizer):
     def _check_ready(self) -> None:
         self.follow()
 
-    def _engine_and_inputs(self) -> tuple[Engine, Programs, StepInputs, is_zero]:
+    def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
         if self._script is not None:
             self.follow()
         return super()._engine_and_inputs()

@@ -123,6 +123,7 @@ def test_every_rule_is_in_a_suite():
         pytest.param("steps", "SGDLARS", "small", ["≥ 25x", "≥ 15x"], marks=needs_peers),
         ("backward", "Adalite", SHAPES, ["≥ 1x"]),
         ("clipping", "AdamW", SHAPES, ["≥ 1.3x"]),
+        ("switched", "AdamW", "ppo", ["≥ 2.5x", ""]),
         ("eager", "AdamW", SHAPES, ["≥ 1x"]),
         ("reassigned", "AdamW", SHAPES, ["≤ 1.5x"]),
         ("experts", "AdamW", "16*4x4", ["≥ 1x"]),
