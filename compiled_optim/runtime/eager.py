@@ -274,11 +274,11 @@ class EagerPasses(Passes):
             spacing = gaps
 
 
-def _max(terms: Tensor, dims: Sequence[int]) -> Tensor:
+def _max(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
     return terms.amax(dims, keepdim=True)
 
 
-def _sum(terms: Tensor, dims: Sequence[int]) -> Tensor:
+def _sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Its bits do not depend on the count of threads, so that replicas stay identical.
 
     Threads split a lone sum among them, but each of several sums goes to one thread.
