@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -174,7 +175,8 @@ def test_shared_weights_and_state_stay_shared_and_are_not_copied(compile, monkey
 @pytest.mark.parametrize("view", [torch.conj, torch._neg_view], ids=["conj", "neg"])
 def test_lazily_conjugated_and_negated_tensors_are_updated(device, compile, view):
     runs = []
-    for build in (lambda params: co.SGD(params, lr=0.1, compile=compile), torch.optim.SGD):
+    # On CUDA, torch's default step refuses such tensors.
+    for build in (partial(co.SGD, compile=compile), partial(torch.optim.SGD, foreach=False)):
         values = [torch.complex(p, p.flip(0)) for p in make_params([(5, 3)], torch.float32, device)]
         (p,) = params = [nn.Parameter(view(value.detach())) for value in values]
         opt = build(params)

@@ -115,7 +115,7 @@ def test_options_and_ranks_choose_branches(device):
     params = [torch.zeros((2,) * rank, device=device, requires_grad=True) for rank in (0, 2, 7, 2)]
     groups = [{"params": params[:3], "ranked": True}, {"params": params[3:]}]
     step(co.RuleOptimizer(groups, rule, {}, compile=False), params, 0)
-    assert [p.unique().item() for p in params] == [0, 2, 7, -1]
+    assert [p.cpu().unique().item() for p in params] == [0, 2, 7, -1]
 
 
 NOT_ELEMENTWISE = {
