@@ -184,7 +184,7 @@ def test_lazily_conjugated_and_negated_tensors_are_updated(device, compile, view
         for _ in range(2):
             p.grad = view(values[0].detach() * 0 + (1 + 2j))
             opt.step()
-        runs.append(p.detach().resolve_conj().resolve_neg())
+        runs.append(p.detach().cpu().resolve_conj().resolve_neg())
     torch.testing.assert_close(*runs)
 
 
