@@ -16,7 +16,7 @@ from .operands import POSITION, Role
 from .precision import bits_of
 
 # A fingerprint reads runs of this many elements: all of the first few, and then one of every few.
-RUN, FIRST_RUNS, RUNS_APART = 1024, 16, 32
+RUN, FIRST_RUNS, RUNS_APART = 1024, 16, 64
 # The kind of the sum that takes a fingerprint. Each shard has its own.
 SAMPLE = "sample"
 # The steps for which a history always keeps its first landmark.

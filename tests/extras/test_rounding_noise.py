@@ -78,7 +78,7 @@ def test_a_history_finds_any_cycle_of_inputs(lead_in, period):
 
 
 def test_kernels_that_read_only_a_sample_get_the_eager_fingerprint(device):
-    sizes = [1, 1025, 16 * 1024, 17 * 1024 + 5, 48 * 1024, 48 * 1024 + 1, 150_000]
+    sizes = [1, 1025, 16 * 1024, 17 * 1024 + 5, 80 * 1024, 80 * 1024 + 1, 150_000]
     results = []
     for compile in (False, True):
         params = make_params([(size,) for size in sizes], torch.bfloat16, device)
