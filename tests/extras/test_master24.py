@@ -69,7 +69,7 @@ def test_steps_far_below_the_correction_add_up(device, compile):
     if compile:
         assert_ran_compiled(opt)
     assert p[0] == -torch.inf and p[1].isnan() and (p[2:] == 1).all()
-    moved = 1 - exact(opt, p)[2:]
+    moved = 1 - exact(opt, p)[2:].cpu()
     assert moved.mean() == pytest.approx(4e-4, rel=0.02) and moved.std() < 1e-4
 
 
