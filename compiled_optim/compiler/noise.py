@@ -51,7 +51,7 @@ def fingerprint_terms(values: Tensor, position: Tensor) -> Tensor:
     """Small whole numbers, whose sum float32 gets exactly in any order."""
     beyond_first = position - FIRST_RUNS * RUN
     is_sampled = (beyond_first & (RUNS_APART * RUN - 1)) < RUN
-    terms = random_bits(bits_of(values), position) >> 19
+    terms = (rounding_bits(bits_of(values), position) >> 3) - 2**12
     return torch.where((beyond_first < 0) | is_sampled, terms, 0).float()
 
 
