@@ -35,7 +35,7 @@ def restore_histories(inputs: StepInputs, state: Mapping[Any, Any] | None) -> No
 
 
 def _other_keys(engine: Engine, inputs: StepInputs) -> list[str]:
-    found = set()
+    found: set[str] = set()
     for group in inputs.groups:
         params = filter(inputs.state.get, group["params"])
         # One parameter stands for all whose entries have the same keys.
