@@ -66,7 +66,7 @@ def counts(monkeypatch):
     def counting(name, method):
         return lambda *args: (counts.update([name]), method(*args))[1]
 
-    monkeypatch.setattr(Graph, "__init__", counting("captures", Graph.__init__))
+    monkeypatch.setattr(Graph, "capture", counting("captures", Graph.capture))
     monkeypatch.setattr(Graph, "replay", counting("replays", Graph.replay))
     return counts
 

@@ -159,8 +159,7 @@ def recorded(launch: Launch) -> Launch:
     return run
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def new_stream(device: torch.device) -> torch.cuda.Stream:
     """Not one of torch's pool, which may be the very stream that is being captured."""
     handle = c_void_p()
     if torch.version.hip:
@@ -169,6 +168,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     else:
         _call_on(device, "cuStreamCreate", byref(handle), _NON_BLOCKING)
     return torch.cuda.ExternalStream(handle.value, device)
+
+
+_side_stream = functools.cache(new_stream)
 
 
 def _exchange_capture_mode(mode: ctypes.c_int) -> None:

@@ -6,10 +6,9 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 
-from .source import Source
 from .store import Entry, Store, warn_once
 from .target import Target, build_problem
-from .worker import Request, Worker
+from .worker import Buildable, Request, Worker
 
 _PATIENCE = 2.0
 _ATTEMPTS = 3
@@ -37,7 +36,7 @@ class Orders:
         # Whether training goes on meanwhile, so that a new worker should give way to it.
         self.in_background = False
 
-    def place(self, key: str, what: Source | str, target: Target, label: str) -> None:
+    def place(self, key: str, what: Buildable, target: Target, label: str) -> None:
         """This never waits. It raises CompileError where nothing can be built."""
         with self._lock:
             if self.is_known(key):

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .source import Source
 from .store import Entry, Store
@@ -24,9 +24,19 @@ _IDLE_SECONDS = 90
 _THREADS = 3
 
 
+class Job(Protocol):
+    """Whatever else is built in a worker and kept in the store."""
+
+    def build(self, target: Target) -> Entry: ...
+
+
+# A kernel, the C++ source of a library, or a job.
+Buildable = Source | str | Job
+
+
 class Request(NamedTuple):
     key: str
-    what: Source | str
+    what: Buildable
     target: Target
     store: Store
     label: str
@@ -152,7 +162,8 @@ def obtain(request: Request) -> Reply:
             return Reply(key, found)
         from .build import build
 
-        entry, is_library = build(what, target), isinstance(what, str)
+        entry = build(what, target) if isinstance(what, Source | str) else what.build(target)
+        is_library = isinstance(what, str)
         entry.meta.update(label=label, target=str(target))
         try:
             store.write(key, entry, checked=is_library)

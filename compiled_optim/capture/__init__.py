@@ -1,6 +1,6 @@
-"""Puts a whole update in a CUDA graph, and keeps that graph true to the Python around it."""
+"""Puts a whole update in a graph, and keeps that graph true to the Python around it."""
 
+from .decorator import graphed
 from .step import capture_step
-from .update import graphed
 
 __all__ = ["capture_step", "graphed"]

@@ -1,6 +1,6 @@
 """The optimizers of this package that a graph steps, and what each replay owes them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
@@ -12,10 +12,20 @@ from .._torch import private
 from ..optimizers.base import BaseOptimizer
 from ..optimizers.wrapper import Wrapper
 from ..runtime import Contents, Forms
+from ..switch.switched import ours
 
 # After so many changes in a row, a new snapshot would cost more than it saves.
 _SNAPSHOTS_TRIED = 3
 _get_params = itemgetter("params")
+
+
+def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def engine_side(optimizer: Optimizer) -> BaseOptimizer | None:
+    """The optimizer of this package that does its work: itself, or the one behind a switch."""
+    return optimizer if isinstance(optimizer, BaseOptimizer) else ours(optimizer)
 
 
 def layers_of(optimizer: Optimizer) -> list[Optimizer]:
@@ -30,13 +40,20 @@ class Engines:
     snapshot holds the weights and state of all, and only an engine with new numbers is asked.
     """
 
-    def __init__(self, steps: Mapping[BaseOptimizer, int]) -> None:
-        self._optimizers, self._counts = [*steps], [*steps.values()]
-        layers = [layer for optimizer in steps for layer in layers_of(optimizer)]
+    def __init__(self, steps: Mapping[Optimizer, int]) -> None:
+        self._stepped, self._counts = [*steps], [*steps.values()]
+        self._optimizers = [*filter(None, map(engine_side, steps))]
+        layers = [layer for optimizer in self._optimizers for layer in layers_of(optimizer)]
         self._layers = [layer for layer in layers if isinstance(layer, BaseOptimizer)]
-        self._pairs = [optimizer._engine_and_inputs() for optimizer in steps]
-        self._fingerprints = [engine.fingerprint(inputs) for engine, inputs in self._pairs]
+        # A wrapper around another package's optimizer does that, by address.
+        self.rewrite_gradients = len(self._layers) < len(layers)
         self._lent: list[Any] = [None] * len(steps)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Send the groups' numbers to the devices, and take all as it is now for intact."""
+        self._pairs = [optimizer._engine_and_inputs() for optimizer in self._optimizers]
+        self._fingerprints = [engine.fingerprint(inputs) for engine, inputs in self._pairs]
         self._contents: Contents | None = None
         self._changes_in_a_row = 0
 
@@ -61,16 +78,13 @@ class Engines:
     def params(self) -> list[Tensor]:
         return [param for _, inputs in self._pairs for param in inputs.params()]
 
-    def backward_hooks(self) -> list[Any]:
-        return [(h := x._backward_hooks) and (h.attached, h.is_accumulating) for x in self._layers]
-
     @contextmanager
     def lending_to_graph(self) -> Iterator[None]:
         """Keep the optimizers' memory alive for a graph of this block."""
         with ExitStack() as stack:
             self._lent = [stack.enter_context(e.lending_to_graph()) for e, _ in self._pairs]
             yield
-        for optimizer in self._optimizers:
+        for optimizer in self._stepped:
             private.note_step_for_schedulers(optimizer)
 
     def can_replay(self) -> bool:

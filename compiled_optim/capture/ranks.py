@@ -41,12 +41,11 @@ class Peers:
         by_members = {tuple(dist.get_process_group_ranks(g)): g for g in _shared(groups)}
         self.groups = list(by_members.values())
 
-    def agree(self, has_any: bool, suitable: int) -> tuple[bool, int]:
-        """Whether every rank has graphs, and which suit them all. Each has a bit in `suitable`."""
+    def lowest(self, numbers: list[int]) -> list[int]:
+        """The least of each number on all ranks."""
         for group in self.groups:
-            for theirs in parallel.gather_on_hosts([has_any, suitable], group):
-                has_any, suitable = has_any and bool(theirs[0]), suitable & theirs[1]
-        return has_any, suitable
+            numbers = [*map(min, zip(*parallel.gather_on_hosts(numbers, group), strict=True))]
+        return numbers
 
     def least_warmup(self, is_first: bool) -> int:
         return _DDP_WARMUP if self._ddp and is_first else 1

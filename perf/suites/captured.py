@@ -1,12 +1,11 @@
 """Captured steps and whole updates beside their peers on CUDA, and the Python that we add."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
-from unittest import mock
+from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -16,7 +15,7 @@ from compiled_optim.bench.graphs import replaying
 from compiled_optim.bench.rules import RULES
 from compiled_optim.bench.shapes import drop_gradients
 from compiled_optim.bench.timing import Contender, measure, stepping, synchronize, time_once
-from compiled_optim.capture import recorders
+from compiled_optim.capture.update import Update
 from perf import peers, updates
 from perf.case import Case, Row, Suite, Timings, speedup, timed_row
 from perf.models import resnet50
@@ -105,34 +104,27 @@ def host_time(case: Case) -> Row:
     return timed_row(what, ratio, "x", timings, targets=(1.0,), at_most=True)
 
 
-@contextmanager
-def _without_replays() -> Iterator[None]:
-    """A replay does nothing, so all that is left of a call is what this package adds."""
-    recorder_for = recorders.recorder_for
-
-    def idle_recorder(device: torch.device, _: bool) -> recorders.Recorder:
-        recorder = recorder_for(device, True)
-        record = recorder.record
-        recorder.record = lambda *work: (record(*work)[0], lambda: None)
-        return recorder
-
-    with mock.patch.object(recorders, "recorder_for", idle_recorder):
-        yield
+def _without_replays(update: Any, batch: Sequence[torch.Tensor]) -> Callable[[], Any]:
+    """A call whose replay does nothing and that is never audited: all that this package adds."""
+    while not update.replays:
+        update(*batch)
+    variant = update._update.variants[0]
+    variant.graph._replay, variant.audits.is_due = tuple, bool
+    return partial(update, *batch)
 
 
 def graphed_overhead(case: Case) -> Row:
     update, batch = updates.example("sac", case.device, co.Adam)
-    with _without_replays():
-        run = partial(co.graphed(update, rehearse=True), *batch)
-        statics, results = [x.clone() for x in batch], [run() for _ in range(8)][-1]
+    run = _without_replays(co.graphed(update, rehearse=True), batch)
+    statics, results = [x.clone() for x in batch], run()
 
-        def copies() -> list[torch.Tensor]:
-            """What a hand-made graph must do too. On CUDA each is a launch."""
-            for static, given in zip(statics, batch, strict=True):
-                static.copy_(given)
-            return [result.clone() for result in results]
+    def copies() -> list[torch.Tensor]:
+        """What a hand-made graph must do too. On CUDA each is a launch."""
+        for static, given in zip(statics, batch, strict=True):
+            static.copy_(given)
+        return [result.clone() for result in results]
 
-        timings = _host_timings(case, {"ours": Contender(run), "copies alone": Contender(copies)})
+    timings = _host_timings(case, {"ours": Contender(run), "copies alone": Contender(copies)})
     what = "host time that graphed adds to a replay and the copies of its arguments and results"
     added = 1e6 * (timings["ours"].median - timings["copies alone"].median)
     return timed_row(what, added, "µs", timings, targets=(50,), at_most=True)
@@ -177,9 +169,8 @@ def capture_step_overhead(case: Case) -> Row:
     labels = torch.arange(2, device=case.device)
     optimizer = case.rule.optimizer(list(model.parameters()))
     step = co.capture_step(lambda x, y: cross_entropy(model(x), y), model, optimizer)
-    with _without_replays():
-        step(images, labels)  # this one captures
-        timings = _host_timings(case, {"ours": Contender(lambda: step(images, labels))})
+    step._update = Update("train_step", step._options._replace(rehearse=True))
+    timings = _host_timings(case, {"ours": Contender(_without_replays(step, (images, labels)))})
     what, added = "host time that capture_step adds to a replay", 1e3 * timings["ours"].median
     return timed_row(what, added, "ms", timings, targets=(0.3,), at_most=True)
 

@@ -5,25 +5,59 @@ import contextlib
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from compiled_optim.capture import recorders
-from compiled_optim.capture.rehearsal import Rehearsal
-from compiled_optim.capture.trial import Trial
+from compiled_optim._torch import cuda, graphs, modes, private
+from compiled_optim.capture import recorders, rehearsal
+from compiled_optim.capture.interception import intercepting
+from compiled_optim.capture.obstacles import Checks
+from compiled_optim.capture.recording import Recording
+from compiled_optim.capture.script import Script
+
+CPU = torch.device("cpu")
+
+
+class _UndoableScript(Script):
+    def __init__(self, recording):
+        super().__init__(CPU, None)
+        self._recording, self._saved = recording, []
+
+    def begin(self, operation):
+        for tensor in modes.written_by(operation.op, operation.args, operation.kwargs):
+            if not self._recording.is_new(tensor):
+                with private.without_modes():
+                    self._saved.append((tensor.data, tensor.detach().clone()))
+        super().begin(operation)
+
+    def undo(self):
+        for tensor, saved in reversed(self._saved):
+            tensor.copy_(saved)
+        self._saved.clear()
+
+
+class Rehearsal:
+    """Stands for a graph of the user's own. Recording also does the work."""
+
+    @contextlib.contextmanager
+    def recording(self, checks=None):
+        recording = Recording(checks=checks)
+        recording.script = self.script = script = _UndoableScript(recording)
+        with cuda.rehearsing(script.add_launch), intercepting(recording):
+            yield
+        script.finish()
+        script.add_launch(lambda: None)  # whatever is still alive keeps its place
+        self.replay = rehearsal.Rehearsal(script.steps([]), CPU).replay
 
 
 class _Graph:
     def __init__(self):
-        self.rehearsal, self.has_just_run = Rehearsal(), True
+        self.rehearsal = Rehearsal()
 
     def replay(self):
-        # Unlike capturing, recording does the work, so it stands for the first replay.
-        if not self.has_just_run:
-            self.rehearsal.replay()
-        self.has_just_run = False
+        self.rehearsal.replay()
 
 
 class _Stream:
     def __init__(self, device=None):
-        pass
+        self.device = device
 
     def wait_stream(self, other):
         pass
@@ -61,12 +95,20 @@ def simulate_graphs(monkeypatch):
     @contextlib.contextmanager
     def graph(target, stream=None, **options):
         streams.captured.append(stream)
-        trial = Trial(torch.device("cpu"))
-        with target.rehearsal.recording(), trial.noting_all():
+        checks = Checks(CPU, must_see_all=False)
+        with torch.random.fork_rng([]), target.rehearsal.recording(checks):
             yield
-        assert trial.obstacle is None, trial.obstacle
+        # A capture does no work. Only what compiled kernels have written stays.
+        target.rehearsal.script.undo()
+        assert not checks.messages()
 
-    monkeypatch.setattr(recorders, "recorder_for", lambda device, _: recorders.CudaRecorder(device))
+    def recorder_for(device, rehearse, compile, name):
+        return recorders.CudaRecorder(device, compile, name)
+
+    monkeypatch.setattr(recorders, "recorder_for", recorder_for)
+    monkeypatch.setattr(graphs, "private_stream", lambda device, _: _Stream(device))
+    monkeypatch.setattr(graphs, "allocating_in", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(graphs, "compilers_graph_runs", lambda _: None)
     stand_ins = {
         "CUDAGraph": _Graph,
         "graph": graph,
@@ -75,6 +117,8 @@ def simulate_graphs(monkeypatch):
         "current_stream": streams.current,
         "default_stream": lambda: streams.default,
         "device": contextlib.nullcontext,
+        "is_initialized": lambda: True,
+        "is_current_stream_capturing": lambda: False,
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)

@@ -1,6 +1,7 @@
 """capture_step beside the loop that it replaces: with a graph on CUDA, and without on a CPU."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -119,9 +120,9 @@ def test_a_loss_that_is_kept_from_the_default_stream_is_named():
     ours, plain = pair("adamw", torch.device("cuda"), norm=False)
     kept = ours.loss(*batch(0, ours.device))
     with pytest.raises(RuntimeError, match="delete or detach"):
-        ours.run([0])
+        ours.run([0, 1])
     del kept
-    ours.run([0]), plain.run([0])
+    ours.run([1]), plain.run([0, 1])
     assert_same(ours, plain)
 
 
@@ -179,13 +180,43 @@ def test_no_change_makes_a_stale_step(change, device):
 @pytest.mark.parametrize(
     "device", ["simulated", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
 )
-def test_unchanged_steps_are_replays(device):
+def test_every_call_after_the_first_replays_and_the_warm_up_leaves_no_trace(device):
     trainer, calls = Trainer(BY_NAME["adamw"], device, helper=True), []
+    trainer.opt.prepare()  # a CPU's eager steps move weights first
     trainer.model.register_forward_hook(lambda *_: calls.append(1))
-    trainer.run(range(6))
+    trainer.run(range(5))
     resume(trainer)
     trainer.run(range(2))
-    assert len(calls) == 3 + 1
+    assert len(calls) == 8 and trainer.step.replays == 7
+    assert trainer.step.explain().startswith("train_step(): 7 replays, 1 plain call, 1 capture")
+
+
+def test_it_follows_what_the_loss_reads_and_draws(device):
+    def run(helper):
+        trainer, scale = Trainer(BY_NAME["adamw"], device, helper=False), [1.0]
+        loss, draws = trainer.loss, random.Random(0)
+        trainer.loss = lambda x, y: loss(x, y) * (scale[0] or draws.random())
+        if helper:
+            trainer.step = co.capture_step(trainer.loss, trainer.model, trainer.opt)
+        for scale[0] in (1.0, 3.0, 0.0):
+            trainer.run(range(3))
+        return trainer
+
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize(
+    "device", ["simulated", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+def test_a_read_on_the_host_is_refused(device):
+    trainer = Trainer(BY_NAME["adamw"], device, helper=False)
+    trainer.opt.prepare()
+    step = co.capture_step(
+        lambda x, y: trainer.loss(x, y * x.sum().item()), trainer.model, trainer.opt
+    )
+    with pytest.raises(RuntimeError, match=r"(?s)reads a tensor's value.*x\.sum\(\)\.item"):
+        for number in range(2):
+            step(*batch(number, device))
 
 
 @over(["adamw", "delta-adagrad", "sgdlars"])

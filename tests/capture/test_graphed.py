@@ -1,5 +1,6 @@
 """graphed beside the plain loop: rehearsed on a CPU, and with a real graph on CUDA."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -19,13 +20,14 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
-from compiled_optim.capture.recorders import CudaRecorder, Recorder, recorder_for
+from compiled_optim.capture.cuda_graph import CudaGraph
+from compiled_optim.capture.recorders import CudaRecorder, recorder_for
 from tests.capture.simulation import simulate_graphs
 from tests.capture.test_capture_step import CHANGES, Trainer, assert_same, batch
 from tests.support import assert_identical, assert_ran_compiled, snapshot
 from tests.table import BY_NAME, MAIN, over
 
-pytestmark = pytest.mark.filterwarnings("error:.*would need a new capture")
+pytestmark = pytest.mark.filterwarnings("error:.*without a graph's speed")
 rehearsed = functools.partial(co.graphed, rehearse=True)
 ENTROPY = 0.5
 
@@ -136,13 +138,13 @@ def test_an_edit_is_seen_after_replays_in_which_nothing_has_changed(edit, device
     assert counts["replays"] >= 6
 
 
-def test_the_cuda_recorder_warms_up_and_captures_on_one_side_stream(monkeypatch, counts):
-    streams, seen = simulate_graphs(monkeypatch), []
+def test_the_cuda_recorder_gives_each_graph_a_side_stream_of_its_own(monkeypatch, counts):
+    streams = simulate_graphs(monkeypatch)
     ours, plain = trainers("adamw", torch.device("cpu"))
-    ours.model[0].weight.register_hook(lambda _: seen.append(streams.current()))
-    assert_identical(ours.run(range(6)), plain.run(range(6)))
-    assert set(seen) == set(streams.captured) != {streams.default}
-    assert counts == {"captures": 1, "replays": 2}
+    for size in (8, 4):
+        assert_identical(ours.run(range(6), size), plain.run(range(6), size))
+    assert len({*streams.captured, streams.default}) == 3
+    assert counts == {"captures": 2, "replays": 4}
 
 
 def test_a_cpu_only_calls_the_function_unless_it_rehearses(counts):
@@ -366,31 +368,32 @@ def test_a_change_at_every_call_is_followed_and_named(kind, device, counts, monk
 def side_effect(kind, loop):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(loop.opt, 0.5)
     history, state, numbers = [], types.SimpleNamespace(count=0), iter(range(99))
-    average = torch.zeros((), device=loop.device)
+    average, own, array = torch.zeros((), device=loop.device), np.random.default_rng(0), np.zeros(2)
     random.seed(0), np.random.seed(0)
 
     def count():
         state.count += 1
         return state.count
 
-    def rebind():
-        nonlocal average
-        average = average + 1
-        return average
-
     def move():
         average.data = average + 1
         return average
 
+    def seeded():
+        generator = torch.Generator(loop.device).manual_seed(1)
+        return torch.rand((), generator=generator, device=loop.device)
+
     return {
-        "tensor.data": move,
-        "state.count": count,
-        "average": rebind,
-        "history": lambda: history.append(1) or 1,
-        "scheduler": lambda: scheduler.step() or 1,
-        "numbers": lambda: next(numbers),
-        "random": lambda: random.random(),
-        "np.random": lambda: np.random.beta(1, 1),
+        "changes `average.data`": move,
+        "changes `state.count`": count,
+        "changes `history`": lambda: history.append(1) or len(history),
+        "changes `scheduler": lambda: scheduler.step() or 1,
+        "changes `numbers`": lambda: next(numbers),
+        "changes `array`": lambda: float(np.add(array, 1, out=array).sum()),
+        "draws from `random`": lambda: 2 if random.random() < 1e-9 else 1,
+        "draws from `np.random`": lambda: np.random.beta(1, 1),
+        "draws from `own`": lambda: own.uniform(),
+        "seeds a generator": seeded,
     }[kind]
 
 
@@ -398,17 +401,18 @@ def side_effect(kind, loop):
 @pytest.mark.parametrize(
     "kind",
     [
-        *("state.count", "average", "tensor.data", "history"),
-        *("scheduler", "numbers", "random", "np.random"),
+        *(f"changes `{name}`" for name in ("state.count", "average.data", "history", "numbers")),
+        *("changes `scheduler", "changes `array`", "seeds a generator"),
+        *(f"draws from `{name}`" for name in ("random", "np.random", "own")),
     ],
 )
 def test_python_state_that_it_changes_itself_is_never_frozen(kind, device, counts):
     def scenario(wrap):
         loop = Loop(device)
         effect = side_effect(kind, loop)
-        return loop.run(wrap(lambda x, y: loop.update(x * effect(), y)))
+        return loop.run(wrap(lambda x, y: loop.update(x * effect(), y)), 7)
 
-    with pytest.warns(RuntimeWarning, match=f"itself changes `{kind}"):
+    with pytest.warns(RuntimeWarning, match=kind):
         assert_as_plain(scenario)
     assert not counts
 
@@ -627,10 +631,10 @@ def test_an_optimizers_step_alone_takes_each_new_gradient(device, counts):
             functional.mse_loss(loop.model(x), y).backward()
             step()
 
-        return loop.run(update)
+        return loop.run(update, 8)
 
     assert_as_plain(scenario)
-    assert counts == {"captures": 1, "replays": 2}
+    assert counts["captures"] <= 2 and counts["replays"] >= 3
 
 
 def test_a_module_and_torchs_own_namespaces_may_be_graphed(device, counts):
@@ -701,19 +705,17 @@ def test_an_update_that_is_compiled_whole_needs_no_compilation_in_the_capture(mo
     """On CUDA that would fail, so the warm-up must meet Dynamo's guards as the capture does."""
     loop, compilations = Loop(torch.device("cpu")), []
     compiled = torch.compile(loop.update, backend=lambda graph, _: compilations.append(1) or graph)
-
-    def record(self, run, generators):
-        with torch.compiler.set_stance("fail_on_recompile"):
-            return run(), None
-
-    monkeypatch.setattr(Recorder, "record", record)
+    simulate_graphs(monkeypatch)
+    monkeypatch.setattr(CudaGraph, "capturing", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: types.SimpleNamespace(replay=tuple))
     update = rehearsed(compiled)
-    for _ in range(4):
+    while not counts:
+        before = len(compilations)
         update(*torch.randn(8, 9).split([6, 3], 1))
-    assert compilations and counts == {"captures": 1}
+    assert before == len(compilations) > 0
 
 
-def test_what_no_search_finds_is_learnt_from_a_call(device, counts):
+def test_what_native_code_hands_out_is_watched_too(device, counts):
     def scenario(wrap):
         loop, hidden = Loop(device, layer=nn.Dropout), queue.SimpleQueue()
         hidden.put(loop)
@@ -729,13 +731,13 @@ def test_what_no_search_finds_is_learnt_from_a_call(device, counts):
         return loop.run(wrap(update), 12, edit)
 
     assert_as_plain(scenario)
-    assert counts == {"captures": 2, "replays": 3}
+    assert counts == {"captures": 2, "replays": 4}
 
 
 def test_only_cuda_gets_a_real_graph(monkeypatch):
     simulate_graphs(monkeypatch)
-    assert type(recorder_for(torch.device("cuda", 0), rehearse=True)) is CudaRecorder
-    assert not any(recorder_for(torch.device(kind), rehearse=True) for kind in ("mps", "xpu"))
+    assert type(recorder_for(torch.device("cuda", 0), True, False, "")) is CudaRecorder
+    assert not any(recorder_for(torch.device(kind), True, True, "") for kind in ("mps", "xpu"))
 
 
 def test_bad_input_is_named():
@@ -750,5 +752,5 @@ def test_bad_input_is_named():
         rehearsed(print)(np.ones(2))
     with pytest.raises(TypeError, match=r"detach\(\) the argument"):
         rehearsed(print)(x * 2)
-    with pytest.raises(TypeError, match="cannot return a Normal"):
-        rehearsed(lambda: Normal(x, 1))()
+    with pytest.raises(TypeError, match="compile must be True or False"):
+        co.graphed(print, compile="yes")

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.capture.rehearsal import Rehearsal
-from tests.capture.simulation import simulate_graphs
+from tests.capture.simulation import Rehearsal, simulate_graphs
 from tests.examples.test_examples import load
 from tests.support import assert_identical, snapshot
 
@@ -38,7 +37,7 @@ def run(name, device, wrap, repeats=1):
 
 
 @pytest.mark.parametrize(
-    ("name", "repeats", "replays"), [("SOAP", 1, 10), ("Shampoo", 1, 7), ("SOAP", 3, 4)]
+    ("name", "repeats", "replays"), [("SOAP", 1, 9), ("Shampoo", 1, 7), ("SOAP", 3, 4)]
 )
 def test_graphed(name, repeats, replays, device, counts):
     found = run(name, device, lambda update, *_: co.graphed(update, rehearse=True), repeats)
@@ -46,7 +45,7 @@ def test_graphed(name, repeats, replays, device, counts):
     assert counts == {"captures": 1, "replays": replays}
 
 
-@pytest.mark.parametrize(("name", "replays"), [("SOAP", 13), ("Shampoo", 10)])
+@pytest.mark.parametrize(("name", "replays"), [("SOAP", 11), ("Shampoo", 8)])
 def test_capture_step(name, replays, device, counts, monkeypatch):
     def captured(_, model, opt):
         return co.capture_step(lambda data: model(data).square().mean(), model, opt)

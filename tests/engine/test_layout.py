@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "checkpoints": ("compiler", "storage", "runtime", "devices", "_torch"),
     "backward": ("storage", "runtime", "devices", "_torch"),
     "optimizers": ("_torch", "devices", "rules", "runtime", "checkpoints", "backward"),
-    "capture": ("_torch", "devices", "runtime", "optimizers", "switch"),
+    "capture": ("_torch", "backends", "storage", "devices", "runtime", "optimizers", "switch"),
     "switch": ("_torch", "rules", "runtime", "optimizers"),
     **dict.fromkeys(("bench", "demo", "profiler", "cli"), TOOLS),
 }

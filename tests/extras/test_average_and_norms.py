@@ -6,8 +6,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import compiled_optim as co
-from compiled_optim.capture.rehearsal import Rehearsal
 from tests.capture.replay import StaticRun
+from tests.capture.simulation import Rehearsal
 from tests.checkpoints.files import through_file
 from tests.engine.models import mixed_params, refused
 from tests.support import (

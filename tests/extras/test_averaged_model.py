@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import compiled_optim as co
-from compiled_optim.capture.rehearsal import Rehearsal
+from tests.capture.simulation import Rehearsal
 from tests.checkpoints.files import through_file
 from tests.support import assert_identical, make_params, run_steps
 from tests.table import BY_NAME

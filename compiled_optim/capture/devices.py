@@ -1,0 +1,46 @@
+"""Where to move a first call's arguments, before any call has shown where the function works.
+
+A wrong answer cannot pass unseen: torch refuses tensors on two devices, and the call then shows
+the right one.
+"""
+
+import gc
+from collections import deque
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .watching.places import is_a, is_plain
+
+_MOST_OBJECTS = 20_000
+
+
+def likely_device(function: Any, arguments: Any, tensors: list[Tensor]) -> torch.device:
+    for tensor in tensors:
+        if not (tensor.is_cpu or tensor.is_meta):
+            return tensor.device
+    found = torch.device("cpu")
+    if not (tensors and torch.cuda.is_initialized()):
+        return found
+    pending, seen = deque([function, arguments]), set[int]()
+    while pending and len(seen) < _MOST_OBJECTS:
+        value = pending.popleft()
+        if id(value) in seen or is_plain(value) or is_a(value, (type, ModuleType)):
+            continue
+        seen.add(id(value))
+        if is_a(value, nn.Parameter):
+            return found if value.is_cpu else value.device  # type: ignore[no-any-return]
+        if is_a(value, Tensor):
+            found = value.device if value.is_cuda and found.type == "cpu" else found
+        else:
+            pending += _neighbours(value)[:_MOST_OBJECTS]
+    return found
+
+
+def _neighbours(value: Any) -> list[Any]:
+    if type(value) is not FunctionType:
+        return gc.get_referents(value)
+    named = [value.__globals__.get(name) for name in value.__code__.co_names]
+    return [*(value.__closure__ or ()), *named, value.__defaults__, vars(value)]

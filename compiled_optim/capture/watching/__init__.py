@@ -1,0 +1,1 @@
+"""Watches one real call, to learn which Python values it reads and writes."""
