@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("suites", nargs="*", help="default: all on a CPU, `captured updates` on CUDA")
+    add("suites", nargs="*", help="default: all on a CPU, `captured updates fused` on CUDA")
     add("--device", default="cpu", help="cpu (the default) or cuda[:N]")
     add("--rules", nargs="+", help="only these rules")
     add("--sets", nargs="+", help="only these shape sets")
@@ -49,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _plan(args: argparse.Namespace, device: torch.device) -> list[tuple[str, Case]]:
     valid = {name: suite for name, suite in SUITES.items() if device.type in suite.devices}
-    names = args.suites or (["captured", "updates"] if device.type == "cuda" else list(valid))
+    names = args.suites or (
+        ["captured", "updates", "fused"] if device.type == "cuda" else list(valid)
+    )
     for name in names:
         require_known(f"{device.type} suite", name, valid)
     known_sets = dict.fromkeys(

@@ -4,6 +4,7 @@ from perf.suites import (
     backward,
     captured,
     extras,
+    fused,
     host,
     iterations,
     memory,
@@ -19,6 +20,8 @@ from perf.suites import (
 )
 
 SUITES = {
+    "fused": fused.WHOLE_UPDATES,
+    "ppo-example": fused.PPO_EXAMPLE,
     "steps": steps.STEPS,
     "references": references.REFERENCES,
     "caution": references.CAUTION,
@@ -56,6 +59,7 @@ SUITES = {
     "gradients": memory.GRADIENTS,
     "sharded": sharded.SHARDED,
     "startup": startup.STARTUP,
+    "fused-build": fused.BUILDING,
     "run": startup.RUN,
     "compiled-peers": startup.COMPILED_PEERS,
 }

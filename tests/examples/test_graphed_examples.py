@@ -24,8 +24,9 @@ def run(device, monkeypatch, counts):
     return run
 
 
-def test_ppo_balances_the_pole(run):
-    assert run("ppo")[0] == 500
+def test_ppo_balances_the_pole_with_act_and_the_update_compiled(device, counts):
+    assert runpy.run_path(str(EXAMPLES / "ppo.py"))["main"](device)[0] == 500
+    assert counts["captures"] == 2 and counts["replays"] > 100
 
 
 def test_sac_fits_its_critics(run):
