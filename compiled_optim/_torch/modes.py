@@ -173,6 +173,14 @@ class PlainMode(DispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class EagerMode(DispatchMode):
+    """For blocks in which nothing is compiled. It saves shielding each operation from Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def has_memory(tensor: Tensor) -> bool:
     """What torch.func wraps around a tensor has none."""
     return tensor.layout is not torch.strided or bool(torch._C._has_storage(tensor))

@@ -1,4 +1,4 @@
-"""Where to move a first call's arguments, before any call has shown where the function works.
+"""Where a first call runs and gets its arguments, before any call has shown that.
 
 A wrong answer cannot pass unseen: torch refuses tensors on two devices, and the call then shows
 the right one.
@@ -22,7 +22,7 @@ def likely_device(function: Any, arguments: Any, tensors: list[Tensor]) -> torch
         if not (tensor.is_cpu or tensor.is_meta):
             return tensor.device
     found = torch.device("cpu")
-    if not (tensors and torch.cuda.is_initialized()):
+    if not torch.cuda.is_initialized():
         return found
     pending, seen = deque([function, arguments]), set[int]()
     while pending and len(seen) < _MOST_OBJECTS:

@@ -68,14 +68,15 @@ def _role_of_file(filename: str) -> Role:
 
 
 def is_inside_engine() -> bool:
-    frame: FrameType | None = sys._getframe(1)
+    """Asked for every operation, so it looks at as little of each frame as it can."""
+    frame: FrameType | None = sys._getframe(3)
     while frame is not None:
-        code = frame.f_code
-        if code.co_name == "_update" or _role_of_file(code.co_filename) is Role.ENGINE:
-            if role_of(code) is Role.ENGINE:
+        filename = frame.f_code.co_filename
+        if filename.startswith(_PACKAGE):
+            if filename in _ENTRY:
+                break
+            if role_of(frame.f_code) is Role.ENGINE:
                 return True
-        elif code.co_filename in _ENTRY:
-            break
         frame = frame.f_back
     return False
 

@@ -16,7 +16,7 @@ def intercepting(recording: Recording) -> Iterator[None]:
         yield
 
 
-class _Operations(modes.DispatchMode):
+class _Operations(modes.EagerMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording

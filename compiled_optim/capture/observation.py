@@ -50,7 +50,11 @@ class Observation:
         self.device, self.settings = checks.device, modes.GlobalSettings()
         sightings = Sightings(checks, run.parts.tensors)
         self._watch(function, run, sightings)
-        self.accelerator, self.obstacles = checks.accelerator, checks.messages()
+        self.obstacles = checks.messages()
+        met = (*run.parts.tensors, *(tensor for tensor, _ in sightings.tensors()))
+        on_devices = (tensor.device for tensor in met if not (tensor.is_cpu or tensor.is_meta))
+        # The device that it has used, unless that is only the CPU.
+        self.accelerator = checks.accelerator or next(on_devices, None)
         recording = sightings.recording
         self.signature, self.generators = recording.signature, [*recording.generators.values()]
         self.steps = sightings.steps()

@@ -120,10 +120,9 @@ class Recording:
         with modes.without_function_modes():
             operation.results = modes.tensors_in(result)
             keys = [*map(modes.memory_of, operation.given)]
-            if not operation.facts.is_view:
-                for tensor in operation.results:
-                    if modes.memory_of(tensor) not in keys:
-                        self._note_new(tensor, operation)
+            for tensor in () if operation.facts.is_view else operation.results:
+                if modes.memory_of(tensor) not in keys:
+                    self._note_new(tensor, operation)
             if (self.checks or self.script) and not operation.facts.is_view:
                 self._note_use(operation, keys)
             if not (operation.is_engines or operation.facts.is_view):
@@ -138,7 +137,8 @@ class Recording:
         memory = Memory(_weak(tensor), True, operation.is_engines, stack=stack)
         key = modes.memory_of(tensor)
         if tensor.layout is torch.strided:
-            self.memories.setdefault(key, memory)
+            if self.memories.setdefault(key, memory) is memory and not operation.is_engines:
+                memory.number, self._count = self._count, self._count + 1
             return
         # Nothing keeps the number of a sparse tensor from being used again.
         self.memories[key] = memory
@@ -155,60 +155,60 @@ class Recording:
             self.generators.setdefault(modes.identity_of(generator), generator)
 
     def _sign(self, operation: Operation) -> None:
-        entry = operation.op, self._describe(operation.args), self._describe(operation.kwargs)
+        keywords = self._describe(operation.kwargs.items()) if operation.kwargs else ()
+        entry = operation.op, self._describe(operation.args), keywords
         if operation.facts.name == "lift_fresh" and operation.args[0].is_cpu:
-            entry = operation.op, (self._describe(operation.args[0].tolist()),), ()
+            entry = operation.op, self._describe([operation.args[0].tolist()]), ()
         index, expected = len(self.signature), self._expected
         self.signature.append(entry)
-        for tensor in operation.results:
-            self._number(tensor)
         if expected is not None and self._difference is None:
             wanted = expected[index] if index < len(expected) else None
             if entry != wanted:
                 self._difference = Difference(entry, wanted, frames.stack_of_the_call())
 
-    def _describe(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _SIMPLE:
-            return value
-        if isinstance(value, Tensor):
-            if value.layout is not torch.strided:
-                return Placed(None, 0, value.shape, (), value.dtype)
-            where = self._number(value), int(value.storage_offset())
-            return Placed(*where, value.shape, value.stride(), value.dtype)
-        if kind is float or kind is complex:
-            return value if value == value else "nan"
-        if isinstance(value, list | tuple):
-            return tuple(map(self._describe, value))
-        if kind is dict:
-            return tuple((key, self._describe(item)) for key, item in value.items())
-        return modes.identity_of(value) if kind is torch.Generator else kind.__name__
+    def _describe(self, values: Any) -> tuple[Any, ...]:
+        """An operation's arguments. This is most of what an audit costs."""
+        described: list[Any] = []
+        for value in values:
+            if type(value) in _SIMPLE:
+                pass
+            elif isinstance(value, Tensor):
+                if value.layout is torch.strided:
+                    where = self._number(value), value.storage_offset(), value.stride()
+                else:
+                    where = None  # type: ignore[assignment]
+                value = Tensor, value.shape, value.dtype, where
+            elif isinstance(value, list | tuple):
+                value = self._describe(value)
+            elif isinstance(value, float | complex):
+                value = value if value == value else "nan"
+            elif isinstance(value, torch.Generator):
+                value = modes.identity_of(value)
+            else:
+                value = type(value).__name__
+            described.append(value)
+        return tuple(described)
 
     def _number(self, tensor: Tensor) -> int:
         """Memory from before the call goes by its own number, which is far larger than these."""
-        memory = self.memories.get(key := modes.memory_of(tensor))
+        memory = self.memories.get(key := modes.memory_of_dense(tensor))
         if memory is None:
-            return key
+            return key  # type: ignore[no-any-return]
         if memory.number is None:
             memory.number, self._count = self._count, self._count + 1
         return memory.number
 
 
-class Placed(NamedTuple):
-    """A tensor in a signature."""
-
-    memory: int | None
-    offset: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def __repr__(self) -> str:
-        return f"tensor{list(self.shape)}"
-
-
 def _weak(tensor: Tensor) -> Any:
     return modes.WeakStorage(modes.storage_of(tensor)) if tensor.layout is torch.strided else None
+
+
+def _show(described: Any) -> str:
+    if type(described) is not tuple:
+        return repr(described)
+    if described and described[0] is Tensor:
+        return f"tensor{list(described[1])}"
+    return f"[{', '.join(map(_show, described))}]"
 
 
 def describe_difference(difference: Difference) -> str:
@@ -216,7 +216,7 @@ def describe_difference(difference: Difference) -> str:
         if entry is None:
             return "nothing more"
         op, args, kwargs = entry
-        listed = ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs)])
+        listed = ", ".join([*map(_show, args), *(f"{name}={_show(x)}" for name, x in kwargs)])
         return f"{modes.facts_of(op).name}({listed[:200]})"
 
     found, expected = show(difference.found), show(difference.expected)

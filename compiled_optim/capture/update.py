@@ -351,8 +351,10 @@ class Update:
         last = variant or (self.variants[0] if self.variants else None)
         if last is not None and not last.has_recorder and last.observation.device.type == "cpu":
             return function(*call[0], **dict(call[1]))
-        run, _ = self._run_as_given(function, call, last)
-        result = run.start(function)
+        run, device = self._run_as_given(function, call, last)
+        recorder = self._recorder(device)
+        with recorder.warming_up([]) if recorder else nullcontext():
+            result = run.start(function)
         run.finish(None)
         given = {*map(id, run.parts.owners)}
         return outcome.detached(

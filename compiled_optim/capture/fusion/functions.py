@@ -89,7 +89,22 @@ class SegmentFunction:
 def _call(op: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
     if op is aten._foreach_norm.Scalar and device.type == "cpu":  # it would be a loop in ATen
         return [torch.linalg.vector_norm(each, *args[1:2], **kwargs) for each in args[0]]
+    if op in (aten.scatter_add.default, aten.scatter_add_.default) and _adds_one_each(*args):
+        total = _add_one_each(*args)
+        return total if op is aten.scatter_add.default else args[0].copy_(total)
     return modes.with_honest_schema(op, args, kwargs)
+
+
+def _adds_one_each(target: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
+    """As in the backward pass of a chosen action's probability, which then needs no atomics."""
+    shape = [1 if at == dim % target.ndim else size for at, size in enumerate(target.shape)]
+    return target.ndim > 0 and [*index.shape] == shape == [*source.shape]
+
+
+def _add_one_each(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    places = torch.arange(target.shape[dim], device=target.device)
+    places = places.view(-1, *[1] * (target.ndim - 1 - dim % target.ndim))
+    return torch.where(places == index, target + source, target)
 
 
 def _pairs(operands: Any, results: list[Tensor]) -> list[tuple[Operand, Tensor]]:
