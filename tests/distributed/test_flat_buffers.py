@@ -24,7 +24,7 @@ def replace_parameters(opt, tensor):
 def test_a_rule_that_needs_whole_tensors_is_refused_before_it_writes(name):
     opt = BY_NAME[name].build(make_params([(4, 3), (4,)]))
     replace_parameters(opt, flat := torch.ones(16, requires_grad=True))
-    with pytest.raises(ValueError, match="needs whole tensors.*flat buffer"):
+    with pytest.raises(ValueError, match=r"needs whole tensors.*flat buffer"):
         opt.step()
     assert (flat == 1).all()
 
