@@ -92,7 +92,7 @@ def memory_of(tensor: Tensor) -> int:
     """A number that a tensor shares with its views."""
     if tensor.layout is torch.strided:
         return memory_of_dense(tensor)  # type: ignore[no-any-return]
-    return int(tensor._cdata)
+    return -int(tensor._cdata)  # unlike a storage's, this one can be used again
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:

@@ -43,7 +43,7 @@ _PASSAGES = (
     _PACKAGE,
     # They keep counts of their own, of compilations and of hooks, that change no result.
     *_under(_TORCH, "_dynamo/", "_compile.py", "utils/hooks.py", "utils/_python_dispatch.py"),
-    *_under(_TORCH, "_ops.py", "overrides.py"),
+    *_under(_TORCH, "_ops.py", "overrides.py", "_guards.py", "_library/simple_registry.py"),
 )
 # These run the user's function, or are it as far as tracing goes.
 _TRACED = _under(_PACKAGE, "capture/training_step.py", "demo/")

@@ -43,6 +43,8 @@ class Sightings:
         self.objects = Objects(self.note_tensor)
         self.input_memories = {modes.memory_of(private.local_shard(each)) for each in inputs}
         self._tensors: dict[int, Sighting] = {}
+        # They are kept, so that no new gradient can pass for one of them.
+        self._sparse_grads: list[Tensor] = []
         self._steps: Counter[Optimizer] = Counter()
         # The ids of the weights that were stepped, and the memories of their gradients.
         self.stepped: set[int] = set()
@@ -72,7 +74,9 @@ class Sightings:
         if self.recording.is_new(tensor) or modes.memory_of(local) in self.input_memories:
             return False
         grad = tensor.grad if tensor.is_leaf else None
-        self.recording.mark_changing([] if grad is None else [grad])
+        if grad is not None:
+            self.recording.mark_changing([grad])
+            self._sparse_grads += [grad] * grad.is_sparse
         self._tensors[id(tensor)] = Sighting(
             weakref.ref(tensor), tensor.requires_grad, address_of(tensor), memory_of_grad(tensor)
         )

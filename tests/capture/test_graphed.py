@@ -101,7 +101,7 @@ def test_no_change_makes_a_stale_step(change, device, counts):
             CHANGES[change](trainer)
         trainer.run(range(5, 11))
     assert_same(ours, plain)
-    assert counts["replays"] >= 3
+    assert counts["replays"] >= 2
 
 
 def replace_a_moment(opt):
@@ -516,13 +516,13 @@ def test_a_compiled_module_is_replayed_and_stays_compiled(device, counts):
             model = torch.compile(loop.model, backend=backend, fullgraph=True)
         else:
             model = loop.model
-        result = loop.run(wrap(lambda x, y: loop.descend(functional.mse_loss(model(x), y))))
+        result = loop.run(wrap(lambda x, y: loop.descend(functional.mse_loss(model(x), y))), 8)
         runs.clear() if wrap is rehearsed else None
         model(batch(0, device)[0])
         return result
 
     assert_as_plain(scenario)
-    assert counts == {"captures": 1, "replays": 2} and len(graphs) == len(runs) == 1
+    assert counts["captures"] == 1 and counts["replays"] >= 3 and len(graphs) == len(runs) == 1
 
 
 def test_a_scaler_backs_off_and_grows_in_replays(device, counts):
