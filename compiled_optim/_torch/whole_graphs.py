@@ -4,6 +4,7 @@ Only the worker imports this.
 """
 
 import ast
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -51,6 +52,10 @@ _OPTIONS: dict[str, Any] = {
     # Fewer elements than this are not worth waking another thread for.
     "cpp.min_chunk_size": 2**14,
 }
+# Each launch costs a GPU more than a small kernel's work, so independent ones go together.
+_ON_A_GPU = {"combo_kernels": True, "benchmark_combo_kernel": False}
+# What every GPU gives a block without being asked.
+_MOST_SHARED_BYTES = 48 * 1024
 # Inductor's own, before `cpp` and `triton` replace them with what suits a tile.
 _ORIGINALS = [
     (CppKernel, "need_use_acc_helper", vars(CppKernel).get("need_use_acc_helper")),
@@ -68,11 +73,12 @@ class _Finished(Exception):
 class Compiler:
     def __init__(self, kind: str, architecture: str, threads: int) -> None:
         self.device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
-        self._architecture, self._options = architecture, _OPTIONS | {"cpp.threads": threads}
+        self._options = _OPTIONS | {"cpp.threads": threads}
         if kind == "cuda":
             from . import triton
 
             triton.pretend_device(int(architecture))
+            self._options |= _ON_A_GPU
         else:
             cpp.choose_instructions(architecture, "")
         for owner, name, original in _ORIGINALS:
@@ -113,9 +119,6 @@ class Compiler:
             with torch.no_grad(), mode, _Noting(calls := list[Call]()):
                 return inputs, calls, function(*inputs)
         return inputs, *_run_wrapper(written[0], mode, inputs, self.device)
-
-    def triton_kernel(self, text: str, values: Sequence[int]) -> "TritonKernel":
-        return TritonKernel(text, values, int(self._architecture))
 
 
 def _fake(
@@ -189,60 +192,65 @@ def _nothing(*_: Any) -> None:
     pass
 
 
-class _Block(NamedTuple):
-    name: str
-    threads: int
-    shared: int
+class TritonKernel(NamedTuple):
+    cubin: bytes
+    # Its name, its threads and its bytes of shared memory.
+    block: tuple[str, int, int]
+    grid: tuple[int, ...]
+    # The indices of the call's arguments that it takes.
+    passed: list[int]
 
 
-class TritonKernel:
+def build_triton(text: str, values: Sequence[int], capability: int) -> TritonKernel:
     """One call of a kernel, with the first of the configurations that Inductor would try.
 
     `values` has the call's integers, and for each tensor a number with its address's alignment.
     """
+    from torch._inductor.runtime.triton_heuristics import GridExpr
 
-    def __init__(self, text: str, values: Sequence[int], capability: int) -> None:
-        from torch._inductor.runtime.triton_heuristics import GridExpr
+    tuner = _load_triton(text)
+    config, fixed = copy.deepcopy(tuner.configs[0]), tuner.triton_meta["constants"]
+    names = [name for name in tuner.fn.arg_names if name not in config.kwargs]
+    extra = tuner.inductor_meta.get("extra_launcher_args", [])
+    given = dict(zip([*names, *extra], values, strict=True))
+    passed = [name for name in names if name not in fixed]
+    aligned = tuple(name for name in passed if given[name] % 16 == 0)
+    while True:
+        built = _compile_triton(text, tuple(config.kwargs.items()), aligned, capability)
+        blocks = [name for name, size in config.kwargs.items() if "BLOCK" in name and size > 1]
+        if built.metadata.shared <= _MOST_SHARED_BYTES or not blocks:
+            break
+        config.kwargs[max(blocks, key=config.kwargs.get)] //= 2
+    if getattr(built.metadata, "global_scratch_size", 0):
+        raise RuntimeError("Inductor has written a kernel that needs scratch memory")
+    block = built.metadata.name, 32 * built.metadata.num_warps, built.metadata.shared
+    grid = GridExpr.from_meta(tuner.inductor_meta, config).eval_slow(given)
+    return TritonKernel(built.asm["cubin"], block, tuple(grid), [*map(names.index, passed)])
 
-        self._tuner, self._capability = _load_triton(text), capability
-        self._config, meta = self._tuner.configs[0], self._tuner.triton_meta
-        self._constants = {**meta["constants"], **self._config.kwargs}
-        names = [name for name in self._tuner.fn.arg_names if name not in self._config.kwargs]
-        extra = self._tuner.inductor_meta.get("extra_launcher_args", [])
-        self._values = dict(zip([*names, *extra], values, strict=True))
-        # The indices of the arguments that the built kernel takes.
-        self.passed = [at for at, name in enumerate(names) if name not in self._constants]
-        grid = GridExpr.from_meta(self._tuner.inductor_meta, self._config)
-        self.grid = tuple(grid.eval_slow(self._values))
 
-    def build(self) -> tuple[_Block, bytes]:
-        import triton
-        from triton.backends.compiler import GPUTarget
+@functools.cache
+def _compile_triton(text: str, blocks: Any, aligned: tuple[str, ...], capability: int) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
 
-        function, types = self._tuner.fn, self._tuner.triton_meta["signature"]
-        names = function.arg_names
-        constants = {name: value for name, value in self._constants.items() if name in names}
-        signature = {name: "constexpr" if name in constants else types[name] for name in names}
-        aligned = {
-            (at,): [["tt.divisibility", 16]]
-            for at, name in enumerate(names)
-            if name not in constants and self._values[name] % 16 == 0
-        }
-        options = dict(num_warps=self._config.num_warps, num_stages=self._config.num_stages)
-        built = triton.compile(
-            triton.compiler.ASTSource(function, signature, constants, aligned),
-            target=GPUTarget("cuda", self._capability, 32),
-            options=options | dict(sanitize_overflow=False, debug=True),
-        )
-        if getattr(built.metadata, "global_scratch_size", 0):
-            raise RuntimeError("Inductor has written a kernel that needs scratch memory")
-        block = _Block(built.metadata.name, 32 * built.metadata.num_warps, built.metadata.shared)
-        return block, built.asm["cubin"]
+    tuner = _load_triton(text)
+    names, types, config = tuner.fn.arg_names, tuner.triton_meta["signature"], tuner.configs[0]
+    fixed = tuner.triton_meta["constants"] | dict(blocks)
+    constants = {name: fixed[name] for name in names if name in fixed}
+    signature = {name: "constexpr" if name in constants else types[name] for name in names}
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    # `debug` keeps the checks of indices.
+    options = dict(num_warps=config.num_warps, num_stages=config.num_stages, debug=True)
+    return triton.compile(
+        triton.compiler.ASTSource(tuner.fn, signature, constants, hints),
+        target=GPUTarget("cuda", capability, 32),
+        options=options | dict(sanitize_overflow=False),
+    )
 
 
 @functools.cache
 def _load_triton(text: str) -> Any:
     from . import triton
 
-    (name,) = (node.name for node in ast.parse(text).body[-1:] if isinstance(node, ast.FunctionDef))
-    return triton.load_function(name, text)
+    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    return triton.load_function(functions[-1].name, text)

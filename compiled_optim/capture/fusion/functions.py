@@ -11,6 +11,7 @@ from ..script import Op, Operand, map_operands, operands_in
 from .segments import Source
 
 aten: Any = torch.ops.aten
+_MOST_TERMS = 2**20
 
 
 class SegmentFunction:
@@ -89,10 +90,19 @@ class SegmentFunction:
 def _call(op: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
     if op is aten._foreach_norm.Scalar and device.type == "cpu":  # it would be a loop in ATen
         return [torch.linalg.vector_norm(each, *args[1:2], **kwargs) for each in args[0]]
+    if op in (aten.mm.default, aten.addmm.default) and not kwargs and _is_small(*args[-2:]):
+        product = (aten.unsqueeze(args[-2], 1) * aten.t(args[-1])).sum(2)
+        return product if op is aten.mm.default else product + args[0]
     if op in (aten.scatter_add.default, aten.scatter_add_.default) and _adds_one_each(*args):
         total = _add_one_each(*args)
         return total if op is aten.scatter_add.default else args[0].copy_(total)
     return modes.with_honest_schema(op, args, kwargs)
+
+
+def _is_small(left: Tensor, right: Tensor) -> bool:
+    """Whether a GPU's product is no more than a launch. As a sum, it fuses with its neighbours."""
+    is_few = 0 < left.numel() * right.shape[1] <= _MOST_TERMS
+    return is_few and left.is_cuda and left.dtype == torch.float32
 
 
 def _adds_one_each(target: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:

@@ -88,7 +88,7 @@ class Job(NamedTuple):
         kernels: dict[str, str] = {}
         codes = [_compile(source, compiler, kernels) for source in self.sources]
         if target.kind == "cuda":
-            blocks, binaries = _build_triton(codes, self.sources, kernels, compiler)
+            blocks, binaries = _build_triton(codes, self.sources, kernels, target)
         else:
             blocks, binaries = {}, {"library": _build_cpp(kernels, target)}
         meta = {"source": "\n".join(kernels), "blocks": blocks}
@@ -157,9 +157,11 @@ def _build_cpp(kernels: dict[str, str], target: Target) -> bytes:
 
 
 def _build_triton(
-    codes: list[Code], sources: tuple[Source, ...], kernels: dict[str, str], compiler: Any
+    codes: list[Code], sources: tuple[Source, ...], kernels: dict[str, str], target: Target
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Each kernel is built for the alignments that its calls have, and each call gets its grid."""
+    from ..._torch.whole_graphs import build_triton
+
     texts, blocks, cubins = {name: text for text, name in kernels.items()}, {}, {}
     for code, source in zip(codes, sources, strict=True):
         misalignments = [*source.misalignments, *[0] * len(code.sizes)]
@@ -172,9 +174,8 @@ def _build_triton(
                 values = map_operands(first_byte, step.args)
                 aligned = sum((value % 16 == 0) << at for at, value in enumerate(values))
                 name = f"{step.name}_{aligned:x}"
-                kernel = compiler.triton_kernel(texts[step.name], values)
-                if name not in cubins:
-                    blocks[name], cubins[name] = kernel.build()
+                kernel = build_triton(texts[step.name], values, int(target.architecture))
+                blocks[name], cubins[name] = kernel.block, kernel.cubin
                 args = tuple(step.args[at] for at in kernel.passed)
                 code.steps[index] = KernelCall(name, args, kernel.grid)
     return blocks, cubins
