@@ -106,6 +106,7 @@ class LeftGradients:
         self._copies = copies or is_read_again or not is_dense
         self._handed = [] if self._copies else [*map(_with_own_storage, self.own)]
         self._parts = [*map(private.local_shard, self._handed)]
+        self._kept_storages = [*map(modes.storage_of, self._parts)]
         self._storages = [*map(modes.memory_of, self._parts)]
         self.clear()
         self._when_detached = self._count_users()
@@ -123,7 +124,7 @@ class LeftGradients:
         counts = self._count_users()
         if counts == self._when_attached and self._are_attached():
             return False
-        attached = [*map(is_, map(get_grad, self._params), self._handed)] * 3
+        attached = [*map(is_, map(get_grad, self._params), self._handed)] * 4
         usual = zip(attached, self._when_attached, self._when_detached, strict=True)
         return counts != [one if is_attached else other for is_attached, one, other in usual]
 
@@ -148,11 +149,12 @@ class LeftGradients:
         return all(map(is_, map(get_grad, self._params), self._handed))
 
     def _count_users(self) -> list[int]:
-        """Of each Python object, each tensor and each storage."""
+        """Of each Python object, tensor and storage. The addresses show `grad.data = other`."""
         return [
             *map(sys.getrefcount, self._handed),
             *map(modes.count_tensor_users, self._parts),
             *map(modes.count_storage_users, self._storages),
+            *map(Tensor.data_ptr, self._parts),
         ]
 
 

@@ -25,7 +25,9 @@ class History:
             self._plain_calls = before
 
     def note_capture(self, cause: str) -> None:
-        _count(self._captures, cause)
+        """A cause is worded for a warning. One capture calls for no advice."""
+        event = cause.split(". ")[0].replace("keeps changing", "has changed")
+        _count(self._captures, event.replace("keep changing", "have changed").replace("keep moving", "have moved"))
 
     def explain(self, name: str) -> str:
         totals = [

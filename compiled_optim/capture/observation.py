@@ -1,6 +1,7 @@
 """Runs the function once while watching it, and concludes what a graph of it would depend on."""
 
 import gc
+import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -282,7 +283,7 @@ def _random_states() -> dict[str, Any]:
     """Native code may draw from the global generators with no call that could be seen."""
     states: dict[str, Any] = {"random": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
-        states["np.random"] = repr(numpy_random.get_state(legacy=False)["state"])
+        states["np.random"] = pickle.dumps(numpy_random.get_state(legacy=False))
     return states
 
 

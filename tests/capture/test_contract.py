@@ -97,6 +97,15 @@ def change_of(kind, loop, monkeypatch):
         x.register_hook(lambda grad: grad * box[0])
         return x
 
+    def matched(x):
+        match args:
+            case argparse.Namespace(a_weight=scale):
+                return x * scale
+
+    class Borg:
+        def __init__(self):
+            self.__dict__ = vars(args)
+
     def set_box():
         box[0] = 0.25
 
@@ -127,6 +136,10 @@ def change_of(kind, loop, monkeypatch):
         "local import": (local_import, set_library),
         "computed name": (lambda x: x * getattr(args, f"{name}_weight"), set_args),
         "attrgetter": (lambda x: x * operator.attrgetter("a_weight")(args), set_args),
+        "or": (lambda x: x * (args or None).a_weight, set_args),
+        "copy": (lambda x: x * copy.copy(args).a_weight, set_args),
+        "match": (matched, set_args),
+        "shared attributes": (lambda x: x * Borg().a_weight, set_args),
         "vars": (lambda x: x * sum(vars(args).values()), set_args),
         "through an iterator": (lambda x: x * next(iter((args,))).a_weight, set_args),
         "new attribute": (lambda x: x * getattr(args, "b", 1), lambda: setattr(args, "b", 2)),
@@ -160,7 +173,7 @@ def change_of(kind, loop, monkeypatch):
         *("computed name", "attrgetter", "vars", "through an iterator", "new attribute", "lr"),
         *("weight's attribute", "replaced method", "patched class", "patched function"),
         *("new forward hook", "new gradient hook", "new step hook", "environment"),
-        *("context variable", "thread's own"),
+        *("context variable", "thread's own", "or", "copy", "match", "shared attributes"),
     ],
 )
 def test_a_change_is_followed_at_the_next_call(kind, counts):
@@ -301,6 +314,21 @@ def test_a_gradient_that_the_caller_keeps_stays_valid(keep, device, counts):
 
     assert_as_plain(scenario)
     assert counts == {"captures": 2, "replays": 7}
+
+
+def test_a_gradient_whose_data_the_caller_replaces_is_renewed(device):
+    def scenario(wrap):
+        loop = Loop(device)
+        backward = wrap(lambda x, y: functional.mse_loss(loop.model(x), y).backward())
+        for number in range(9):
+            loop.opt.zero_grad()
+            backward(*batch(number, device))
+            for param in loop.model.parameters():
+                param.grad.data = param.grad.data.clamp(-0.1, 0.1)
+            loop.opt.step()
+        return snapshot(loop.opt)
+
+    assert_as_plain(scenario)
 
 
 def test_the_gradient_of_an_argument_reaches_the_caller(device, counts):

@@ -122,6 +122,8 @@ def _call_method(
         elif (found := objects.plain_attribute(owner, first)) is not MISSING:
             return found
         return UNKNOWN
+    if name in ("__reduce_ex__", "__reduce__", "__getstate__"):  # as in `copy.copy`
+        objects.hand_over_attributes(owner)
     if name == "__getitem__":
         return objects.plain_item(owner, first)
     if name == "__setitem__":

@@ -63,6 +63,7 @@ class Objects:
         self.doubtful: set[int] = set()
         # The old objects and dicts that native code may hand out, by their attributes and keys.
         self._loose: defaultdict[Any, list[Any]] = defaultdict(list)
+        self._loose_ids: set[int] = set()
         self._searched: set[tuple[int, bool]] = set()
         # The ids of the tensors whose `grad` the code has looked up or set.
         self.asked_for_grad: set[int] = set()
@@ -129,13 +130,13 @@ class Objects:
             if (own := self.inherited(owner, name)) is not MISSING:
                 return self.name(self._bind_to_class(own, owner), label)
         elif (attributes := self.attributes_of(owner, is_old)) is not None:
-            own = (
-                self.log.read(ENTRY, attributes, name, label)
-                if is_old
-                else ENTRY.get(attributes, name)
-            )
+            # A new object may share an old one's attributes.
+            if self.ages.was_seen_as_old(attributes):
+                own = self.name(self.log.read(ENTRY, attributes, name, label), label)
+            else:
+                own = ENTRY.get(attributes, name)
             if own is not MISSING:
-                return self.name(own, label) if is_old else own
+                return own
         return found if found is MISSING else self._bind(found, owner, name)
 
     def store_attribute(self, owner: Any, name: str) -> None:
@@ -147,7 +148,7 @@ class Objects:
             self.store_plain_attribute(owner, name)
 
     def store_plain_attribute(self, owner: Any, name: str) -> None:
-        if not self.is_old(owner):
+        if not (self.is_old(owner) or self.ages.was_seen_as_old(attributes_of(owner) or owner)):
             return
         found, label = self.inherited(type(owner), name), f"{self.name_of(owner)}.{name}"
         self.asked_for_grad.update([id(owner)] * (name == "grad"))
@@ -236,6 +237,7 @@ class Objects:
             self._hand_over_container(value, is_deep)
         elif self.is_old(value):
             self._use_native_state(value)
+            self._note_loose(value)
 
     def hand_over_attributes(self, owner: Any) -> None:
         """Native code looks up an attribute whose name is not known."""
@@ -368,12 +370,12 @@ class Objects:
             self.name(item, self._label(container, key))
             if is_deep or is_a(item, MethodType):
                 self.hand_over(item, is_deep)
-            if not is_a(item, (Tensor, tuple, *_INERT)) and (id(item), None) not in self._searched:
+            if not is_a(item, (Tensor, tuple, *_INERT)):
                 self._note_loose(item)
 
     def _note_loose(self, item: Any) -> None:
-        if self.is_old(item):
-            self._searched.add((id(item), None))  # type: ignore[arg-type]
+        if id(item) not in self._loose_ids and self.is_old(item):
+            self._loose_ids.add(id(item))
             keys = [(key,) for key in dict.keys(item) if is_plain(key)] if is_a(item, dict) else []
             for key in (*keys, *(attributes_of(item) or ())):
                 self._loose[key].append(item)

@@ -44,8 +44,10 @@ class Shadow:
         if last is not None and frame.f_lasti != last.next_offset:
             if instruction == last:  # its prefix was reported too
                 return
-            if last.name in ("FOR_ITER", "SEND") or "OR_POP" in last.name:
+            if last.name in ("FOR_ITER", "SEND"):
                 self._stack.clear()  # a jump leaves another stack than going on does
+        elif last is not None and last.name.endswith("OR_POP"):
+            self._pop(1)
         for argument in self.unplaced or ():
             self._objects.hand_over(argument, is_deep=True)
         if self._on_next is not None:
@@ -111,6 +113,14 @@ class Shadow:
     def _test(self, instruction: Instruction, _: FrameType) -> None:
         self._objects.measure(self._pop(1)[0], places.IS_FILLED)
         self._stack += [UNKNOWN] * (1 + instruction.growth)
+
+    def _test_and_keep(self, *_: Any) -> None:
+        self._stack += (value := self._pop(1))
+        self._objects.measure(value[0], places.IS_FILLED)
+
+    def _match_class(self, *_: Any) -> None:
+        self._objects.hand_over_attributes(self._pop(3)[0])
+        self._stack.append(UNKNOWN)
 
     def _push_null(self, *_: Any) -> None:
         self._stack.append(_NULL)
@@ -179,7 +189,10 @@ class Shadow:
         self._push(self._objects.attribute(owner, instruction.value), instruction.growth + 2)
 
     def _store_attribute(self, instruction: Instruction, _: FrameType) -> None:
-        self._objects.store_attribute(self._pop(-instruction.growth)[-1], instruction.value)
+        *values, owner = self._pop(-instruction.growth)
+        if instruction.value == "__dict__" and values:
+            self._objects.is_old(values[0])
+        self._objects.store_attribute(owner, instruction.value)
 
     def _load_item(self, *_: Any) -> None:
         self._push(self._objects.item(*self._pop(2)))
@@ -274,6 +287,8 @@ _NAMES_BY_HANDLER: dict[Callable[..., None], str] = {
     Shadow._other_deeply: "BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP COMPARE_OP",
     Shadow._add_to_container: "LIST_APPEND SET_ADD MAP_ADD",
     Shadow._merge_into_container: "LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE",
+    Shadow._test_and_keep: "JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP",
+    Shadow._match_class: "MATCH_CLASS",
     Shadow._compare_identity: "IS_OP",
     Shadow._push_null: "PUSH_NULL",
     Shadow._copy: "COPY",
