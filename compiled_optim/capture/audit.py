@@ -6,7 +6,6 @@ That covers what no guard can watch, such as a file, a clock or the state of a C
 from collections.abc import Callable
 from typing import Any
 
-from . import outcome, templates
 from .graph import Graph
 from .inputs import Call
 from .interception import intercepting
@@ -43,10 +42,6 @@ def audit(
     recording.mark_changing([*run.parts.tensors, *observation.gradients.fed_grads()])
     with graph.auditing(recording), intercepting(recording):
         result = run.start(function)
-    found, stored_difference = recording.difference(), described.difference(result, run.parts)
-    if stored_difference is None:
-        result = described.copy_of_result(result, run.parts)
-    else:
-        result = outcome.detached(result, templates.is_data_container)
-    run.finish(described, observation.changed_inputs)
+    result, stored_difference = run.conclude(result, described, observation.changed_inputs)
+    found = recording.difference()
     return result, describe_difference(found) if found else stored_difference

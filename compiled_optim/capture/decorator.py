@@ -5,7 +5,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from .update import Options, Update
+from .options import Options
+from .update import Update
 from .watching.objects import attributes_of
 
 P = ParamSpec("P")

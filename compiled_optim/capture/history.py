@@ -27,7 +27,10 @@ class History:
     def note_capture(self, cause: str) -> None:
         """A cause is worded for a warning. One capture calls for no advice."""
         event = cause.split(". ")[0].replace("keeps changing", "has changed")
-        _count(self._captures, event.replace("keep changing", "have changed").replace("keep moving", "have moved"))
+        _count(
+            self._captures,
+            event.replace("keep changing", "have changed").replace("keep moving", "have moved"),
+        )
 
     def explain(self, name: str) -> str:
         totals = [

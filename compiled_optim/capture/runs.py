@@ -9,8 +9,8 @@ from torch import Tensor
 from .._torch import private
 from . import inputs
 from .inputs import Call, Inputs
-from .outcome import Outcome
-from .templates import Parts
+from .outcome import Outcome, detached
+from .templates import Parts, is_data_container
 from .watching.places import CONTENTS
 
 
@@ -55,6 +55,18 @@ class Run:
         """The indices of the copies for which the call has asked for a gradient."""
         copies = enumerate(self.parts.tensors)
         return [at for at, copy in copies if id(copy) in self._versions and copy.requires_grad]
+
+    def conclude(
+        self, result: Any, outcome: Outcome, written: Collection[int]
+    ) -> tuple[Any, str | None]:
+        """Finish a call that should be like `outcome`'s. Return its result and how it differs."""
+        difference = outcome.difference(result, self.parts)
+        if difference is None:
+            result = outcome.copy_of_result(result, self.parts)
+        else:
+            result = detached(result, is_data_container)
+        self.finish(outcome, written)
+        return result, difference
 
     def finish(self, outcome: Outcome | None, written: Collection[int] = ()) -> None:
         """Give the caller's tensors what the copies have got, and put them back."""

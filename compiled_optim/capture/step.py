@@ -14,8 +14,9 @@ from ..optimizers.wrapper import Wrapper
 from .engines import engine_side, params_of
 from .inputs import Call, parts_in
 from .observation import Observation
+from .options import Options, check_count
 from .training_step import TrainingStep
-from .update import Options, Update, check_count
+from .update import Update
 from .watching.places import CONTENTS, Place
 
 
@@ -94,14 +95,14 @@ class CapturedStep:
         step.layers[0]._check_ready()
         if any(hooks.is_accumulating for hooks in step.hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
-        if not update.variants:
+        if not update.variants.all:
             _refuse_several_devices(params_of([step.optimizer]))
         warming_calls = update.warming_calls
         loss: Tensor = update.take(step, args, kwargs)
         if update.warming_calls > warming_calls and update.can_work_ahead():
             # The real step has shown all that a call changes, so further passes can be undone.
             call = args, tuple(kwargs.items())
-            undo = _Undo(step, update.variants[0].observation, call)
+            undo = _Undo(step, update.variants.all[0].observation, call)
             update.work_ahead(step, self._without_stepping, call, undo.afterwards)
         return loss
 

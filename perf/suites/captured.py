@@ -108,7 +108,7 @@ def _without_replays(update: Any, batch: Sequence[torch.Tensor]) -> Callable[[],
     """A call whose replay does nothing and that is never audited: all that this package adds."""
     while not update.replays:
         update(*batch)
-    variant = update._update.variants[0]
+    variant = update._update.variants.all[0]
     variant.graph._replay, variant.audits.is_due = tuple, bool
     return partial(update, *batch)
 
