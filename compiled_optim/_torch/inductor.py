@@ -101,6 +101,26 @@ def _lower_hold(value: Any) -> Any:
     return value
 
 
+def _remembering(make_loader: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor expands a value anew at each use, which takes exponential time in a hash."""
+
+    def make_remembering_loader(self: Any) -> Callable[..., Any]:
+        expand, last = make_loader(self), self.__dict__.setdefault("last_expansion", [None] * 3)
+
+        def load_once(index: Sequence[Any]) -> Any:
+            handler, place = V.get_ops_handler(), tuple(index)
+            if last[0] is not handler or last[1] != place:
+                last[:] = handler, place, expand(index)
+            return last[2]
+
+        return load_once
+
+    return make_remembering_loader
+
+
+ir.Pointwise.make_loader = _remembering(ir.Pointwise.make_loader)  # type: ignore[method-assign]
+
+
 class Generated(NamedTuple):
     # The C++ or Triton source of each kernel.
     kernels: dict[str, str]

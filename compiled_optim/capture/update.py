@@ -83,9 +83,8 @@ class Update:
             unsettled += choice.variant is None or bool(last.observation.causes)
             is_refused = choice.stage is Stage.CAPTURE and self._obstacles(last)
             is_stuck = not real.can_be_undone or unsettled > _SETTLING_CALLS or last.differences
-            is_over = bool(is_refused or is_stuck or choice.stage in _SETTLED)
-            choice, is_over = self.variants.agree(call, choice, is_over)
-            if is_over:
+            choice, is_over = self.variants.agree(call, choice, bool(is_refused or is_stuck))
+            if is_over or choice.stage in _SETTLED:
                 return
             with undoing(), self.history.counting_only_captures():
                 self._work(function if choice.stage is Stage.CAPTURE else dry, call, choice, False)

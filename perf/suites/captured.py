@@ -106,8 +106,9 @@ def host_time(case: Case) -> Row:
 
 def _without_replays(update: Any, batch: Sequence[torch.Tensor]) -> Callable[[], Any]:
     """A call whose replay does nothing and that is never audited: all that this package adds."""
-    while not update.replays:
+    for _ in range(8):
         update(*batch)
+    assert update.replays, update.explain()
     variant = update._update.variants.all[0]
     variant.graph._replay, variant.audits.is_due = tuple, bool
     return partial(update, *batch)

@@ -330,8 +330,8 @@ def test_the_command_runs_only_the_chosen_cases(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("captured", "choose from steps, references"),
-        ("--sets vit", "choose from small"),
+        ("captured", "choose from fused, ppo-example, steps"),
+        ("--sets vit", "ppo, small, resnet50"),
         ("sparse --rules SGD", "none of these suites"),
     ],
 )
