@@ -47,6 +47,13 @@ _PASSAGES = (
 )
 # These run the user's function, or are it as far as tracing goes.
 _TRACED = _under(_PACKAGE, "capture/training_step.py", "demo/")
+# A weak container drops an entry whenever its object happens to die.
+_WEAK_CALLBACKS = {
+    "WeakSet.__init__.<locals>._remove",
+    "WeakKeyDictionary.__init__.<locals>.remove",
+    "WeakValueDictionary.__init__.<locals>.remove",
+    "WeakIdKeyDictionary.__init__.<locals>.remove",
+}
 _ENTRY = _under(_PACKAGE, "capture/runs.py")
 
 
@@ -54,7 +61,8 @@ def role_of(code: CodeType) -> Role:
     role = _role_of_file(code.co_filename)
     if role is Role.PASSAGE and code.co_name == "_update" and code.co_filename.startswith(_PACKAGE):
         return Role.ENGINE
-    return Role.IGNORED if code.co_name == "<module>" else role
+    is_housekeeping = code.co_name == "<module>" or code.co_qualname in _WEAK_CALLBACKS
+    return Role.IGNORED if is_housekeeping else role
 
 
 @functools.cache

@@ -92,6 +92,8 @@ class _ScriptedCapture:
         self._script.finish()
 
     def difference(self) -> str | None:
+        if self._script.frees_memory():  # `finish` refuses that, which says more
+            return None
         difference = self._recording.difference()
         return describe_difference(difference) if difference else self._script.cause
 

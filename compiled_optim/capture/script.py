@@ -85,13 +85,16 @@ class Script:
         """After the call. Replays leave `outputs` where they lie now."""
         for tensor in outputs:
             self._pin(private.local_shard(tensor))
-        for buffer, _ in self._buffers.values():
-            if buffer.storage is not None and buffer.nbytes and not buffer.storage.nbytes():
-                raise RuntimeError(
-                    "rehearse=True and compile=True cannot replay code that frees a tensor's "
-                    "memory in place, as FSDP does: leave them out"
-                )
+        if self.frees_memory():
+            raise RuntimeError(
+                "rehearse=True and compile=True cannot replay code that frees a tensor's memory "
+                "in place, as FSDP does: leave them out"
+            )
         return [step for step in self._steps if step is not None]
+
+    def frees_memory(self) -> bool:
+        buffers = (buffer for buffer, _ in self._buffers.values() if buffer.nbytes)
+        return any(each.storage is not None and not each.storage.nbytes() for each in buffers)
 
     def finish(self) -> None:
         for states in self._generators.values():

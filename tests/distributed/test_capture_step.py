@@ -277,7 +277,7 @@ def rehearse_shards():
     opt = co.AdamW(model.parameters(), lr=0.01, compile=False)
     step = co.graphed(lambda x: plain_step(lambda x: loss_of(model, x), opt, x), rehearse=True)
     with pytest.raises(RuntimeError, match=r"cannot replay code that frees.*FSDP"):
-        for number in range(6):
+        for number in range(8):
             step(data(number))
 
 
