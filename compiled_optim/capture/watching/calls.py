@@ -51,7 +51,8 @@ def call(objects: Objects, callee: Any, args: list[Any], keywords: list[Any]) ->
     if type(method := objects.inherited(kind, "__call__")) is FunctionType:
         return Awaited(method.__code__)
     if is_a(callee, type) and _is_made_in_python(objects, callee):
-        return UNKNOWN
+        start = objects.inherited(callee, "__init__")
+        return Awaited(start.__code__) if type(start) is FunctionType else UNKNOWN
     for argument in (*args, *keywords):
         objects.hand_over(argument, is_deep=id(callee) not in _SHALLOW)
     return UNKNOWN

@@ -9,7 +9,7 @@ from ..._torch import modes
 from ..frames import Role, role_of
 from . import calls
 from .closures import Cells
-from .objects import Objects
+from .objects import UNKNOWN, Objects
 from .shadow import Shadow
 
 R = TypeVar("R")
@@ -78,6 +78,8 @@ class Tracer:
             self._shadows.pop(frame, None)
             if frame in self._awaited:
                 self._awaited.remove(frame)
+                if frame.f_code.co_name == "__init__":  # the caller gets the object
+                    value = frame.f_locals.get(frame.f_code.co_varnames[0], UNKNOWN)
                 self._shadows[frame.f_back].receive(value)  # type: ignore[index]
         elif (shadow := self._shadows.get(frame)) is None:
             pass
