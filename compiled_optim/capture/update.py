@@ -66,7 +66,7 @@ class Update:
     def can_work_ahead(self) -> bool:
         """Whether the device can capture a call without running it."""
         variant = self.variants.last_used
-        recorder = variant and self._calls.recorder(variant.observation.device)
+        recorder = self._calls.recorder(variant.observation.device) if variant else None
         return recorder is not None and not recorder.must_see_all
 
     def work_ahead(
@@ -102,7 +102,7 @@ class Update:
             cause = self._patience.cause if is_paused else "another rank runs without a graph"
         self.history.note_plain_call(cause)
         variant = choice.variant or self.variants.last_used
-        return self._calls.run_plainly(function, call, variant and variant.observation)
+        return self._calls.run_plainly(function, call, variant.observation if variant else None)
 
     def _work(self, function: Function, call: Call, choice: Choice, runs: bool) -> Any:
         stage, variant, parts = choice
@@ -125,7 +125,7 @@ class Update:
     def _start_variant(self, function: Function, call: Call) -> Any:
         last, (reason, calls) = self.variants.last_used, self.variants.background_of(call)
         self.variants.drop_dead()
-        seen = self._calls.watch_as_given(function, call, last and last.observation)
+        seen = self._calls.watch_as_given(function, call, last.observation if last else None)
         self.variants.add(variant := Variant(seen, calls, reason))
         is_last = calls + 1 >= max(self.variants.warmup, 2)
         variant.is_confirmed = is_last and seen.had_copies and not seen.causes
