@@ -115,6 +115,8 @@ class _Describer:
             return self._tensor(value)
         if places.is_plain(value):
             return Constant(value)
+        if self._is_carried and templates.is_event(value):
+            return templates.AnyEvent(value)
         if is_a(value, tuple):
             return Tuple(type(value), [*map(self._describe, tuple.__iter__(value))])
         if is_array(value) and not self._is_carried:

@@ -191,6 +191,8 @@ class _Describer:
             return self._tensor(value, known)
         if known is not None:
             return known
+        if templates.is_event(value) and self._name is not None:
+            return templates.AnyEvent(value)
         if is_a(value, tuple) and not places.is_plain(value):
             return Tuple(type(value), [*map(self._describe, tuple.__iter__(value))])
         # A module is made once, by its first import.

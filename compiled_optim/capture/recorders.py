@@ -163,6 +163,10 @@ class _CudaCapture:
         self._graph = CudaGraph(observation.device, observation.generators)
         self._inside, self._recording = inside, recording
         self.replay, self.auditing = self._graph.replay, self._graph.auditing
+        # Freeing memory that has crossed streams records an event, which a capture forbids asking
+        # about. So what the call replaces lives until the capture has ended.
+        grads = [param.grad for param in observation.gradients.assigned]
+        self._replaced: object = grads, observation.outcome.written_places()
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -174,7 +178,7 @@ class _CudaCapture:
         return describe_difference(difference) if difference else None
 
     def finish(self, outputs: list[Tensor]) -> None:
-        self._inside = self._recording = None
+        self._inside = self._recording = self._replaced = None
 
 
 _TIED = (

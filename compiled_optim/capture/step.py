@@ -129,6 +129,8 @@ class _Undo:
         stepped = {*map(id, params_of([step.optimizer]))}
         tensors = [tensor for tensor in seen.footprint.written if id(tensor) not in stepped]
         tensors += stored.tensors + (given.tensors if seen.changed_inputs else [])
+        # FSDP's gathered weights have no memory between calls.
+        tensors = [tensor for tensor in tensors if not private.is_freed(tensor)]
         self._tensors = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
         self._grads = [(param, param.grad) for param in step.params()]
 

@@ -61,6 +61,23 @@ class Constant(Template):
 
 
 @dataclass(slots=True)
+class AnyEvent(Template):
+    """An event only orders streams, as FSDP's do. A graph has that order, so any will serve."""
+
+    event: Any
+
+    def match(self, value: Any, parts: Parts) -> bool:
+        return is_event(value)
+
+    def build(self, parts: Parts) -> Any:
+        return self.event
+
+
+def is_event(value: Any) -> bool:
+    return is_a(value, (torch.Event, torch.cuda.Event))
+
+
+@dataclass(slots=True)
 class OldView(Template):
     """A tensor over memory that lasts from call to call."""
 

@@ -5,6 +5,7 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import functools
 import gc
 import operator
 import os
@@ -581,3 +582,17 @@ def test_any_sequence_of_changes_gives_the_plain_loops_results(sequence):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*without a graph's speed")
         assert_as_plain(scenario)
+
+
+def test_a_loss_that_is_stored_with_its_history_is_no_obstacle(device, counts):
+    def scenario(wrap):
+        loop = Loop(device, functools.partial(co.AdamW, lr=0.1))
+
+        def update(x, y):
+            loop.loss = functional.mse_loss(loop.model(x), y)
+            return loop.descend(loop.loss)
+
+        return loop.run(wrap(update), 15)
+
+    assert_as_plain(scenario)
+    assert counts == {"captures": 1, "replays": 10}

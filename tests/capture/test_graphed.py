@@ -417,6 +417,11 @@ def test_python_state_that_it_changes_itself_is_never_frozen(kind, device, count
     assert not counts
 
 
+def one():
+    """What torch before 2.16 also makes of the number in `x[indices] = 1.0`."""
+    return torch.tensor(1.0)
+
+
 OBSTACLES = {
     "item": (lambda out: out.sum().item(), "reads a tensor's value"),
     "if": (lambda out: 1 if out.sum() > 0 else 2, "reads a tensor's value"),
@@ -427,8 +432,8 @@ OBSTACLES = {
     "unique": (lambda out: out.detach().unique(), "shape depends on data"),
     "upload": (lambda out: torch.tensor(0.5, device=out.device), "from the host"),
     "list": (lambda out: torch.tensor([1.0, 2.0]).to(out.device), "from the host"),
-    "element": (lambda out: out.detach().__setitem__((0, 0), 1.0), "from the host"),
-    "positions": (lambda out: out.detach().__setitem__(out.argmax(1), 1.0), "from the host"),
+    "element": (lambda out: out.detach().__setitem__((0, 0), one()), "from the host"),
+    "positions": (lambda out: out.detach().__setitem__(out.argmax(1), one()), "from the host"),
     # It is the default, until an earlier test's torch.compile switches it off.
     "validation": (lambda out: Categorical(logits=out, validate_args=True), "validate_args=False"),
     "sample": (lambda out: Normal(out, out.exp(), validate_args=False).sample(), "rsample"),
