@@ -97,7 +97,8 @@ _READ_INSIDE = {
     **dict.fromkeys(("_linalg_check_errors", "cholesky", "cholesky_inverse"), _CHECKED_FACTORS),
     **dict.fromkeys(("_linalg_eigh", "_linalg_svd", "linalg_eig"), _SPECTRUM),
 }
-_EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# These make a tensor and write nothing into it.
+ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TO_HOST = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
 
@@ -161,9 +162,9 @@ class Checks:
 
     def _of_unwritten(self, operation: Operation) -> Obstacle | None:
         name = operation.facts.name
-        if name in _EMPTY:
+        if name in ALLOCATORS:
             self._unwritten.update(modes.memory_of(t) for t in operation.results if t.numel())
-        if not self._unwritten or name in _EMPTY or name.endswith("_like") or "new_" in name:
+        if not self._unwritten or name in ALLOCATORS or name.endswith("_like") or "new_" in name:
             return None
         # Another library's operator may write without saying so.
         written = operation.written if operation.op.namespace == "aten" else operation.given

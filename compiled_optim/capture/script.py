@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch import graphs, modes, private
-from .obstacles import Operation
-
-_UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+from .obstacles import ALLOCATORS, Operation
 
 
 @dataclass(slots=True, eq=False)
@@ -133,7 +131,7 @@ class Script:
         if facts.is_view:
             self._steps.append(Op(op, *self._before_view, results, [], is_view=True))
             return
-        if facts.name in _UNWRITTEN or not (
+        if facts.name in ALLOCATORS or not (
             result is None or operation.results or operation.written
         ):
             return  # such as the reads with which a CPU checks `one_hot`
