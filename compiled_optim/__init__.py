@@ -17,8 +17,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .capture import capture_step, graphed
     from .checkpoints.planner import LoadPlanner
+    from .core.rule_optimizer import RuleOptimizer
+    from .graphs import capture_step, graphed
+    from .integrations.convert import convert
+    from .integrations.create import create
+    from .integrations.switch import enable
+    from .integrations.switch.gradients import clip_grad_norm_
+    from .integrations.trainer import use_in_trainer
     from .optimizers import (
         ADOPT,
         AGC,
@@ -52,7 +58,6 @@ if TYPE_CHECKING:
         RescaleAdam,
         RMSprop,
         Rprop,
-        RuleOptimizer,
         Scale,
         SparseAdam,
         SparseLamb,
@@ -60,17 +65,12 @@ if TYPE_CHECKING:
         step_in_backward,
         unitwise_norm,
     )
-    from .optimizers.convert import convert
-    from .optimizers.create import create
-    from .profiler import profile
     from .rules import transforms
     from .rules.chain import chain
     from .rules.step import Step
-    from .switch import enable
-    from .switch.gradients import clip_grad_norm_
-    from .switch.trainer import use_in_trainer
+    from .tool.profiler import profile
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ADOPT",
@@ -130,15 +130,18 @@ __all__ = [
 # These are the ones that are not in `optimizers`.
 _HOMES = {
     "LoadPlanner": "checkpoints.planner:LoadPlanner",
+    "RuleOptimizer": "core.rule_optimizer:RuleOptimizer",
     "Step": "rules.step:Step",
-    "capture_step": "capture:capture_step",
+    "capture_step": "graphs:capture_step",
     "chain": "rules.chain:chain",
-    "clip_grad_norm_": "switch.gradients:clip_grad_norm_",
-    "enable": "switch:enable",
-    "graphed": "capture:graphed",
-    "profile": "profiler:profile",
+    "clip_grad_norm_": "integrations.switch.gradients:clip_grad_norm_",
+    "convert": "integrations.convert:convert",
+    "create": "integrations.create:create",
+    "enable": "integrations.switch:enable",
+    "graphed": "graphs:graphed",
+    "profile": "tool.profiler:profile",
     "transforms": "rules.transforms",
-    "use_in_trainer": "switch.trainer:use_in_trainer",
+    "use_in_trainer": "integrations.trainer:use_in_trainer",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

@@ -1,6 +1,6 @@
 import sys
 
-from compiled_optim.cli import main
+from compiled_optim.tool.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from compiled_optim.bench.errors import BenchError, require_known
-from compiled_optim.bench.machine import describe_machine, find_device, installed_versions
-from compiled_optim.bench.report import format_figure
-from compiled_optim.bench.rules import find_rule
-from compiled_optim.bench.timing import measure
+from compiled_optim.tool.bench.errors import BenchError, require_known
+from compiled_optim.tool.bench.machine import describe_machine, find_device, installed_versions
+from compiled_optim.tool.bench.report import format_figure
+from compiled_optim.tool.bench.rules import find_rule
+from compiled_optim.tool.bench.timing import measure
 from perf import peers, results
 from perf.case import Case, Row, bandwidth_probe
 from perf.suites import SUITES

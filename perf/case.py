@@ -7,11 +7,11 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from compiled_optim.bench.bandwidth import Bandwidth
-from compiled_optim.bench.report import format_figure
-from compiled_optim.bench.rules import RULES, Rule
-from compiled_optim.bench.shapes import SHAPE_SETS, Workload, parse_shapes, shape_set
-from compiled_optim.bench.timing import Contender, Timing, measure
+from compiled_optim.tool.bench.bandwidth import Bandwidth
+from compiled_optim.tool.bench.report import format_figure
+from compiled_optim.tool.bench.rules import RULES, Rule
+from compiled_optim.tool.bench.shapes import SHAPE_SETS, Workload, parse_shapes, shape_set
+from compiled_optim.tool.bench.timing import Contender, Timing, measure
 
 USUAL_SETS = ("small", "resnet50", "gpt2")
 # Muon's share of the nanogpt set: the matrices of its blocks.

@@ -1,7 +1,7 @@
 """A script that prints the seconds that construction and three steps take in its new process.
 
 It also runs against an older commit's package, so it uses nothing from perf/, and only what
-`compiled_optim.bench` had then.
+`compiled_optim.tool.bench` had then.
 """
 
 import json
@@ -9,9 +9,9 @@ import sys
 
 import torch
 
-from compiled_optim.bench.rules import RULES
-from compiled_optim.bench.shapes import Workload, specs_from_shapes
-from compiled_optim.bench.timing import Contender, stepping, time_once
+from compiled_optim.tool.bench.rules import RULES
+from compiled_optim.tool.bench.shapes import Workload, specs_from_shapes
+from compiled_optim.tool.bench.timing import Contender, stepping, time_once
 
 
 def first_steps(rule: str, shapes: list[list[int]], device: str, keywords: dict) -> float:

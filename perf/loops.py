@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from compiled_optim.bench.rules import Rule
+from compiled_optim.tool.bench.rules import Rule
 
 
 def _zeros(state: dict, key: str, like: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from compiled_optim.bench.errors import BenchError
-from compiled_optim.bench.rules import Rule
+from compiled_optim.tool.bench.errors import BenchError
+from compiled_optim.tool.bench.rules import Rule
 
 Factory = Callable[..., torch.optim.Optimizer]
 

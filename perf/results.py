@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from compiled_optim.bench.machine import machine_line
-from compiled_optim.bench.report import markdown_table
+from compiled_optim.tool.bench.machine import machine_line
+from compiled_optim.tool.bench.report import markdown_table
 from perf.case import Case, Row
 from perf.chart import draw_chart
 from perf.suites import SUITES

@@ -5,11 +5,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from compiled_optim.backends.orders import orders
-from compiled_optim.capture.graph import Graph
 from compiled_optim.devices import KINDS
-from compiled_optim.runtime import native
-from compiled_optim.storage import tracker
+from compiled_optim.engine import native
+from compiled_optim.engine.storage import tracker
+from compiled_optim.graphs.graph import Graph
+from compiled_optim.kernels.build_queue import build_queue
 from tests.cuda_cases import redundant
 from tests.quick import is_quick
 
@@ -40,7 +40,7 @@ def device(request):
 def native_tracker():
     """Steps do not wait for the library, so a test of it must."""
     native.order()
-    orders.wait([native.key()])
+    build_queue.wait([native.key()])
     native.poll()
     assert tracker.library is not None
 
@@ -51,6 +51,11 @@ def tracked(request):
     if request.param:
         request.getfixturevalue("native_tracker")
     return request.param
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def reference():
         parts.append(f"## {title}")
         if not listed:
             parts.append("### Members of every optimizer")
-            parts += render_members(package["optimizers.base.BaseOptimizer"], prefix="optimizer")
+            parts += render_members(package["core.base.BaseOptimizer"], prefix="optimizer")
         for name in names:
             parts.append(render(package[name], 3))
             if name in (*METHODS, "Step", "transforms"):

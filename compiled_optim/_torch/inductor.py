@@ -4,7 +4,6 @@ It teaches Inductor two operations, `load` and `store`, on memory with any strid
 would do that too, but with guards on the strides, and with a copy for each store.
 """
 
-import ast
 import itertools
 import math
 import re
@@ -24,6 +23,8 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from .inductor_wrapper import WrapperWritten, parse_wrapper
 
 # Every argument is as long as an address space, so no length is passed.
 _EVERYTHING = 2**48
@@ -130,10 +131,6 @@ class Generated(NamedTuple):
     temporaries: dict[str, tuple[str, torch.dtype]]
 
 
-class _Finished(Exception):
-    """Stops Inductor before it builds and loads what it has written."""
-
-
 def generate(
     function: Callable[..., None],
     pointers: Sequence[tuple[str, torch.dtype]],
@@ -141,7 +138,7 @@ def generate(
     device: torch.device,
     *,
     vectorise: bool = True,
-    is_told: bool = False,
+    declares_aliases: bool = False,
 ) -> Generated:
     """Compile `function(*pointers, *sizes)`, where a size is the length of an unused vector.
 
@@ -158,7 +155,7 @@ def generate(
         FakeTensor(mode, torch.empty(length, dtype=dtype, device="meta"), device)
         for length, dtype in lengths
     ]
-    if is_told:
+    if declares_aliases:
         examples = [examples[aliases.get(index, index)] for index in range(len(examples))]
     for example in examples[len(dtypes) :]:
         _dynamo.mark_dynamic(example, 0)
@@ -169,7 +166,7 @@ def generate(
 
     def write_only(graph: Any) -> None:
         written.append((graph.codegen()[0].value, graph))
-        raise _Finished
+        raise WrapperWritten
 
     def lower(aten: torch.fx.GraphModule, inputs: Any, **keywords: Any) -> Any:
         if aten.graph.output_node().all_input_nodes or len(inputs) != len(order):
@@ -198,9 +195,13 @@ def generate(
     ((source, graph),) = written
     _account_for_guards(graph, order, sizes)
     arguments = dict(zip(order, graph.graph_input_names, strict=True))
-    hidden = {arguments.get(read): arguments[to] for read, to in aliases.items() if not is_told}
+    hidden = {
+        arguments.get(read): arguments[to] for read, to in aliases.items() if not declares_aliases
+    }
     if _reads_after_writing(graph, hidden):
-        return generate(function, pointers, sizes, device, vectorise=vectorise, is_told=True)
+        return generate(
+            function, pointers, sizes, device, vectorise=vectorise, declares_aliases=True
+        )
     return _take_apart(source, [pointers[at][0] if isinstance(at, int) else at for at in order])
 
 
@@ -236,24 +237,8 @@ def _reads_after_writing(graph: Any, aliases: Mapping[Any, str]) -> bool:
 
 def _take_apart(source: str, names: Sequence[str | None]) -> Generated:
     """Run the `call` of Inductor's module on symbols with these names, and note what it does."""
-    call, kernels = None, {}
-    for node in ast.parse(source).body:
-        match node:
-            case ast.FunctionDef(name="call"):
-                call = node
-            case ast.Assign(
-                targets=[ast.Name(id=name)],
-                value=ast.Call(
-                    func=ast.Attribute(value=ast.Name(id="async_compile")),
-                    args=[_, ast.Constant(value=str(code))],
-                ),
-            ):
-                kernels[name] = code
-    assert call is not None
-    flat = [s for node in call.body for s in (node.body if isinstance(node, ast.With) else [node])]
-    needless = ("del ", "args.clear", "torch.cuda.set_device")
-    call.body = [s for s in flat if not ast.unparse(s).startswith(needless)]
-    if found := re.search(r"\baten\.(\w+)", text := ast.unparse(call)):
+    kernels, call = parse_wrapper(source, dropped=("del ", "args.clear"))
+    if found := re.search(r"\baten\.(\w+)", call):
         raise RuntimeError(f"Inductor has no code of its own for the operation `{found[1]}`")
     result = Generated(kernels, [], {})
 
@@ -279,6 +264,6 @@ def _take_apart(source: str, names: Sequence[str | None]) -> Generated:
         "get_raw_stream": lambda index: None,
         "torch": torch,
     }
-    exec(text, namespace)
+    exec(call, namespace)
     namespace["call"]([name and sympy.Symbol(name) for name in names])
     return result

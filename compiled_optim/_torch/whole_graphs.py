@@ -27,6 +27,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from . import cpp, modes
+from .inductor_wrapper import WrapperWritten, parse_wrapper
 
 _OPTIONS: dict[str, Any] = {
     # Choices made by timing would let two runs, or two ranks, sum in different orders.
@@ -66,10 +67,6 @@ Call = tuple[Any, Any, Any, Any]
 Form = tuple[int, Sequence[int], Sequence[int], torch.dtype]
 
 
-class _Finished(Exception):
-    """Stops Inductor before it builds and loads what it has written."""
-
-
 class Compiler:
     def __init__(self, kind: str, architecture: str, threads: int) -> None:
         self.device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
@@ -96,7 +93,7 @@ class Compiler:
             written.append(graph.codegen()[0].value)
             if any(f"{name} = None" in written[0] for name in graph.constants):
                 raise RuntimeError("Inductor has made a constant tensor, which a graph cannot keep")
-            raise _Finished
+            raise WrapperWritten
 
         def lower(aten: torch.fx.GraphModule, examples: Any, **keywords: Any) -> Any:
             if len(examples) != len(inputs):
@@ -110,10 +107,10 @@ class Compiler:
             try:
                 with aot_config.patch(enable_autograd_cache=False):
                     compile_fx(traced, inputs, lower)
-            except _Finished:
+            except WrapperWritten:
                 pass
             except Exception as error:
-                if not isinstance(getattr(error, "inner_exception", None), _Finished):
+                if not isinstance(getattr(error, "inner_exception", None), WrapperWritten):
                     raise
         if not written:  # nothing that it computes is needed, or all of it is an input already
             with torch.no_grad(), mode, _Noting(calls := list[Call]()):
@@ -166,24 +163,11 @@ def _run_wrapper(
         **dict(torch=torch, aten=torch.ops.aten, device=torch.device, inf=torch.inf, nan=torch.nan),
         **dict(extern_kernels=extern_kernels, reinterpret_tensor=view),
     }
-    call = None
-    for node in ast.parse(source).body:
-        match node:
-            case ast.FunctionDef(name="call"):
-                call = node
-            case ast.Assign(
-                targets=[ast.Name(id=name)],
-                value=ast.Call(
-                    func=ast.Attribute(value=ast.Name(id="async_compile")),
-                    args=[_, ast.Constant(value=str(text))],
-                ),
-            ):
-                launch = functools.partial(note, text)
-                namespace[name] = SimpleNamespace(run=launch) if device.type == "cuda" else launch
-    assert call is not None
-    flat = [s for node in call.body for s in (node.body if isinstance(node, ast.With) else [node])]
-    call.body = [each for each in flat if not ast.unparse(each).startswith("torch.cuda.set_device")]
-    exec(ast.unparse(call), namespace)
+    kernels, call = parse_wrapper(source)
+    for name, text in kernels.items():
+        launch = functools.partial(note, text)
+        namespace[name] = SimpleNamespace(run=launch) if device.type == "cuda" else launch
+    exec(call, namespace)
     with torch.no_grad(), mode, _Noting(calls):
         return calls, namespace["call"]([*inputs])
 

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch import private
-from ..compiler.operands import Role
-from ..compiler.precision import ROUNDING_STEP
-from ..compiler.program import Program
-from ..compiler.states import StateSpec
-from ..runtime.arrangement import program_for
-from ..runtime.engine import Engine
-from ..runtime.inputs import StepInputs
-from ..storage.coded import specs_as_found
-from ..storage.hypers import Group
-from ..storage.sharding import distribute_like, is_distributed, local_part
-from ..storage.slot import can_be_trained, parameter_name
-from ..storage.state import check_entry
+from compiled_optim._torch import private
+from compiled_optim.compiler.operands import Role
+from compiled_optim.compiler.precision import ROUNDING_STEP
+from compiled_optim.compiler.program import Program
+from compiled_optim.compiler.states import StateSpec
+from compiled_optim.engine.arrangement import program_for
+from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.inputs import StepInputs
+from compiled_optim.engine.storage.coded import specs_as_found
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.storage.sharding import distribute_like, is_distributed, local_part
+from compiled_optim.engine.storage.slot import can_be_trained, parameter_name
+from compiled_optim.engine.storage.state import check_entry
+
 from . import masters, notes, other_codes
 from .formats import upgrade
 

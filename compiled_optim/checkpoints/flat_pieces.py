@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .._torch import fsdp
-from ..compiler.precision import compute_dtype
-from ..runtime.arrangement import program_for
-from ..runtime.engine import Engine
-from ..runtime.inputs import StepInputs
-from ..storage.coded import conform
-from ..storage.hypers import Group
+from compiled_optim._torch import fsdp
+from compiled_optim.compiler.precision import compute_dtype
+from compiled_optim.engine.arrangement import program_for
+from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.inputs import StepInputs
+from compiled_optim.engine.storage.coded import conform
+from compiled_optim.engine.storage.hypers import Group
 
 
 def widen(engine: Engine, inputs: StepInputs, saved: dict[str, Any]) -> None:

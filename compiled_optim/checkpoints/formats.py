@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..runtime.engine import Engine
-from ..storage.hypers import Group
+from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.storage.hypers import Group
 
 FORMAT_VERSION = 2
 VERSION_KEY = "format_version"

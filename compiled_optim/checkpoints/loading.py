@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.states import StateSpec
-from ..devices import widest_dtype
-from ..runtime.arrangement import program_for
-from ..runtime.engine import Engine
-from ..runtime.inputs import StepInputs
-from ..storage import memory
-from ..storage.coded import conform
-from ..storage.sharding import is_distributed
-from ..storage.slot import can_be_trained
+from compiled_optim.compiler.states import StateSpec
+from compiled_optim.devices import widest_dtype
+from compiled_optim.engine.arrangement import program_for
+from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.inputs import StepInputs
+from compiled_optim.engine.storage import memory
+from compiled_optim.engine.storage.coded import conform
+from compiled_optim.engine.storage.sharding import is_distributed
+from compiled_optim.engine.storage.slot import can_be_trained
+
 from . import notes
 from .checking import Checked, has_overshot
 

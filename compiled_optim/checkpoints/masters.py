@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import private
-from ..compiler.precision import CORRECTION, MASTER, corrected, with_correction
-from ..compiler.program import Program
-from ..compiler.states import StateSpec
-from ..storage.coded import parts_of
-from ..storage.sharding import distribute_like, local_part
+from compiled_optim._torch import private
+from compiled_optim.compiler.precision import CORRECTION, MASTER, corrected, with_correction
+from compiled_optim.compiler.program import Program
+from compiled_optim.compiler.states import StateSpec
+from compiled_optim.engine.storage.coded import parts_of
+from compiled_optim.engine.storage.sharding import distribute_like, local_part
 
 KEYS = {"master": MASTER, "master24": CORRECTION}
 SPECS = {

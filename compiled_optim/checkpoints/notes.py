@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from ..runtime.arrangement import program_for
-from ..runtime.engine import Engine
-from ..runtime.inputs import StepInputs
-from ..storage import histories
-from ..storage.coded import specs_as_found
-from ..storage.slot import can_be_trained
+from compiled_optim.engine.arrangement import program_for
+from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.inputs import StepInputs
+from compiled_optim.engine.storage import histories
+from compiled_optim.engine.storage.coded import specs_as_found
+from compiled_optim.engine.storage.slot import can_be_trained
 
 # The histories of weights that are rounded at random, by their places.
 HISTORIES = "rounding_histories"

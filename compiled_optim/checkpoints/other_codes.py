@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import private
-from ..compiler.program import Program
-from ..compiler.states import StateSpec, shape_per
-from ..storage.coded import Reader, kept_as
-from ..storage.sharding import is_distributed, local_part
+from compiled_optim._torch import private
+from compiled_optim.compiler.program import Program
+from compiled_optim.compiler.states import StateSpec, shape_per
+from compiled_optim.engine.storage.coded import Reader, kept_as
+from compiled_optim.engine.storage.sharding import is_distributed, local_part
 
 # Checks a saved tensor, by its key, and gives it as plain memory.
 Take = Callable[[Any, StateSpec, str], Tensor]

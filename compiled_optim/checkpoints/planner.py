@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
 
-from .._torch.private import local_shard
-from ..compiler import codes
-from ..compiler.precision import ROUNDING_STEP
-from ..storage.coded import Reader, coding_in, decoder, encode_into, parts_of
-from ..storage.sharding import distribute_like, local_part
+from compiled_optim._torch.private import local_shard
+from compiled_optim.compiler import codes
+from compiled_optim.compiler.precision import ROUNDING_STEP
+from compiled_optim.engine.storage.coded import Reader, coding_in, decoder, encode_into, parts_of
+from compiled_optim.engine.storage.sharding import distribute_like, local_part
+
 from .formats import VERSION_KEY
 from .other_codes import format_1_decoder, format_1_keys
 

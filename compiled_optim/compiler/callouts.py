@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from ..rules.step import Initial, MatrixState, Step
+from compiled_optim.rules.step import Initial, MatrixState, Step
+
 from . import markers
 from .calls import CLOCK, MatrixCall, leaves, map_leaves, share_storage
 from .draws import NoiseOperand

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..rules.step import Noise
+from compiled_optim.rules.step import Noise
+
 from .noise import key_of, random_bits
 from .tracing import as_computed, is_symbol
 

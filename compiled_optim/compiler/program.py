@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ..devices import Arithmetic
+from compiled_optim.devices import Arithmetic
+
 from .calls import MatrixCall
 from .codes import Coding
 from .form import Form
@@ -31,26 +32,26 @@ from .tracing import is_symbol, node_of
 AnyRule = Callable[[Any], Tensor]
 
 
-class Transform(NamedTuple):
+class GradientTransform(NamedTuple):
     """A change to the gradient ahead of the rule: `function(step, **options, **numbers)`."""
 
     function: Callable[..., Tensor]
     options: tuple[tuple[str, Any], ...]
-    # The names of the numbers; see `given_to`.
+    # The names of the numbers; see `transform_numbers`.
     numbers: tuple[str, ...]
     # The ids of the parameters that it covers, or None for all.
     only: frozenset[int] | None = None
 
 
-def given_to(index: int, numbers: Mapping[str, Any]) -> dict[str, Any]:
+def transform_numbers(index: int, numbers: Mapping[str, Any]) -> dict[str, Any]:
     """A transform's numbers, under names that set them apart from those of the others."""
     return {f"{index}.{name}": value for name, value in numbers.items()}
 
 
-class Variant(NamedTuple):
+class ProgramKey(NamedTuple):
     """What a program depends on, beside the answers that its rule gets while it is recorded."""
 
-    transforms: tuple[Transform | None, ...]
+    transforms: tuple[GradientTransform | None, ...]
     dtype: torch.dtype
     grad_dtype: torch.dtype
     arithmetic: Arithmetic
@@ -99,9 +100,9 @@ class Programs:
         self._rule, self._observe = rule, observe
         # For groups that leave it out.
         self._defaults = {"precision": precision} if precision else {}
-        self._recorded: dict[Variant, list[tuple[Answers, Program]]] = {}
+        self._recorded: dict[ProgramKey, list[tuple[Answers, Program]]] = {}
 
-    def get(self, variant: Variant, setting: Setting) -> tuple[Answers, Program]:
+    def get(self, variant: ProgramKey, setting: Setting) -> tuple[Answers, Program]:
         """The program, and the answers about `setting` for which it holds."""
         known = self._recorded.setdefault(variant, [])
         for answers, program in known:
@@ -118,13 +119,13 @@ class Programs:
         return x.answers, program
 
     def _record(
-        self, variant: Variant, setting: Setting, codings: Mapping[str, Coding]
+        self, variant: ProgramKey, setting: Setting, codings: Mapping[str, Coding]
     ) -> tuple[Recorder, Tensor]:
         x = Recorder(setting, variant.dtype, variant.arithmetic, codings)
         x.defaults = self._defaults
         return x, self._run(x, variant)
 
-    def _run(self, x: Recorder, variant: Variant) -> Tensor:
+    def _run(self, x: Recorder, variant: ProgramKey) -> Tensor:
         keeper, compute = x.keeper, compute_dtype(x.dtype)
         if compute != x.dtype and variant.target == WEIGHT:
             keeper.precision = x.option("precision") or "stochastic"
@@ -136,7 +137,7 @@ class Programs:
             x.weight = corrected(x.weight, keeper.add(CORRECTION, spec), x.dtype)
         for index, transform in enumerate(variant.transforms):
             if transform is not None:
-                names = given_to(index, {name: name for name in transform.numbers})
+                names = transform_numbers(index, {name: name for name in transform.numbers})
                 numbers = {name: x.given(given) for given, name in names.items()}
                 x.author = transform.function
                 x.grad = transform.function(x, **dict(transform.options), **numbers)
@@ -164,7 +165,7 @@ class Programs:
         return written
 
 
-def _finish(x: Recorder, result: Tensor, variant: Variant) -> Program:
+def _finish(x: Recorder, result: Tensor, variant: ProgramKey) -> Program:
     keeper, go = x.keeper, None if x.skip is None else ~x.skip
 
     def unless_skipped(new: Tensor, old: Tensor, mask: Tensor | None = go) -> fx.Node:

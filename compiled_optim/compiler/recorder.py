@@ -6,8 +6,9 @@ from typing import Any, cast, get_args
 import torch
 from torch import Tensor, fx
 
-from ..devices import Arithmetic
-from ..rules.step import FullStep, Initial, MatrixState, Per, Unit
+from compiled_optim.devices import Arithmetic
+from compiled_optim.rules.step import FullStep, Initial, MatrixState, Per, Unit
+
 from . import draws, markers
 from .callouts import AsMatrices, Callouts
 from .calls import running

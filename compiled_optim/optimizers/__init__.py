@@ -1,5 +1,7 @@
 """The public optimizers: signatures, validation and docstrings, with no arithmetic."""
 
+from compiled_optim.checkpoints.old_pickles import register_moved_modules
+
 from .adadelta import Adadelta
 from .adafactor import Adafactor
 from .adagrad import Adagrad, DeltaAdaGrad
@@ -10,8 +12,6 @@ from .ademamix import AdEMAMix
 from .adopt import ADOPT
 from .agc import AGC, unitwise_norm
 from .asgd import ASGD
-from .convert import convert
-from .create import create
 from .in_backward import Adalite, OverlapSGD, step_in_backward
 from .kron import Kron
 from .lamb import Lamb, SparseLamb
@@ -25,11 +25,12 @@ from .radam import RAdam
 from .rescale_adam import Bias, RescaleAdam, Scale, get_ordered_params
 from .rmsprop import RMSprop
 from .rprop import Rprop
-from .rule_optimizer import RuleOptimizer
 from .schedule_free import AdamWScheduleFree
 from .sgd import SGD
 from .soap import SOAP
 from .sparse_adam import SparseAdam
+
+register_moved_modules()
 
 __all__ = [
     "ADOPT",
@@ -64,12 +65,9 @@ __all__ = [
     "RMSprop",
     "RescaleAdam",
     "Rprop",
-    "RuleOptimizer",
     "Scale",
     "SparseAdam",
     "SparseLamb",
-    "convert",
-    "create",
     "get_ordered_params",
     "step_in_backward",
     "unitwise_norm",

@@ -3,10 +3,10 @@ from typing import ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adadelta import adadelta
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import ZERO_TO_ONE, Ranges
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import ZERO_TO_ONE, Ranges
+from compiled_optim.rules.adadelta import adadelta
 
 
 class Adadelta(BuiltIn, torch.optim.Adadelta):

@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adafactor import adafactor
-from ..runtime import Group
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import NON_NEGATIVE, Range, Ranges, check_pair
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import NON_NEGATIVE, Range, Ranges, check_pair
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.adafactor import adafactor
 
 
 class Adafactor(BuiltIn, torch.optim.Adafactor):

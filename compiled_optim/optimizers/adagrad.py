@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._torch import private
-from ..rules.adagrad import adagrad, delta_adagrad
-from ..runtime import Group, SparseSupport, is_zero
-from .base import Closure, evaluate
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number, RuleOptimizer
+from compiled_optim._torch import private
+from compiled_optim.core.base import Closure, evaluate
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.rule_optimizer import RuleOptimizer
+from compiled_optim.engine.inputs import SparseSupport
+from compiled_optim.engine.storage.hypers import Group, is_zero
+from compiled_optim.rules.adagrad import adagrad, delta_adagrad
 
 
 class Adagrad(BuiltIn, torch.optim.Adagrad):

@@ -4,12 +4,12 @@ from typing import Any, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adam import adam
-from ..runtime import Group
-from . import bitsandbytes
-from .built_in import BuiltIn, caution_option
-from .rule_optimizer import Extras, Number
-from .validation import check_pair
+from compiled_optim.checkpoints import bitsandbytes
+from compiled_optim.core.built_in import BuiltIn, caution_option
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import check_pair
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.adam import adam
 
 
 class Adam(BuiltIn, torch.optim.Adam):

@@ -3,10 +3,10 @@ from typing import Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adamax import adamax
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import check_pair
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import check_pair
+from compiled_optim.rules.adamax import adamax
 
 
 class Adamax(BuiltIn, torch.optim.Adamax):

@@ -2,10 +2,10 @@ from typing import ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adan import adan
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import FRACTION, Ranges, plain
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import FRACTION, Ranges, plain
+from compiled_optim.rules.adan import adan
 
 
 class Adan(BuiltIn):

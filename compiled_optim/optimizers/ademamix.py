@@ -2,10 +2,10 @@ from typing import ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.ademamix import ademamix
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import FRACTION, NON_NEGATIVE, Ranges, plain
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import FRACTION, NON_NEGATIVE, Ranges, plain
+from compiled_optim.rules.ademamix import ademamix
 
 
 class AdEMAMix(BuiltIn):

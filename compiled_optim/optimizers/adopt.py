@@ -3,12 +3,12 @@ from typing import Any, ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adopt import adopt
-from ..runtime import Group
-from .built_in import BuiltIn
-from .corrected_decay import peak_lr
-from .rule_optimizer import Extras, Number
-from .validation import ANY, check_pair
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.corrected_decay import peak_lr
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import ANY, check_pair
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.adopt import adopt
 
 
 class ADOPT(BuiltIn):

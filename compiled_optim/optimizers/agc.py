@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..rules.agc import agc, unit_of
-from ..runtime import Compile, Group, Transform
-from .rule_optimizer import Number
-from .validation import check_choice, check_number
-from .wrapper import Wrapper
+from compiled_optim.compiler.program import GradientTransform
+from compiled_optim.core.keywords import Number
+from compiled_optim.core.validation import check_choice, check_number
+from compiled_optim.core.wrapper import Wrapper
+from compiled_optim.engine.compile_mode import Compile
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.agc import agc, unit_of
 
 Units = Literal["legacy", "output"]
 _UNITS = ("legacy", "output")
@@ -74,12 +76,12 @@ class AGC(Wrapper):
         self._ids = frozenset(map(id, self._clipped))
         super().__init__(optim, compile)
 
-    def _transform(self) -> tuple[Transform, dict[str, Any]]:
+    def _transform(self) -> tuple[GradientTransform, dict[str, Any]]:
         numbers = {"clipping": self.clipping, "eps": self.eps}
         for name, value in numbers.items():
             check_number(name, value)
         check_choice("units", self.units, _UNITS)
-        return Transform(agc, (("units", self.units),), tuple(numbers), self._ids), numbers
+        return GradientTransform(agc, (("units", self.units),), tuple(numbers), self._ids), numbers
 
     def _foreign_groups(self) -> list[Group]:
         return [{"params": self._clipped}]

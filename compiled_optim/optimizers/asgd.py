@@ -3,10 +3,10 @@ from typing import ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.asgd import asgd
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import ANY, Ranges
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import ANY, Ranges
+from compiled_optim.rules.asgd import asgd
 
 
 class ASGD(BuiltIn, torch.optim.ASGD):

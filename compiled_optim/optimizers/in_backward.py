@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._torch import private
-from ..backward import BackwardHooks
-from ..rules.overlap import adalite, overlap_sgd
-from ..runtime import AnyRule
-from .base import BaseOptimizer, Closure, evaluate
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import check_number
+from compiled_optim._torch import private
+from compiled_optim.compiler.program import AnyRule
+from compiled_optim.core.backward import BackwardHooks
+from compiled_optim.core.base import BaseOptimizer, Closure, evaluate
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import check_number
+from compiled_optim.rules.overlap import adalite, overlap_sgd
 
 
 class Hooks(Protocol):

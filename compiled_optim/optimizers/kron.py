@@ -6,13 +6,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..rules.kron import MEMORY_SAVE_MODES, kron
-from ..rules.kron_schedule import Probability
-from ..runtime import Group
-from .built_in import BuiltIn
-from .corrected_decay import peak_lr
-from .rule_optimizer import Number
-from .validation import FRACTION, NON_NEGATIVE, POSITIVE, Ranges, check_choice, plain
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.corrected_decay import peak_lr
+from compiled_optim.core.keywords import Number
+from compiled_optim.core.validation import (
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    Ranges,
+    check_choice,
+    plain,
+)
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.kron import MEMORY_SAVE_MODES, kron
+from compiled_optim.rules.kron_schedule import Probability
 
 _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = ("max_size_triangular", "min_ndim_triangular", "flatten_start_dim", "flatten_end_dim")

@@ -3,11 +3,12 @@ from typing import Any, Literal, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.lamb import lamb
-from ..runtime import Group, SparseSupport
-from .built_in import BuiltIn, caution_option
-from .rule_optimizer import Extras, Number
-from .validation import check_choice, check_pair
+from compiled_optim.core.built_in import BuiltIn, caution_option
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import check_choice, check_pair
+from compiled_optim.engine.inputs import SparseSupport
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.lamb import lamb
 
 
 class _LambFamily(BuiltIn):

@@ -5,12 +5,15 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..rules.lars import lars
-from ..runtime import Compile, Group, Transform
-from .keywords import Number, with_shared_keywords
+from compiled_optim.compiler.program import GradientTransform
+from compiled_optim.core.keywords import Number, with_shared_keywords
+from compiled_optim.core.validation import check_number
+from compiled_optim.core.wrapper import Wrapper
+from compiled_optim.engine.compile_mode import Compile
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.lars import lars
+
 from .sgd import SGD
-from .validation import check_number
-from .wrapper import Wrapper
 
 
 class LARS(Wrapper):
@@ -56,11 +59,11 @@ class LARS(Wrapper):
         self.trust_coef, self.clip, self.eps = trust_coef, clip, eps
         super().__init__(optimizer, compile)
 
-    def _transform(self) -> tuple[Transform, dict[str, Any]]:
+    def _transform(self) -> tuple[GradientTransform, dict[str, Any]]:
         numbers = {"trust_coef": self.trust_coef, "eps": self.eps}
         for name, value in numbers.items():
             check_number(name, value)
-        return Transform(lars, (("clip", bool(self.clip)),), tuple(numbers)), numbers
+        return GradientTransform(lars, (("clip", bool(self.clip)),), tuple(numbers)), numbers
 
     def _foreign_groups(self) -> list[Group]:
         return [group for group in self.param_groups if group.get("lars", True)]

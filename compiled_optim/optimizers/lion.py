@@ -2,10 +2,17 @@ from typing import ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.lion import lion
-from .built_in import BuiltIn, caution_option
-from .rule_optimizer import Extras, Number
-from .validation import ANY, NON_NEGATIVE, POSITIVE, ZERO_TO_ONE, Ranges, check_pair
+from compiled_optim.core.built_in import BuiltIn, caution_option
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import (
+    ANY,
+    NON_NEGATIVE,
+    POSITIVE,
+    ZERO_TO_ONE,
+    Ranges,
+    check_pair,
+)
+from compiled_optim.rules.lion import lion
 
 
 class Lion(BuiltIn):

@@ -3,11 +3,11 @@ from typing import Any, ClassVar, Literal, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.mars import mars
-from ..runtime import Group
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import FRACTION, Ranges, check_choice, check_pair
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import FRACTION, Ranges, check_choice, check_pair
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.mars import mars
 
 
 class MARS(BuiltIn):

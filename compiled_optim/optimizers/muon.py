@@ -6,14 +6,23 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..rules.matrix_view import VIEWS, MatrixView
-from ..rules.muon import SCALINGS, muon, normuon
-from ..rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
-from ..runtime import Group, parameter_name
-from .built_in import BuiltIn
-from .flat_shards import refuse_flattened
-from .rule_optimizer import Extras, Number
-from .validation import ANY, FRACTION, POSITIVE, Ranges, check_choice, check_options, plain
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.flat_shards import refuse_flattened
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import (
+    ANY,
+    FRACTION,
+    POSITIVE,
+    Ranges,
+    check_choice,
+    check_options,
+    plain,
+)
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.storage.slot import parameter_name
+from compiled_optim.rules.matrix_view import VIEWS, MatrixView
+from compiled_optim.rules.muon import SCALINGS, muon, normuon
+from compiled_optim.rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
 
 _ADAMW = {"betas": (0.9, 0.95), "decoupled_weight_decay": True}
 _TORCHS_KEYS: tuple[str, ...] = ("lr", "weight_decay", "momentum", "nesterov")

@@ -3,10 +3,10 @@ from typing import ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.nadam import nadam
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import NON_NEGATIVE, Ranges, check_pair
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import NON_NEGATIVE, Ranges, check_pair
+from compiled_optim.rules.nadam import nadam
 
 
 class NAdam(BuiltIn, torch.optim.NAdam):

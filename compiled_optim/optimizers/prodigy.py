@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .._torch import fsdp, private
-from ..rules.prodigy import prodigy
-from ..runtime import Group, is_distributed
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import ANY, POSITIVE, Ranges, check_pair, plain
+from compiled_optim._torch import fsdp, private
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import ANY, POSITIVE, Ranges, check_pair, plain
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.storage.sharding import is_distributed
+from compiled_optim.rules.prodigy import prodigy
 
 # There is one estimate of d, so these cannot differ between groups.
 _SHARED = ("betas", "beta3", "d0", "d_coef", "growth_rate", "decouple", "use_bias_correction")

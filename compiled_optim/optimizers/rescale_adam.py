@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from .._torch import private
-from ..rules.rescale_adam import rescale_adam
-from .base import Closure, evaluate
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import check_pair
+from compiled_optim._torch import private
+from compiled_optim.core.base import Closure, evaluate
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import check_pair
+from compiled_optim.rules.rescale_adam import rescale_adam
 
 
 class RescaleAdam(BuiltIn):

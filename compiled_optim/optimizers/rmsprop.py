@@ -3,10 +3,10 @@ from typing import ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.rmsprop import rmsprop
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import NON_NEGATIVE, Ranges
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import NON_NEGATIVE, Ranges
+from compiled_optim.rules.rmsprop import rmsprop
 
 
 class RMSprop(BuiltIn, torch.optim.RMSprop):

@@ -3,10 +3,10 @@ from typing import ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.rprop import rprop
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import ANY, Range, Ranges, check_pair
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import ANY, Range, Ranges, check_pair
+from compiled_optim.rules.rprop import rprop
 
 
 class Rprop(BuiltIn, torch.optim.Rprop):

@@ -3,13 +3,13 @@ from typing import Any, ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._torch import private
-from ..rules.schedule_free import adamw_schedule_free
-from .averages import drop_copies
-from .built_in import BuiltIn
-from .exact import read_exact, write_exact
-from .rule_optimizer import Extras, Number
-from .validation import ANY, FRACTION, ZERO_TO_ONE, Range, Ranges, check_pair
+from compiled_optim._torch import private
+from compiled_optim.core.averages import drop_copies
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.exact_weights import read_exact, write_exact
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import ANY, FRACTION, ZERO_TO_ONE, Range, Ranges, check_pair
+from compiled_optim.rules.schedule_free import adamw_schedule_free
 
 
 class AdamWScheduleFree(BuiltIn):

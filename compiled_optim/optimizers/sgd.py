@@ -3,10 +3,11 @@ from typing import Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..rules.sgd import sgd
-from ..runtime import Group, SparseSupport, is_zero
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.engine.inputs import SparseSupport
+from compiled_optim.engine.storage.hypers import Group, is_zero
+from compiled_optim.rules.sgd import sgd
 
 
 class SGD(BuiltIn, torch.optim.SGD):

@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Literal, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from ..rules.soap import soap
-from ..runtime import Group
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import Range, Ranges, check_choice, check_pair, plain
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import Range, Ranges, check_choice, check_pair, plain
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.soap import soap
 
 
 class SOAP(BuiltIn):

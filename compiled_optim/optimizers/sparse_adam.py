@@ -3,12 +3,13 @@ from typing import Any, ClassVar, Unpack
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._torch import private
-from ..rules.sparse_adam import sparse_adam
-from ..runtime import Group, SparseSupport
-from .built_in import BuiltIn
-from .rule_optimizer import Extras, Number
-from .validation import POSITIVE, Ranges, check_pair
+from compiled_optim._torch import private
+from compiled_optim.core.built_in import BuiltIn
+from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.core.validation import POSITIVE, Ranges, check_pair
+from compiled_optim.engine.inputs import SparseSupport
+from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.rules.sparse_adam import sparse_adam
 
 
 class SparseAdam(BuiltIn, torch.optim.SparseAdam):

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import compiled_optim as co
-from compiled_optim.demo.model import Transformer
-from compiled_optim.demo.text import python_documentation, sample_windows, tokenize
+from compiled_optim.tool.demo.model import Transformer
+from compiled_optim.tool.demo.text import python_documentation, sample_windows, tokenize
 
 
 def main(device, steps=41):

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import compiled_optim as co
-from compiled_optim.demo.text import python_documentation
+from compiled_optim.tool.demo.text import python_documentation
 
 NAME = "distilbert/distilgpt2"
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 
 import compiled_optim as co
-from compiled_optim.demo.text import python_documentation, tokenize
+from compiled_optim.tool.demo.text import python_documentation, tokenize
 
 WINDOWS = tokenize(python_documentation()).unfold(0, 5, 1)
 

@@ -13,8 +13,8 @@ from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR
 
 import compiled_optim as co
-from compiled_optim.bench.memory import format_bytes, peak_bytes, reset_peak
-from compiled_optim.bench.report import markdown_table
+from compiled_optim.tool.bench.memory import format_bytes, peak_bytes, reset_peak
+from compiled_optim.tool.bench.report import markdown_table
 from perf.convergence.tasks import documentation
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from compiled_optim.bench.memory import format_bytes
-from compiled_optim.bench.report import markdown_table
+from compiled_optim.tool.bench.memory import format_bytes
+from compiled_optim.tool.bench.report import markdown_table
 from perf.convergence.tasks import BITS, OPTIONS, SEEDS, TASKS, Run
 
 TOLERANCE = 0.01

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 import compiled_optim as co
-from compiled_optim.bench.backward import backward_stepping
-from compiled_optim.bench.rules import IN_BACKWARD, Rule
+from compiled_optim.tool.bench.backward import backward_stepping
+from compiled_optim.tool.bench.rules import IN_BACKWARD, Rule
 from perf.case import Case, Row, Suite, speedup
 from perf.loops import attach_loop_hooks
 from perf.suites.steps import FLOOR_TARGET

@@ -11,11 +11,11 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import compiled_optim as co
-from compiled_optim.bench.graphs import replaying
-from compiled_optim.bench.rules import RULES
-from compiled_optim.bench.shapes import drop_gradients
-from compiled_optim.bench.timing import Contender, measure, stepping, synchronize, time_once
-from compiled_optim.capture.update import Update
+from compiled_optim.graphs.update import Update
+from compiled_optim.tool.bench.graphs import replaying
+from compiled_optim.tool.bench.rules import RULES
+from compiled_optim.tool.bench.shapes import drop_gradients
+from compiled_optim.tool.bench.timing import Contender, measure, stepping, synchronize, time_once
 from perf import peers, updates
 from perf.case import Case, Row, Suite, Timings, speedup, timed_row
 from perf.models import resnet50

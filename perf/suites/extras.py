@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from compiled_optim.bench.shapes import Workload, drop_gradients
-from compiled_optim.bench.timing import Action, Contender, stepping
+from compiled_optim.tool.bench.shapes import Workload, drop_gradients
+from compiled_optim.tool.bench.timing import Action, Contender, stepping
 from perf import peers
 from perf.case import Case, Row, Suite, speedup, timed_row
 

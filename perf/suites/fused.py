@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import compiled_optim as co
-from compiled_optim.bench.timing import Contender, Timing, measure, synchronize
+from compiled_optim.tool.bench.timing import Contender, Timing, measure, synchronize
 from perf import learners
 from perf.case import Case, Row, Suite, speedup, timed_row
 from perf.isolated import in_process

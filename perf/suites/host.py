@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from compiled_optim.bench.shapes import drop_gradients
-from compiled_optim.bench.timing import Contender, measure, synchronize
-from compiled_optim.runtime import native
-from compiled_optim.storage import tracker
+from compiled_optim.engine import native
+from compiled_optim.engine.storage import tracker
+from compiled_optim.tool.bench.shapes import drop_gradients
+from compiled_optim.tool.bench.timing import Contender, measure, synchronize
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 
-from compiled_optim.bench.timing import Contender
+from compiled_optim.tool.bench.timing import Contender
 from perf.case import Case, Row, Suite, speedup
 from perf.models import SIZES, model_and_batch
 from perf.suites.steps import peer_factories

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import compiled_optim as co
-from compiled_optim.bench.memory import format_bytes, peak_bytes, reset_peak
-from compiled_optim.bench.rules import IN_BACKWARD
-from compiled_optim.bench.shapes import Workload, byte_count, parse_shapes
-from compiled_optim.bench.timing import stepping, time_once
+from compiled_optim.tool.bench.memory import format_bytes, peak_bytes, reset_peak
+from compiled_optim.tool.bench.rules import IN_BACKWARD
+from compiled_optim.tool.bench.shapes import Workload, byte_count, parse_shapes
+from compiled_optim.tool.bench.timing import stepping, time_once
 from perf.case import Case, Row, Suite
 from perf.isolated import in_process
 from perf.models import model_and_batch

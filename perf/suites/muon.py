@@ -6,11 +6,11 @@ from unittest import mock
 
 import torch
 
-from compiled_optim.bench.memory import format_bytes, peak_bytes, reset_peak
-from compiled_optim.bench.references import references
-from compiled_optim.bench.shapes import Workload, byte_count
-from compiled_optim.bench.timing import time_once
 from compiled_optim.rules import newton_schulz
+from compiled_optim.tool.bench.memory import format_bytes, peak_bytes, reset_peak
+from compiled_optim.tool.bench.references import references
+from compiled_optim.tool.bench.shapes import Workload, byte_count
+from compiled_optim.tool.bench.timing import time_once
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.isolated import in_process

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from compiled_optim.bench.memory import format_bytes, peak_bytes, reset_peak
-from compiled_optim.bench.shapes import Workload, byte_count, element_count, parse_shapes
-from compiled_optim.bench.timing import Contender, stepping, time_once
+from compiled_optim.tool.bench.memory import format_bytes, peak_bytes, reset_peak
+from compiled_optim.tool.bench.shapes import Workload, byte_count, element_count, parse_shapes
+from compiled_optim.tool.bench.timing import Contender, stepping, time_once
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.isolated import in_process

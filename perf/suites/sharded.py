@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from compiled_optim.bench.rules import RULES
-from compiled_optim.bench.shapes import Workload, drop_gradients, specs_from_tensors
-from compiled_optim.bench.timing import Contender, Timing, measure
+from compiled_optim.tool.bench.rules import RULES
+from compiled_optim.tool.bench.shapes import Workload, drop_gradients, specs_from_tensors
+from compiled_optim.tool.bench.timing import Contender, Timing, measure
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.isolated import in_processes

@@ -7,10 +7,10 @@ from unittest import mock
 
 import torch
 
-from compiled_optim.bench.shapes import Workload, drop_gradients
-from compiled_optim.bench.timing import Contender, measure, stepping, time_once
-from compiled_optim.runtime import native
-from compiled_optim.storage import tracker
+from compiled_optim.engine import native
+from compiled_optim.engine.storage import tracker
+from compiled_optim.tool.bench.shapes import Workload, drop_gradients
+from compiled_optim.tool.bench.timing import Contender, measure, stepping, time_once
 from perf import peers
 from perf.case import Case, Row, Suite, speedup, timed_row
 from perf.suites.steps import peer_contender

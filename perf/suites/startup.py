@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from compiled_optim.backends.store import location
-from compiled_optim.bench.errors import BenchError
-from compiled_optim.bench.timing import stepping, time_once
-from compiled_optim.runtime import native
+from compiled_optim.engine import native
+from compiled_optim.kernels.store import location
+from compiled_optim.tool.bench.errors import BenchError
+from compiled_optim.tool.bench.timing import stepping, time_once
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.suites.steps import peer_contender

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from compiled_optim.bench.timing import Contender, stepping
+from compiled_optim.tool.bench.timing import Contender, stepping
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.loops import loop_step

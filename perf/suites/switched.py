@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import torch
 
 import compiled_optim as co
-from compiled_optim.bench.timing import Contender
-from compiled_optim.switch import paused
+from compiled_optim.integrations.switch import paused
+from compiled_optim.tool.bench.timing import Contender
 from perf.case import Case, Row, Suite, speedup, timed_row
 
 TARGETS = {"ppo": 2.5, "nanogpt": 2.0, "small": 5.0, "gpt2": 1.0}

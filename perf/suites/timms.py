@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from compiled_optim.bench.rules import Rule
+from compiled_optim.tool.bench.rules import Rule
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.suites.steps import peer_contender

@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import compiled_optim as co
-from compiled_optim.storage.memory import _buffer_of
+from compiled_optim.engine.storage.memory import _buffer_of
 from tests.checkpoints.files import through_file
 from tests.engine.models import large_shape, mixed_params, refused
 from tests.support import (

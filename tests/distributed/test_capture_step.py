@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_optim as co
-from tests.capture.simulation import simulate_graphs
 from tests.distributed.common import gather, make_model, mesh, shard_model
 from tests.distributed.ranks import WORLD, one_worker
+from tests.graphs.simulation import simulate_graphs
 from tests.support import assert_identical
 
 pytestmark = one_worker

@@ -15,14 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
 from tests.checkpoints.files import SAVED, STEPS_AFTER
-from tests.distributed.common import (
-    assert_all_near,
-    each,
-    gather,
-    make_model,
-    shard_model,
-    train,
-)
+from tests.distributed.common import assert_all_near, each, gather, make_model, shard_model, train
 from tests.distributed.ranks import one_worker
 from tests.support import (
     assert_identical,

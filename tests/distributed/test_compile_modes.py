@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 import compiled_optim as co
-from compiled_optim.backends import kernels
-from compiled_optim.backends.orders import CompileError
-from compiled_optim.backends.store import warn_once
+from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels.build_queue import CompileError
+from compiled_optim.kernels.store import warn_once
 from tests.distributed.ranks import one_worker
-from tests.store.gate import kernels_arrive
+from tests.kernels.gate import kernels_arrive
 from tests.support import assert_ran_compiled
 
 pytestmark = one_worker

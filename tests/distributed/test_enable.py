@@ -10,7 +10,7 @@ import compiled_optim as co
 from tests.distributed.common import gather, shard_model, train
 from tests.distributed.ranks import one_worker
 from tests.distributed.test_checkpoint import load, save
-from tests.frameworks.switching import steps_taken
+from tests.integrations.switching import steps_taken
 from tests.table import BY_NAME
 
 pytestmark = one_worker

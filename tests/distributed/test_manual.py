@@ -6,7 +6,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from tests.distributed.ranks import one_worker
-from tests.manual import pages
+from tests.docs import pages
 
 pytestmark = one_worker
 

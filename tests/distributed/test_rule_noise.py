@@ -7,8 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import compiled_optim as co
+from tests.compiler.test_rule_noise import RULES, SHAPE
 from tests.distributed.ranks import one_worker
-from tests.engine.test_rule_noise import RULES, SHAPE
 from tests.support import assert_identical
 
 pytestmark = one_worker

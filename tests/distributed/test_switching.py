@@ -18,7 +18,7 @@ from tests.distributed.common import (
     whole,
 )
 from tests.distributed.ranks import one_worker
-from tests.frameworks.common import transfer
+from tests.integrations.common import transfer
 from tests.table import BY_NAME
 
 pytestmark = one_worker

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.runtime import planner
-from compiled_optim.storage.slot import Slot
+from compiled_optim.engine import planner
+from compiled_optim.engine.storage.slot import Slot
 from tests.engine.models import mixed_params
 from tests.support import (
     Pair,

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 import compiled_optim as co
 from compiled_optim import devices
 from compiled_optim._torch import cuda
-from compiled_optim.backends.store import warn_once
-from compiled_optim.runtime.runner import Runner
+from compiled_optim.engine.runner import Runner
+from compiled_optim.kernels.store import warn_once
 from tests.engine.models import loss_of, make_model, train
-from tests.store.processes import python
+from tests.kernels.processes import python
 from tests.support import (
     SHAPES,
     Pair,

@@ -7,8 +7,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import compiled_optim as co
-from compiled_optim.backends import kernels
-from compiled_optim.backends.store import warn_once
+from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels.store import warn_once
 from tests.engine.models import mixed_params, refused
 from tests.support import Pair, make_grads, make_params, run_steps
 from tests.table import MAIN, over, set_grads

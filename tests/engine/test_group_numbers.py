@@ -5,7 +5,7 @@ import torch
 
 import compiled_optim as co
 from compiled_optim._torch import cuda
-from tests.capture.replay import Recording
+from tests.graphs.replay import Recording
 from tests.support import make_grads, make_params
 from tests.table import over, set_grads
 

@@ -17,7 +17,7 @@ SHAPES = [(4, 4), (4, 4), (7,), (40, 33)]
 # The other layers keep nothing from one step to the next.
 FOLDERS = tuple(
     os.path.join(os.path.dirname(co.__file__), name)
-    for name in ("optimizers", "runtime", "storage", "checkpoints")
+    for name in ("optimizers", "core", "engine", "checkpoints")
 )
 
 

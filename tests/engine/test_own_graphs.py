@@ -5,7 +5,7 @@ import torch
 
 import compiled_optim as co
 from compiled_optim._torch import cuda
-from tests.capture.replay import Recording
+from tests.graphs.replay import Recording
 from tests.support import both_modes
 
 pytestmark = pytest.mark.xdist_group("SGD")

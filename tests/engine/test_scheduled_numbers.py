@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.compiler.checked_groups import SCHEDULED
-from compiled_optim.optimizers.validation import Range
-from compiled_optim.runtime.plan import Plan
+from compiled_optim.core.validation import Range
+from compiled_optim.engine.checked_groups import SCHEDULED
+from compiled_optim.engine.plan import Plan
 from tests.support import assert_identical, make_grads, make_params, snapshot
 from tests.table import TABLE, over, set_grads
 

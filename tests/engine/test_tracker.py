@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.runtime import cohort
-from compiled_optim.runtime.plan import Plan
-from compiled_optim.storage import tracker
+from compiled_optim.engine import cohort
+from compiled_optim.engine.plan import Plan
+from compiled_optim.engine.storage import tracker
 from tests.engine.models import refused
 from tests.support import assert_identical, make_grads, make_params, snapshot
 from tests.table import set_grads

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.capture.replay import no_host_sync
 from tests.gpu.common import (
     assert_trains_as_torch,
     by_capture_step,
@@ -13,6 +12,7 @@ from tests.gpu.common import (
     mlp,
     regression_loss,
 )
+from tests.graphs.replay import no_host_sync
 from tests.support import assert_matches, assert_ran_compiled, make_grads, make_params
 from tests.table import set_grads
 

@@ -6,7 +6,6 @@ from torch import nn
 
 import compiled_optim as co
 from perf.models import Bottleneck
-from tests.frameworks.common import one_worker
 from tests.gpu.common import (
     assert_script_passes,
     assert_trains_as_torch,
@@ -15,6 +14,7 @@ from tests.gpu.common import (
     mlp,
     regression_loss,
 )
+from tests.integrations.common import one_worker
 
 pytestmark = pytest.mark.filterwarnings("error:.*would need a new capture")
 both_routes = pytest.mark.parametrize("route", [by_graphed, by_capture_step])

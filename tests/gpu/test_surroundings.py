@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.capture.replay import no_host_sync
 from tests.gpu.common import assert_script_passes
+from tests.graphs.replay import no_host_sync
 
 pytestmark = pytest.mark.cuda
 

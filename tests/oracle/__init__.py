@@ -4,25 +4,25 @@ The classes have the package's names and arguments, except that the in-backward 
 parameters in place of a module and are stepped like any other.
 """
 
-from .adafactor import Adafactor
-from .adalite import Adalite, OverlapSGD
-from .adan import Adan
-from .adaptive import ASGD, Adadelta, Adamax, NAdam, RAdam, RMSprop, Rprop
-from .ademamix import AdEMAMix
-from .adopt import ADOPT
-from .classic import SGD, Adagrad, Adam, AdamW
-from .delta_adagrad import DeltaAdaGrad
-from .kron import Kron
-from .lamb import Lamb, SparseLamb
-from .lion import Lion
-from .mars import MARS
-from .muon import Muon, NorMuon
-from .prodigy import Prodigy
-from .rescale_adam import RescaleAdam
-from .schedule_free import AdamWScheduleFree
-from .soap import SOAP
-from .sparse_adam import SparseAdam
-from .wrappers import AGC, LARS, SGDLARS, unitwise_norm
+from tests.oracle.adafactor import Adafactor
+from tests.oracle.adalite import Adalite, OverlapSGD
+from tests.oracle.adan import Adan
+from tests.oracle.adaptive import ASGD, Adadelta, Adamax, NAdam, RAdam, RMSprop, Rprop
+from tests.oracle.ademamix import AdEMAMix
+from tests.oracle.adopt import ADOPT
+from tests.oracle.classic import SGD, Adagrad, Adam, AdamW
+from tests.oracle.delta_adagrad import DeltaAdaGrad
+from tests.oracle.kron import Kron
+from tests.oracle.lamb import Lamb, SparseLamb
+from tests.oracle.lion import Lion
+from tests.oracle.mars import MARS
+from tests.oracle.muon import Muon, NorMuon
+from tests.oracle.prodigy import Prodigy
+from tests.oracle.rescale_adam import RescaleAdam
+from tests.oracle.schedule_free import AdamWScheduleFree
+from tests.oracle.soap import SOAP
+from tests.oracle.sparse_adam import SparseAdam
+from tests.oracle.wrappers import AGC, LARS, SGDLARS, unitwise_norm
 
 __all__ = [
     "ADOPT",

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .base import Loop, average, count, norm
+from tests.oracle.base import Loop, average, count, norm
 
 
 def rms(x):

@@ -2,7 +2,7 @@
 
 import math
 
-from .base import Loop, average, norm
+from tests.oracle.base import Loop, average, norm
 
 
 class OverlapSGD(Loop):

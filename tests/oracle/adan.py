@@ -1,6 +1,6 @@
 """Adan."""
 
-from .base import Loop, average, count, with_caution
+from tests.oracle.base import Loop, average, count, with_caution
 
 
 class Adan(Loop):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .base import Loop, average, count
+from tests.oracle.base import Loop, average, count
 
 
 def after_decay(p, g, group):

@@ -2,7 +2,7 @@
 
 import math
 
-from .base import Loop, average, count
+from tests.oracle.base import Loop, average, count
 
 
 def half_life(beta):

@@ -1,6 +1,6 @@
 """ADOPT."""
 
-from .base import Loop, average, count, with_caution
+from tests.oracle.base import Loop, average, count, with_caution
 
 
 class ADOPT(Loop):

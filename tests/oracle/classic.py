@@ -2,7 +2,7 @@
 
 import torch
 
-from .base import Loop, average, count, with_caution
+from tests.oracle.base import Loop, average, count, with_caution
 
 
 class SGD(Loop):

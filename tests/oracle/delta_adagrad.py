@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from .base import norm
-from .classic import Adagrad
+from tests.oracle.base import norm
+from tests.oracle.classic import Adagrad
 
 
 class DeltaAdaGrad(Adagrad):

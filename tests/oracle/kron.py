@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 
-from .base import Loop, average, count, norm
+from tests.oracle.base import Loop, average, count, norm
 
 
 def murmur(bits):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .base import Loop, average, count, norm, with_caution
+from tests.oracle.base import Loop, average, count, norm, with_caution
 
 
 def active_elements(g):

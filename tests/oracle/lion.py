@@ -1,6 +1,6 @@
 """Lion."""
 
-from .base import Loop, average, with_caution
+from tests.oracle.base import Loop, average, with_caution
 
 
 class Lion(Loop):

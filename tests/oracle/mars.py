@@ -1,6 +1,6 @@
 """MARS."""
 
-from .base import Loop, average, count, norm, with_caution
+from tests.oracle.base import Loop, average, count, norm, with_caution
 
 
 class MARS(Loop):

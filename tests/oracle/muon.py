@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from .base import Loop, average, norm
-from .classic import Adam
+from tests.oracle.base import Loop, average, norm
+from tests.oracle.classic import Adam
 
 
 def orthogonalized(matrix, group):

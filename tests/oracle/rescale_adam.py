@@ -2,7 +2,7 @@
 
 import math
 
-from .base import Loop, average, count, norm
+from tests.oracle.base import Loop, average, count, norm
 
 
 class RescaleAdam(Loop):

@@ -1,6 +1,6 @@
 """Schedule-free AdamW, which recovers the average x at every step as the paper writes it."""
 
-from .base import Loop, average, count
+from tests.oracle.base import Loop, average, count
 
 
 class AdamWScheduleFree(Loop):

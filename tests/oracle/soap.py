@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .base import Loop, average
+from tests.oracle.base import Loop, average
 
 
 def rotated(x, bases, back=False):

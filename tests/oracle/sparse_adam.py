@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .base import Loop, count
+from tests.oracle.base import Loop, count
 
 
 def listed(grad):

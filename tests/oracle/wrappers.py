@@ -2,8 +2,8 @@
 
 import torch
 
-from .base import Loop, norm
-from .classic import SGD
+from tests.oracle.base import Loop, norm
+from tests.oracle.classic import SGD
 
 
 class Wrapper(Loop):

@@ -4,21 +4,16 @@ from typing import NamedTuple
 
 import pytest
 
-from compiled_optim.cli import main
-from compiled_optim.profiler import recorder
-from compiled_optim.runtime import Engine
-from compiled_optim.switch.switched import Switch
+from compiled_optim.engine.engine import Engine
+from compiled_optim.integrations.switch.switched import Switch
+from compiled_optim.tool.cli import main
+from compiled_optim.tool.profiler import recorder
 
 
 class Outcome(NamedTuple):
     code: int
     out: str
     err: str
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
 
 
 @pytest.fixture

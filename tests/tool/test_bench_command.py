@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from compiled_optim.bench import compare, references
-from compiled_optim.bench.bandwidth import PROBE_BYTES
-from compiled_optim.bench.rules import RULES
+from compiled_optim.tool.bench import compare, references
+from compiled_optim.tool.bench.bandwidth import PROBE_BYTES
+from compiled_optim.tool.bench.rules import RULES
 
 MODELS = """
 import torch

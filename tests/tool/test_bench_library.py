@@ -8,16 +8,16 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.bench import memory, timing
-from compiled_optim.bench.backward import backward_stepping
-from compiled_optim.bench.bandwidth import PROBE_BYTES, Bandwidth
-from compiled_optim.bench.compare import earn_back_steps
-from compiled_optim.bench.errors import BenchError
-from compiled_optim.bench.graphs import replaying
-from compiled_optim.bench.rules import RULES
-from compiled_optim.bench.shapes import Workload, element_count, parse_shapes, shape_set
-from compiled_optim.bench.sparse import sparse_stepping
-from compiled_optim.bench.timing import Contender, Timing, measure, stepping, time_once
+from compiled_optim.tool.bench import memory, timing
+from compiled_optim.tool.bench.backward import backward_stepping
+from compiled_optim.tool.bench.bandwidth import PROBE_BYTES, Bandwidth
+from compiled_optim.tool.bench.compare import earn_back_steps
+from compiled_optim.tool.bench.errors import BenchError
+from compiled_optim.tool.bench.graphs import replaying
+from compiled_optim.tool.bench.rules import RULES
+from compiled_optim.tool.bench.shapes import Workload, element_count, parse_shapes, shape_set
+from compiled_optim.tool.bench.sparse import sparse_stepping
+from compiled_optim.tool.bench.timing import Contender, Timing, measure, stepping, time_once
 
 CPU = torch.device("cpu")
 

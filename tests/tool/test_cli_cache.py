@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from compiled_optim.backends import kernels
-from compiled_optim.backends.orders import CompileError
-from compiled_optim.backends.store import Entry, Store
-from compiled_optim.bench.rules import RULES
-from compiled_optim.runtime import native
-from tests.store.processes import python, run
+from compiled_optim.engine import native
+from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels.build_queue import CompileError
+from compiled_optim.kernels.store import Entry, Store
+from compiled_optim.tool.bench.rules import RULES
+from tests.kernels.processes import python, run
 from tests.support import make_params
 
 SHAPES = [

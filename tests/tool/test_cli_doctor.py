@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from compiled_optim.cli.checks import CheckFailed, check_parity
+from compiled_optim.tool.cli.checks import CheckFailed, check_parity
 
 
 def test_a_working_machine_passes_whatever_the_default_mode(cli, eager, launched):

@@ -105,7 +105,7 @@ def train(rank):
         return optimizer, model.module.weight.flatten().tolist()
 
     ours, found = losses(AdamW)
-    with sys.modules["compiled_optim.switch"].paused():
+    with sys.modules["compiled_optim.integrations.switch"].paused():
         _, expected = losses(AdamW)
     with open(f"{rank}.json", "w") as file:
         json.dump(["32-bit" in ours.explain(), found, expected], file)

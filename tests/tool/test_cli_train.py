@@ -4,11 +4,11 @@ import tracemalloc
 import pytest
 import torch
 
-from compiled_optim.bench.shapes import shape_set
-from compiled_optim.demo import text
-from compiled_optim.demo.model import Transformer
-from compiled_optim.demo.text import MOST_BYTES, WINDOW, read_tokens
-from compiled_optim.demo.training import torch_muon_and_adamw
+from compiled_optim.tool.bench.shapes import shape_set
+from compiled_optim.tool.demo import text
+from compiled_optim.tool.demo.model import Transformer
+from compiled_optim.tool.demo.text import MOST_BYTES, WINDOW, read_tokens
+from compiled_optim.tool.demo.training import torch_muon_and_adamw
 
 TEXT = "Le café coûte 3 €, dit-il.\nThe quick brown fox jumps over the lazy dog.\n" * 3
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.optimizers.convert import EQUIVALENTS
-from compiled_optim.profiler.record import state_bytes
-from compiled_optim.profiler.turns import Turns, Way
-from compiled_optim.switch.switched import Switch, ours
+from compiled_optim.integrations.convert import EQUIVALENTS
+from compiled_optim.integrations.switch.switched import Switch, ours
+from compiled_optim.tool.profiler.record import state_bytes
+from compiled_optim.tool.profiler.turns import Turns, Way
 
 pytestmark = pytest.mark.usefixtures("eager")
 

@@ -1,0 +1,1 @@
+"""`RuleOptimizer`, and what every optimizer can do: clip, average, wrap and step in backward."""

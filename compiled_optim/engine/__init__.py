@@ -1,0 +1,1 @@
+"""Runs a rule on real tensors: plans each step, gives the state its memory, and launches."""

@@ -1,0 +1,1 @@
+"""Ways to get these optimizers into existing code: `enable`, `convert`, `create` and Trainer."""

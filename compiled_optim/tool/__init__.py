@@ -1,0 +1,1 @@
+"""The `compiled-optim` command, and the profiler, benchmark loop and demo behind it."""

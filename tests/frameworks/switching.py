@@ -1,6 +1,0 @@
-from compiled_optim.switch.switched import switches
-
-
-def steps_taken(optimizer):
-    """How many steps of one of torch's optimizers were ours."""
-    return switches[id(optimizer)].own_steps if id(optimizer) in switches else 0
