@@ -10,8 +10,7 @@ from compiled_optim.engine import native
 from compiled_optim.engine.storage import tracker
 from compiled_optim.graphs.graph import Graph
 from compiled_optim.kernels.build_queue import build_queue
-from tests.cuda_cases import redundant
-from tests.quick import is_quick
+from tests.cuda_cases import repeated_cuda_cases
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -45,7 +44,12 @@ def native_tracker():
     assert tracker.library is not None
 
 
-@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+@pytest.fixture(
+    params=[
+        pytest.param(False, id="eager"),
+        pytest.param(True, id="compiled", marks=pytest.mark.slow),
+    ]
+)
 def tracked(request):
     """A value for `compile`, with the native tracker in place if it is True."""
     if request.param:
@@ -69,7 +73,11 @@ def counts(monkeypatch):
     counts = Counter()
 
     def counting(name, method):
-        return lambda *args: (counts.update([name]), method(*args))[1]
+        def counted(*args):
+            counts[name] += 1
+            return method(*args)
+
+        return counted
 
     monkeypatch.setattr(Graph, "capture", counting("captures", Graph.capture))
     monkeypatch.setattr(Graph, "replay", counting("replays", Graph.replay))
@@ -77,18 +85,30 @@ def counts(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cuda", action="store_true", help="keep every CUDA case of every test")
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run every sweep over all its configurations, and every CUDA case",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+    config.addinivalue_line("markers", "every_cuda_case: each case tells something new on a GPU")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all-cuda"):
-        dropped = set(redundant(items))
-        config.hook.pytest_deselected(items=[*dropped])
-        items[:] = [item for item in items if item not in dropped]
-    for item in filter(is_quick, items):
-        item.add_marker(pytest.mark.quick)
+    if not config.getoption("--exhaustive"):
+        deselect(config, items, [item for item in items if item.get_closest_marker("exhaustive")])
+        deselect(config, items, repeated_cuda_cases(items))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def deselect(config, items, unwanted):
+    config.hook.pytest_deselected(items=unwanted)
+    unwanted = set(unwanted)
+    items[:] = [item for item in items if item not in unwanted]

@@ -1,45 +1,31 @@
-"""Which cases of a test would tell something new on a GPU.
+"""Which CUDA cases of a test only repeat what its others show.
 
-A GPU has its own kernels, launches, streams and graphs. So each rule's kernels run there, plainly
-and captured. Any other test is about code that all rules share, and two of its cases will do.
+A GPU has its own kernels, launches, streams and graphs. The tests of those are marked
+`every_cuda_case`. Any other test is about code that all rules share, and two of its cases will do.
 """
 
 from collections import defaultdict
 
 _CASES_OF_A_TEST = 2
-# Each case of these is another kernel, or another thing for a graph to hold.
-_WHOLE = (
-    "tests/gpu/",
-    "::test_compiled_float32",
-    "::test_a_graph_of_the_very_first_step",
-    "::test_tails_misaligned_views",
-    "::test_what_no_graph_can_hold",
-    "::test_what_a_graph_can_hold",
-    "::test_a_change_to_what_it_reads",
-    "::test_layers_with_state_of_their_own",
-    "::test_the_code_runs",
-)
-# These are about checks and bookkeeping on the host.
-_ONE_CASE = ("tests/checkpoints/", "tests/tool/", "/test_bad_input", "/test_switching")
 # A rule without sums, one with sums over tensors, and one with sums over rows and columns.
-_RULES = ("adamw", "lamb", "adafactor")
+_PREFERRED = ("adamw", "lamb", "adafactor")
 
 
-def redundant(items):
-    by_test = defaultdict(list)
+def repeated_cuda_cases(items):
+    cases_by_test = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("cuda") and not any(part in item.nodeid for part in _WHOLE):
-            by_test[item.nodeid.partition("[")[0]].append(item)
-    dropped = []
-    for test, cases in by_test.items():
-        count = 1 if any(part in test for part in _ONE_CASE) else _CASES_OF_A_TEST
-        dropped += sorted(cases, key=_rank)[count:]
-    return dropped
+        if item.get_closest_marker("cuda") and not item.get_closest_marker("every_cuda_case"):
+            cases_by_test[item.parent, item.originalname].append(item)
+    repeated = []
+    for cases in cases_by_test.values():
+        repeated += sorted(cases, key=_priority)[_CASES_OF_A_TEST:]
+    return repeated
 
 
-def _rank(item):
-    """Compiled cases come first, as they are what users run."""
+def _priority(item):
+    """Compiled cases come first, as they are what users run, and then the preferred rules."""
     arguments = item.callspec.params if hasattr(item, "callspec") else {}
+    is_eager = arguments.get("compile") is False or arguments.get("tracked") is False
     name = getattr(arguments.get("config"), "name", None)
-    is_eager = arguments.get("compile", arguments.get("tracked")) is False
-    return is_eager, _RULES.index(name) if name in _RULES else len(_RULES)
+    place = _PREFERRED.index(name) if name in _PREFERRED else len(_PREFERRED)
+    return is_eager, place

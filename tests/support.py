@@ -10,7 +10,9 @@ LR_FACTORS = [1.0, 0.5, 2.0, 1.0, 0.25, 1.5]
 # Errors are measured against the largest element of a tensor: sums cancel in the others.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
-both_modes = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+# Values for an optimizer's `compile`.
+MODES = [pytest.param(False, id="eager"), pytest.param(True, id="compiled", marks=pytest.mark.slow)]
+both_modes = pytest.mark.parametrize("compile", MODES)
 
 
 def make_params(shapes=SHAPES, dtype=torch.float64, device="cpu", seed=0):
@@ -45,11 +47,27 @@ def sparse_grad(p, seed, coalesce=False):
     return (g.coalesce() if coalesce else g).to(p.device, p.dtype)
 
 
+def set_grads(params, grads):
+    """Give each parameter a copy of its gradient, or None."""
+    for p, g in zip(params, grads, strict=True):
+        p.grad = None if g is None else g.to(p.device, p.dtype, copy=True)
+
+
+def linear_loss(params, grads):
+    """The sum of ⟨p, g⟩, whose gradients are exactly `grads`."""
+    loss = torch.zeros((), device=params[0].device, requires_grad=True)
+    for p, g in zip(params, grads, strict=True):
+        if g is not None:
+            loss = loss + (p * g.to(p.device, p.dtype)).sum()
+    return loss
+
+
 def clone_params(params):
     return [torch.nn.Parameter(p.detach().clone()) for p in params]
 
 
 def oracle_copy(params):
+    """Copies in float64 on the CPU, where the oracle works."""
     return [torch.nn.Parameter(p.detach().to("cpu", torch.float64, copy=True)) for p in params]
 
 
@@ -65,7 +83,9 @@ def scale_lr(opt, factor):
 
 def step_inputs(params, step):
     """Gradients and loss of one step of a fixed run; even steps lack a third of the gradients."""
-    missing = range(step % 3, len(params), 3) if step % 2 == 0 and len(params) > 1 else ()
+    missing = ()
+    if step % 2 == 0 and len(params) > 1:
+        missing = range(step % 3, len(params), 3)
     return make_grads(params, step, missing), LOSSES[step % len(LOSSES)]
 
 
@@ -77,10 +97,13 @@ def run_steps(config, opt, params, steps):
 
 
 def assert_near(actual, expected, tolerance, label):
-    actual, expected = _as_double(actual), _as_double(expected)
+    """The largest error is within `tolerance` of the largest expected element."""
+    actual = _as_double(actual)
+    expected = _as_double(expected)
     assert actual.shape == expected.shape, label
     if expected.numel():
-        error, scale = float((actual - expected).abs().max()), float(expected.abs().max())
+        error = float((actual - expected).abs().max())
+        scale = float(expected.abs().max())
         assert error <= tolerance * max(scale, 1e-3), f"{label} is off by {error:g} in {scale:g}"
 
 
@@ -88,7 +111,9 @@ def _as_double(value):
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.float64)
     value = value.detach().to_dense()
-    return (torch.view_as_real(value) if value.is_complex() else value).to("cpu", torch.float64)
+    if value.is_complex():
+        value = torch.view_as_real(value)
+    return value.to("cpu", torch.float64)
 
 
 def assert_matches(opt, reference, tolerance=None):
@@ -111,14 +136,15 @@ def _innermost(opt):
 
 def snapshot(opt):
     """Copies of all weights and state, for `assert_identical`."""
-    return [
-        {
-            key: torch.as_tensor(value).detach().clone()
-            for key, value in {"weight": p, **opt.state.get(p, {})}.items()
-            if value is not None
-        }
-        for p in params_of(opt)
-    ]
+    return [_copy_of({"weight": p, **opt.state.get(p, {})}) for p in params_of(opt)]
+
+
+def _copy_of(entry):
+    return {
+        key: torch.as_tensor(value).detach().clone()
+        for key, value in entry.items()
+        if value is not None
+    }
 
 
 def assert_identical(actual, expected):
@@ -136,19 +162,23 @@ class Pair:
 
     def __init__(self, config, params, compile=False, groups=list, tolerance=None, **extras):
         """`groups` turns a list of parameters into what the constructors are given."""
-        self.config, self.compile, self.tolerance = config, compile, tolerance
-        self.params, self.oracle_params = list(params), oracle_copy(params)
+        self.config = config
+        self.compile = compile
+        self.tolerance = tolerance
+        self.params = list(params)
+        self.oracle_params = oracle_copy(params)
         self.ours = config.build(groups(self.params), compile, **extras)
         self.oracle = config.build_oracle(groups(self.oracle_params), **extras)
 
     def set(self, **options):
+        """Change options in every group of both optimizers."""
         for group in (*self.ours.param_groups, *self.oracle.param_groups):
             group.update(options)
 
     def add_group(self, params, **options):
         copies = oracle_copy(params)
         for opt, tensors in ((self.ours, params), (self.oracle, copies)):
-            for group in self.config.legal([{"params": tensors, **options}]):
+            for group in self.config.for_constructor([{"params": tensors, **options}]):
                 opt.add_param_group(group)
         self.params += params
         self.oracle_params += copies

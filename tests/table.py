@@ -1,13 +1,18 @@
 """The one table of optimizers and configurations that the tests run over.
 
-    @over(TABLE)
+    @over(STEP_KINDS, exhaustive=MAIN)
     def test_something(config, device):
         params = make_params(device=device)
         opt = config.build(params, compile=False)
         config.step(opt, params, make_grads(params, seed=0))
 
-Numbers are free to vary, but each new combination of rule, flags, wrappers and dtype compiles
-kernels of its own. The flags here repeat those of the recorded trajectories where they can.
+Parity runs over the whole `TABLE`. Any other test takes the smallest selection whose members
+differ in what it checks. The selections are at the end of this file.
+
+Numbers are free to vary, but each new combination of rule, flags, wrappers and dtype builds
+kernels of its own, which takes seconds. Parity builds those of `TABLE` in float64 and those of
+`STEP_KINDS` in float32, so a compiled test that keeps to these builds nothing. The flags here
+repeat those of the recorded trajectories where they can.
 """
 
 from dataclasses import dataclass, field
@@ -18,18 +23,26 @@ import torch
 
 import compiled_optim as co
 from tests import oracle
+from tests.support import linear_loss, params_of, set_grads
 
 
 @dataclass(frozen=True, eq=False)
 class Config:
+    """An optimizer with its options, which can be built as ours, as torch's or as the oracle."""
+
     name: str
     optimizer: str
     options: dict
-    wrappers: tuple = ()  # (class name, options), innermost first
-    second_group: dict = field(default_factory=dict)  # what `groups` overrides, besides lr
-    main: bool = False  # the one configuration that stands for its optimizer
-    foreign: bool = False  # the wrappers go around torch.optim's class
-    unclipped: int = 0  # how many of the last parameters AGC is not given
+    # Pairs of a class name and its options, innermost first.
+    wrappers: tuple = ()
+    # The options in which the second group of `groups` differs, besides lr.
+    second_group: dict = field(default_factory=dict)
+    # Whether this is the one configuration that stands for its optimizer.
+    main: bool = False
+    # Whether the wrappers go around torch.optim's class, and not around ours.
+    foreign: bool = False
+    # How many of the last parameters AGC is not given.
+    unclipped: int = 0
 
     @property
     def in_backward(self):
@@ -56,9 +69,11 @@ class Config:
 
     @property
     def in_torch(self):
-        """Whether torch.optim has the same optimizer. Its Muon lacks ranks, and rounds to bf16."""
-        is_plain = not self.wrappers and "caution" not in self.options and self.optimizer != "Muon"
-        return is_plain and hasattr(torch.optim, self.optimizer)
+        """Whether torch.optim has a class that gives the same results."""
+        if self.wrappers or "caution" in self.options:
+            return False
+        # torch's Muon takes only matrices, and iterates in bf16.
+        return self.optimizer != "Muon" and hasattr(torch.optim, self.optimizer)
 
     @property
     def takes_complex(self):
@@ -72,21 +87,21 @@ class Config:
 
     def groups(self, params):
         """Deal the parameters alternately into two groups with different hyper-parameters."""
-        rate = {} if self.has_one_rate else {"lr": self.options["lr"] / 2}
-        second = {"params": params[1::2], **rate, **self.second_group}
-        return [{"params": params[::2]}, second] if params[1::2] else [{"params": params[::2]}]
+        first = {"params": params[::2]}
+        if len(params) < 2:
+            return [first]
+        second = {"params": params[1::2]}
+        if not self.has_one_rate:
+            second["lr"] = self.options["lr"] / 2
+        return [first, second | self.second_group]
 
-    def legal(self, params):
-        """Copies of the groups, in order. For Muon, each run of vectors is split off for AdamW."""
-        # Optimizers adopt the dicts that they are given.
-        groups = [dict(item) if isinstance(item, dict) else item for item in params]
-        if not self.optimizer.endswith("Muon"):
-            return groups
-        return [
-            {**group, **({} if is_matrix else _MUONS_ADAMW), "params": list(run)}
-            for group in (groups if isinstance(groups[0], dict) else [{"params": groups}])
-            for is_matrix, run in groupby(group["params"], lambda p: p.dim() > 1)
-        ]
+    def for_constructor(self, params):
+        """Parameters or groups in a form that this optimizer takes, in the same order."""
+        # Optimizers adopt the dicts that they are given, so each gets copies.
+        items = [dict(item) if isinstance(item, dict) else item for item in params]
+        if self.optimizer.endswith("Muon"):
+            return _with_vectors_for_adamw(_as_groups(items))
+        return items
 
     def build(self, params, compile=False, **extras):
         """Our optimizer over parameters or groups; `extras` add to or replace the options."""
@@ -94,7 +109,8 @@ class Config:
 
     def build_inner(self, params, compile=False, **extras):
         """The same without its wrappers."""
-        params, options = self.legal(params), self.options | extras
+        params = self.for_constructor(params)
+        options = self.options | extras
         if self.in_backward:
             return self._build_in_backward(params, compile, options)
         if self.foreign:
@@ -106,12 +122,14 @@ class Config:
 
     def build_oracle(self, params, **extras):
         """The float64 loop, over float64 CPU parameters (see `support.oracle_copy`) or groups."""
-        opt = getattr(oracle, self.optimizer)(self.legal(params), **self.options | extras)
+        opt = getattr(oracle, self.optimizer)(self.for_constructor(params), **self.options | extras)
         return self.wrap(oracle, opt)
 
     def build_torch(self, params, **extras):
         assert self.in_torch
-        return getattr(torch.optim, self.optimizer)(self.legal(params), **self.options | extras)
+        return getattr(torch.optim, self.optimizer)(
+            self.for_constructor(params), **self.options | extras
+        )
 
     def step(self, opt, params, grads, loss=1.0, **arguments):
         """One step of ours, torch's or the oracle, on copies of `grads` (None: no gradient).
@@ -121,21 +139,25 @@ class Config:
         if self.in_backward and not isinstance(opt, oracle.base.Loop):
             return opt.step(linear_loss(params, grads), **arguments)
         set_grads(params, grads)
-        if type(opt) is torch.optim.SparseAdam:  # it takes no dense gradient
-            for p in params:
-                if p.grad is not None and not p.grad.is_sparse:
-                    p.grad = listing_all(p.grad)
-        return opt.step(loss=loss, **arguments) if self.needs_loss else opt.step(**arguments)
+        if type(opt) is torch.optim.SparseAdam:
+            _make_grads_sparse(params)
+        if self.needs_loss:
+            arguments["loss"] = loss
+        return opt.step(**arguments)
 
     def wrap(self, library, opt, **keywords):
-        params = [p for group in opt.param_groups for p in group["params"]]
+        """Put the wrappers around `opt`. `library` is our package or the oracle."""
+        params = params_of(opt)
+        clipped = params[: max(1, len(params) - self.unclipped)]
         for name, options in self.wrappers:
-            clipped = [params[: max(1, len(params) - self.unclipped)]] if name == "AGC" else []
-            opt = getattr(library, name)(*clipped, opt, **options, **keywords)
+            if name == "AGC":
+                opt = library.AGC(clipped, opt, **options, **keywords)
+            else:
+                opt = getattr(library, name)(opt, **options, **keywords)
         return opt
 
     def _build_in_backward(self, params, compile, options):
-        first, *others = params if isinstance(params[0], dict) else [{"params": params}]
+        first, *others = _as_groups(params)
         model = torch.nn.ParameterList(first.pop("params"))
         opt = getattr(co, self.optimizer)(model, compile=compile, **options)
         opt.param_groups[0].update(first)
@@ -145,23 +167,27 @@ class Config:
         return opt
 
 
-def set_grads(params, grads):
-    for p, g in zip(params, grads, strict=True):
-        p.grad = None if g is None else g.to(p.device, p.dtype, copy=True)
+def _as_groups(params):
+    return params if isinstance(params[0], dict) else [{"params": params}]
 
 
-def listing_all(grad):
-    indices = torch.ones_like(grad).nonzero().T
-    return torch.sparse_coo_tensor(indices, grad.flatten(), grad.shape, check_invariants=True)
+def _with_vectors_for_adamw(groups):
+    """Split off each run of vectors as a group that Muon trains with AdamW."""
+    split = []
+    for group in groups:
+        for is_matrix, run in groupby(group["params"], lambda p: p.dim() > 1):
+            options = group if is_matrix else group | _MUONS_ADAMW
+            split.append(options | {"params": list(run)})
+    return split
 
 
-def linear_loss(params, grads):
-    """The sum of ⟨p, g⟩, whose gradients are exactly `grads`."""
-    loss = torch.zeros((), device=params[0].device, requires_grad=True)
-    for p, g in zip(params, grads, strict=True):
-        if g is not None:
-            loss = loss + (p * g.to(p.device, p.dtype)).sum()
-    return loss
+def _make_grads_sparse(params):
+    """torch's SparseAdam takes no dense gradient, so it gets one that lists every element."""
+    for p in params:
+        if p.grad is not None and not p.grad.is_sparse:
+            indices = torch.ones_like(p.grad).nonzero().T
+            values = p.grad.flatten()
+            p.grad = torch.sparse_coo_tensor(indices, values, p.shape, check_invariants=True)
 
 
 _MOMENTUM = dict(lr=0.1, momentum=0.9, weight_decay=0.01)
@@ -174,7 +200,8 @@ _PRODIGY = dict(lr=1.0, weight_decay=0.1, d0=0.05, growth_rate=1.2)
 _MUON = dict(lr=0.02, ns_dtype=torch.float64)
 _MUONS_ADAMW = dict(use_muon=False, betas=(0.8, 0.95), eps=1e-6)
 # With the gradients of `make_grads`, these limits bind for some tensors or units and not others.
-_LARC = ("LARS", dict(trust_coef=0.03))
+_TRUST = dict(trust_coef=0.03)
+_LARC = ("LARS", _TRUST)
 _AGC = ("AGC", dict(clipping=0.3, eps=0.05))
 _AGC_OUTPUT = ("AGC", dict(clipping=0.3, units="output"))
 
@@ -317,7 +344,7 @@ TABLE = [
         _SPARSE | dict(idle_rows="freeze", debias=True),
         second_group=_OTHER_MOMENTS,
     ),
-    Config("sgdlars", "SGDLARS", _MOMENTUM | _LARC[1], second_group=dict(lars=False), main=True),
+    Config("sgdlars", "SGDLARS", _MOMENTUM | _TRUST, second_group=dict(lars=False), main=True),
     Config(
         "lars-nesterov",
         "SGD",
@@ -326,8 +353,12 @@ TABLE = [
         second_group=_OTHER_MOMENTUM,
     ),
     Config("lars-adamw", "AdamW", _ADAMW | dict(lr=0.05), (_LARC,), main=True),
-    Config("lars-torch-sgd", "SGD", _MOMENTUM, (_LARC,), dict(lars=False), foreign=True),
-    Config("agc-sgd", "SGD", _MOMENTUM, (_AGC,), _OTHER_MOMENTUM, main=True, unclipped=1),
+    Config(
+        "lars-torch-sgd", "SGD", _MOMENTUM, (_LARC,), second_group=dict(lars=False), foreign=True
+    ),
+    Config(
+        "agc-sgd", "SGD", _MOMENTUM, (_AGC,), second_group=_OTHER_MOMENTUM, main=True, unclipped=1
+    ),
     Config("agc-output-adamw", "AdamW", _ADAMW, (_AGC_OUTPUT,)),
     Config("agc-torch-adamw", "AdamW", _ADAMW, (_AGC,), foreign=True, unclipped=1),
     Config("lars-agc-sgd", "SGD", _MOMENTUM, (_AGC_OUTPUT, _LARC)),
@@ -364,7 +395,59 @@ TABLE = [
     Config("adalite-plain", "Adalite", dict(lr=0.01, centralize=False, use_rms=False)),
 ]
 BY_NAME = {config.name: config for config in TABLE}
+
+
+def select(*names):
+    return [BY_NAME[name] for name in names]
+
+
+# One configuration for each optimizer: for what depends on a rule's own arithmetic or options.
 MAIN = [config for config in TABLE if config.main]
+
+# Those that torch.optim has too.
+IN_TORCH = [config for config in TABLE if config.in_torch]
+
+# One for each way in which a step runs: for tests of the engine, of graphs and of ranks.
+STEP_KINDS = select(
+    "adamw",  # one pass, with no sums
+    "lamb",  # sums over each tensor
+    "adafactor",  # sums over rows and columns
+    "prodigy",  # sums over all tensors
+    "muon",  # a function of whole matrices
+    "soap",  # work that is done only in some steps
+    "delta-adagrad",  # reads the loss
+    "adalite",  # steps during the backward pass
+    "agc-sgd",  # a wrapper that joins the rule of one of ours
+    "lars-torch-sgd",  # a wrapper that rewrites the gradients for torch's optimizer
+)
+
+# One for each kind of state: for tests that save, load, copy, narrow or free it.
+STATE_KINDS = select(
+    "sgd",  # a buffer that starts as the first gradient, and no count
+    "adamw",  # moments and a count
+    "lamb",  # numbers for each tensor
+    "adafactor",  # numbers for each row and column
+    "kron",  # matrices of shapes of their own, and random draws
+    "prodigy",  # numbers that live in the groups
+    "schedule-free",  # a second copy of the weights, and a mode
+    "adalite",  # a count for the whole optimizer, and hooks
+    "lars-adamw",  # state that a wrapper shares with its optimizer
+)
+
+# One for each way of cutting tensors into tiles: for tests of shapes, strides and addresses.
+TILINGS = select(
+    "adamw",  # as one flat run
+    "lamb",  # the same, with a sum over the tiles
+    "sparse-lamb",  # by rows
+    "agc-sgd",  # by columns, and a filter bank by slices
+    "agc-output-adamw",  # by slices along the first dimension
+    "adalite",  # by rows and by columns
+)
+
+
+def with_extras(configs):
+    """Those that take max_grad_norm, skip_nonfinite and fused_unscale."""
+    return [config for config in configs if config.takes_extras]
 
 
 def worker_group(config):
@@ -374,8 +457,22 @@ def worker_group(config):
     return pytest.mark.xdist_group(relatives.get(outermost, outermost))
 
 
-def over(configs):
-    """Parametrize a test's `config` argument over configurations or their names."""
-    configs = [BY_NAME[config] if isinstance(config, str) else config for config in configs]
-    cases = [pytest.param(config, id=config.name, marks=worker_group(config)) for config in configs]
+def over(configs, exhaustive=(), grouped=True):
+    """Parametrize a test's `config` argument over configurations or their names.
+
+    Those of `exhaustive` are added under `pytest --exhaustive`. Without `grouped`, the test's
+    module chooses the pytest-xdist worker.
+    """
+    usual = _as_configs(configs)
+    others = [config for config in _as_configs(exhaustive) if config not in usual]
+    cases = []
+    for config in usual + others:
+        marks = [worker_group(config)] if grouped else []
+        if config in others:
+            marks.append(pytest.mark.exhaustive)
+        cases.append(pytest.param(config, id=config.name, marks=marks))
     return pytest.mark.parametrize("config", cases)
+
+
+def _as_configs(configs):
+    return [BY_NAME[config] if isinstance(config, str) else config for config in configs]

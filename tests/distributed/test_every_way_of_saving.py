@@ -72,11 +72,11 @@ def start(config, wrapper, setting, seed=0, **changes):
     if wrapper == "ZeRO" and "Muon" in config.optimizer:
         cls, options = getattr(co, config.optimizer), config.options | extras
         opt = ZeroRedundancyOptimizer(
-            config.legal(params), lambda groups, **_: cls(groups, compile=False, **options)
+            config.for_constructor(params), lambda groups, **_: cls(groups, compile=False, **options)
         )
     elif wrapper == "ZeRO":
         opt = ZeroRedundancyOptimizer(
-            config.legal(params), lambda groups, **_: config.build(groups, **extras)
+            config.for_constructor(params), lambda groups, **_: config.build(groups, **extras)
         )
     else:
         opt = config.build(params, **extras)

@@ -101,7 +101,7 @@ with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError):
 for ours, theirs in ((co.AdamW, torch.optim.AdamW), (co.SGD, torch.optim.SGD)):
     runs = [[torch.ones(3, requires_grad=True) for _ in range(2)] for _ in range(2)]
     with pytest.warns(UserWarning, match="runs eagerly.*lacks torch._foreach_copy_"):
-        co.backends.store.warn_once.cache_clear()
+        co.kernels.store.warn_once.cache_clear()
         for cls, params in zip((ours, theirs), runs):
             for p in params:
                 p.grad = torch.arange(3.0)

@@ -16,7 +16,7 @@ from tests.graphs.replay import no_host_sync
 from tests.support import assert_matches, assert_ran_compiled, make_grads, make_params
 from tests.table import set_grads
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.every_cuda_case]
 CUDA = torch.device("cuda")
 SHAPES = [(3,), (), (37, 33), (1024, 1025)]
 

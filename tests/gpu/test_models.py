@@ -16,7 +16,11 @@ from tests.gpu.common import (
 )
 from tests.integrations.common import one_worker
 
-pytestmark = pytest.mark.filterwarnings("error:.*would need a new capture")
+pytestmark = [
+    pytest.mark.every_cuda_case,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:.*would need a new capture"),
+]
 both_routes = pytest.mark.parametrize("route", [by_graphed, by_capture_step])
 
 

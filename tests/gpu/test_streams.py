@@ -9,7 +9,7 @@ import compiled_optim as co
 from tests.support import both_modes, make_grads, make_params
 from tests.table import set_grads
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.every_cuda_case]
 SHAPES = [(256, 256)] * 8
 CYCLES = 10**9  # about half a second
 

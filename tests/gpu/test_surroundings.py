@@ -7,7 +7,7 @@ import compiled_optim as co
 from tests.gpu.common import assert_script_passes
 from tests.graphs.replay import no_host_sync
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.every_cuda_case]
 
 
 def ones(count, gradient=1.0, dtype=torch.float32):

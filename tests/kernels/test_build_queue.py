@@ -53,9 +53,9 @@ def orders(builder, monkeypatch, tmp_path):
     monkeypatch.delenv("COMPILED_OPTIM_COMPILE", raising=False)
     monkeypatch.setattr(queue_module, "Worker", ThreadWorker)
     monkeypatch.setattr(native, "_is_settled", True)
-    for name, value in {"orders": fresh, "_loaded": {}, "_by_key": {}}.items():
+    for name, value in {"build_queue": fresh, "_loaded": {}, "_by_key": {}}.items():
         monkeypatch.setattr(kernels, name, value)
-    monkeypatch.setattr(compile_mode, "orders", fresh)
+    monkeypatch.setattr(compile_mode, "build_queue", fresh)
     warn_once.cache_clear()
     yield fresh
     fresh._dismiss()
