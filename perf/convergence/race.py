@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import compiled_optim as co
 from compiled_optim.tool.bench.report import markdown_table
-from compiled_optim.tool.demo.training import MUON_OPTIONS
+from compiled_optim.tool.demo.recipes import MUON_OPTIONS
 from perf.convergence.tasks import TASKS, Task, evaluate, loss_on, split
 
 # With Muon's updates scaled to the size of AdamW's, one list of rates suits all.

@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import compiled_optim as co
 from compiled_optim.tool.demo.model import CONTEXT, Transformer
+from compiled_optim.tool.demo.recipes import MUON_OPTIONS
 from compiled_optim.tool.demo.text import python_documentation, tokenize
-from compiled_optim.tool.demo.training import MUON_OPTIONS
 from perf.state import state_bytes
 
 PRETRAINED = "distilbert/distilgpt2"

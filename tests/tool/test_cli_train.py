@@ -3,12 +3,14 @@ import tracemalloc
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from compiled_optim.devices import KINDS
 from compiled_optim.tool.bench.shapes import shape_set
 from compiled_optim.tool.demo import text
 from compiled_optim.tool.demo.model import Transformer
-from compiled_optim.tool.demo.text import MOST_BYTES, WINDOW, read_tokens
-from compiled_optim.tool.demo.training import torch_muon_and_adamw
+from compiled_optim.tool.demo.recipes import our_muon, torch_muon_and_adamw
+from compiled_optim.tool.demo.text import MAX_BYTES, WINDOW, read_tokens
 
 TEXT = "Le café coûte 3 €, dit-il.\nThe quick brown fox jumps over the lazy dog.\n" * 3
 
@@ -34,6 +36,7 @@ def test_compiled_training_learns_and_matches_its_peers(cli, monkeypatch, device
     assert rows["Lamb"][2] == pytest.approx(rows["Lamb, compile=False"][2], abs=5e-3)
     assert rows["AdamW"][2] == pytest.approx(rows["torch AdamW, fused"][2], abs=5e-3)
     assert rows["Muon"][2] == pytest.approx(rows["torch Muon + AdamW"][2], abs=1e-2)
+    assert "both Muons orthogonalize in" in out
     assert "step 14/14: Lamb loss" in err
     assert "\x1b" not in out + err
 
@@ -68,6 +71,30 @@ def test_torchs_pair_steps_the_blocks_matrices_by_muon_and_the_rest_by_adamw():
     assert adamw == set(model.parameters()) - muon
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_both_muons_multiply_in_the_dtype_that_the_device_has(eager, monkeypatch, dtype):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if "mm" in operator.__name__:
+                dtypes.add(result.dtype)
+            return result
+
+    monkeypatch.setattr(KINDS["cpu"], "has_bf16", lambda device: dtype == torch.bfloat16)
+    weights = []
+    for make_optimizers in (our_muon, torch_muon_and_adamw):
+        torch.manual_seed(0)
+        model = Transformer(width=16, layers=2)
+        model(torch.arange(40)[None]).square().mean().backward()
+        dtypes = set()
+        for optimizer in make_optimizers(model):
+            with Products():
+                optimizer.step()
+        assert dtypes == {dtype}
+        weights.append([param for param in model.blocks.parameters() if param.dim() == 2])
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6 if dtype == torch.float32 else 2e-4)
+
+
 def test_the_model_has_the_blocks_of_the_nanogpt_set():
     blocks = shape_set("nanogpt")[2:-2]
     assert [p.numel() for p in Transformer().blocks.parameters()] == [s.numel() for s in blocks]
@@ -84,7 +111,7 @@ def test_the_shortest_text_and_the_fewest_steps(cli, eager, tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, newline, mark):
-    monkeypatch.setattr(text, "_PART", 1)
+    monkeypatch.setattr(text, "_CHUNK_CHARACTERS", 1)
     path = tmp_path / "text.txt"
     path.write_text(mark + TEXT, encoding, newline=newline)
     assert bytes(read_tokens(path, encoding).tolist()) == TEXT.encode()
@@ -106,7 +133,7 @@ def test_a_byte_of_text_takes_little_more_than_a_byte(tmp_path):
 
 def test_a_file_past_the_limit_is_refused_unread(cli, tmp_path):
     with (tmp_path / "huge.txt").open("wb") as file:
-        file.truncate(MOST_BYTES + 1)  # all NUL, which reading would object to
+        file.truncate(MAX_BYTES + 1)  # all NUL, which reading would object to
     code, out, err = cli("train", tmp_path / "huge.txt")
     assert (code, out) == (2, "")
     assert "train takes up to 1,073,741,824 bytes" in err

@@ -1,3 +1,5 @@
+"""`compiled-optim train`: trains a small transformer with our optimizers and their peers."""
+
 import argparse
 from pathlib import Path
 
@@ -6,14 +8,15 @@ from rich.console import Console
 
 from compiled_optim.tool.bench.machine import find_device
 from compiled_optim.tool.bench.timing import Timing, measure, time_once
+from compiled_optim.tool.demo.recipes import PRECISION_RECIPES, SPEED_RECIPES, muon_dtype
 from compiled_optim.tool.demo.text import (
-    MOST_BYTES,
+    MAX_BYTES,
     TextError,
     python_documentation,
     read_tokens,
     tokenize,
 )
-from compiled_optim.tool.demo.training import PRECISION_RECIPES, RECENT_STEPS, SPEED_RECIPES, Run
+from compiled_optim.tool.demo.training import RECENT_STEPS, TrainingRun
 
 from .arguments import add_device_option, at_least
 from .console import make_console, make_table, progress
@@ -25,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file",
         nargs="?",
         type=Path,
-        help=f"a text file of up to {MOST_BYTES >> 30} GiB (default: Python's documentation)",
+        help=f"a text file of up to {MAX_BYTES >> 30} GiB (default: Python's documentation)",
     )
     parser.add_argument("--encoding", default="utf-8", help="the file's encoding (default: utf-8)")
     parser.add_argument("--steps", type=at_least(2), default=120, help="default: %(default)s")
@@ -39,17 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = find_device(args.device)
-    try:
-        tokens = (
-            read_tokens(args.file, args.encoding) if args.file else tokenize(python_documentation())
-        )
-    except TextError as error:
-        raise UsageError(error) from error
+    tokens = _load_tokens(args.file, args.encoding)
     recipes = PRECISION_RECIPES if args.precision else SPEED_RECIPES
-    runs = {name: Run(recipe, tokens, args.steps, device) for name, recipe in recipes.items()}
+    runs = {}
+    for name, recipe in recipes.items():
+        runs[name] = TrainingRun(recipe, tokens, args.steps, device)
 
     console = make_console()
-    weights = sum(p.numel() for p in next(iter(runs.values())).model.parameters())
+    model = next(iter(runs.values())).model
+    weights = sum(param.numel() for param in model.parameters())
     source = args.file or "Python's documentation"
     console.print(
         f"Training a transformer of {weights:,} weights on {source} ({len(tokens):,} bytes): "
@@ -59,29 +60,41 @@ def run(args: argparse.Namespace) -> int:
     peers = {name: recipe.peer for name, recipe in recipes.items() if recipe.peer}
     print_results(console, runs, first_steps, timings, peers)
     if args.precision:
-        reference = runs.pop("float32").recent_loss
-        for name, other in runs.items():
-            console.print(f"{name} ends {other.recent_loss - reference:+.4f} from float32's loss.")
-        console.print('The default rounds at random, and "native" as torch does.', style="dim")
+        _print_distances_from_float32(console, runs)
+    else:
+        dtype = str(muon_dtype(device)).removeprefix("torch.")
+        console.print(
+            f"arithmetic: float32 weights and state; both Muons orthogonalize in {dtype}",
+            style="dim",
+        )
     return 0
 
 
+def _load_tokens(file: Path | None, encoding: str) -> torch.Tensor:
+    if file is None:
+        return tokenize(python_documentation())
+    try:
+        return read_tokens(file, encoding)
+    except TextError as error:
+        raise UsageError(error) from error
+
+
 def train(
-    runs: dict[str, Run], steps: int, device: torch.device
+    runs: dict[str, TrainingRun], steps: int, device: torch.device
 ) -> tuple[dict[str, float], dict[str, Timing]]:
-    """The runs take turns. Returns the seconds of each one's first step, and of its others."""
+    """Train the runs in turns. Return the seconds of each one's first step, and of its others."""
     contenders = {name: run.contender() for name, run in runs.items()}
     shown_name, shown = next(iter(runs.items()))
-    with progress(steps) as report:
+    with progress(steps) as show:
 
         def show_loss(_: float = 0.0) -> None:
             step = len(shown.losses)
             log = step in (1, steps) or step % max(steps // 10, 1) == 0
-            report(f"step {step}/{steps}: {shown_name} loss {shown.recent_loss:.3f}", 1, log=log)
+            show(f"step {step}/{steps}: {shown_name} loss {shown.recent_loss:.3f}", 1, log=log)
 
         first_steps = {}
         for name, contender in contenders.items():
-            report(f"first step of {name}, with any compilation")
+            show(f"first step of {name}, with any compilation")
             first_steps[name] = time_once(contender, device)
         show_loss()
         rest = steps - 1
@@ -93,7 +106,7 @@ def train(
 
 def print_results(
     console: Console,
-    runs: dict[str, Run],
+    runs: dict[str, TrainingRun],
     first_steps: dict[str, float],
     timings: dict[str, Timing],
     peers: dict[str, str],
@@ -103,19 +116,23 @@ def print_results(
     )
     if peers:
         table.add_column("speed-up", justify="right", overflow="fold")
-        table.columns[0].no_wrap, table.collapse_padding = True, console.is_terminal  # 80 columns
+        # These two make the table fit in 80 columns.
+        table.columns[0].no_wrap = True
+        table.collapse_padding = console.is_terminal
     for name, result in runs.items():
-        speed = [timings[peers[name]].median / timings[name].median] if name in peers else []
+        # Only our optimizers have this attribute.
         compiled = getattr(result.optimizers[0], "compiled", None)
-        table.add_row(
+        cells = [
             name,
             {True: "compiled", False: "eager", None: "ATen"}[compiled],
             f"{first_steps[name]:.2f} s",
             f"{timings[name].median * 1000:.3f} ms",
             f"{result.losses[0]:.4f}",
             f"{result.recent_loss:.4f}",
-            *(f"{ratio:.2f}x" for ratio in speed),
-        )
+        ]
+        if name in peers:
+            cells.append(f"{timings[peers[name]].median / timings[name].median:.2f}x")
+        table.add_row(*cells)
     console.print()
     console.print(table)
     console.print(
@@ -125,3 +142,11 @@ def print_results(
     if peers:
         pairs = "; ".join(f"{name} over {peer}" for name, peer in peers.items())
         console.print(f"speed-up: {pairs}", style="dim")
+
+
+def _print_distances_from_float32(console: Console, runs: dict[str, TrainingRun]) -> None:
+    reference = runs["float32"].recent_loss
+    for name, other in runs.items():
+        if name != "float32":
+            console.print(f"{name} ends {other.recent_loss - reference:+.4f} from float32's loss.")
+    console.print('The default rounds at random, and "native" as torch does.', style="dim")

@@ -1,3 +1,5 @@
+"""The small transformer that the demo trains."""
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

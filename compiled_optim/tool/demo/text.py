@@ -1,3 +1,5 @@
+"""The text that the demo trains on, as a tensor of bytes."""
+
 from pathlib import Path
 
 import torch
@@ -7,8 +9,8 @@ from .model import CONTEXT
 
 WINDOW = CONTEXT + 1
 # A run of a million steps would see no more.
-MOST_BYTES = 2**30
-_PART = 2**16
+MAX_BYTES = 2**30
+_CHUNK_CHARACTERS = 2**16
 
 
 class TextError(ValueError):
@@ -22,25 +24,31 @@ def python_documentation() -> str:
 
 
 def read_tokens(path: Path, encoding: str = "utf-8") -> Tensor:
-    """The file's text as UTF-8 bytes. It is read in parts, as a string may take 4 for each."""
+    """Return the file's text as UTF-8 bytes.
+
+    It is read in chunks, because a Python string may take four bytes for each character.
+    """
     advice = "If it is text, name its encoding, such as --encoding cp1252 or --encoding utf-16."
-    data, is_blank = bytearray(), True
+    data = bytearray()
+    is_blank = True
     try:
         _require_small(path, path.stat().st_size)
         with path.open(encoding=encoding) as file:
-            while part := file.read(_PART):
-                part = part if data else part.removeprefix("\ufeff")
-                if "\0" in part:
+            while chunk := file.read(_CHUNK_CHARACTERS):
+                if not data:
+                    chunk = chunk.removeprefix("\ufeff")  # a byte order mark
+                if "\0" in chunk:
                     raise TextError(f"{path} is not {encoding} text (it holds NUL bytes). {advice}")
-                data += part.encode()
-                is_blank = is_blank and not part.strip()
-                _require_small(path, len(data))  # a pipe has no size
+                data += chunk.encode()
+                is_blank = is_blank and not chunk.strip()
+                _require_small(path, len(data))  # a pipe's size is not known in advance
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from error
     except LookupError as error:
         raise TextError(f"{encoding!r} is not a text encoding that Python knows") from error
     except UnicodeError as error:
-        cause = getattr(error, "reason", error)  # its position counts from the part's start
+        # The whole message would give a position within the chunk, not the file.
+        cause = getattr(error, "reason", error)
         raise TextError(f"{path} is not {encoding} text ({cause}). {advice}") from error
     if is_blank:
         raise TextError(f"{path} is empty")
@@ -52,9 +60,9 @@ def read_tokens(path: Path, encoding: str = "utf-8") -> Tensor:
 
 
 def _require_small(path: Path, size: int) -> None:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         raise TextError(
-            f"{path} is too large: train takes up to {MOST_BYTES:,} bytes of text. "
+            f"{path} is too large: train takes up to {MAX_BYTES:,} bytes of text. "
             "Give it a part, such as the output of `head -n 1000000`."
         )
 
