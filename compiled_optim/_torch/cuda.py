@@ -20,6 +20,8 @@ _HIDDEN_PARAMETERS = 8
 
 
 class _Beside(threading.local):
+    """Whether this thread is inside `outside_capture` while a capture is under way."""
+
     capture = False
 
 
@@ -53,7 +55,8 @@ def _call_hip(name: str, *arguments: object) -> None:
 
 @functools.cache
 def _context(device: torch.device) -> c_void_p:
-    handle, context = ctypes.c_int(), c_void_p()
+    handle = ctypes.c_int()
+    context = c_void_p()
     _call("cuDeviceGet", byref(handle), device.index)
     _call("cuDevicePrimaryCtxRetain", byref(context), handle)
     return context
@@ -71,10 +74,12 @@ class Function:
     """A kernel on one device. Its parameters are addresses and sizes."""
 
     def __init__(self, cubin: bytes, name: str, threads: int, shared: int, device: torch.device):
-        module, self._handle = c_void_p(), c_void_p()
+        module = c_void_p()
+        self._handle = c_void_p()
         _call_on(device, "cuModuleLoadData", byref(module), cubin)
         _call_on(device, "cuModuleGetFunction", byref(self._handle), module, name.encode())
-        self._device, self._block = device, (threads, 1, 1, shared)
+        self._device = device
+        self._block = (threads, 1, 1, shared)
 
     def bind(self, grid: Sequence[int], values: Sequence[int]) -> Callable[[], None]:
         """A call that launches it on the stream that is current by then."""
@@ -91,8 +96,11 @@ class _Launcher:
     def __init__(
         self, device: torch.device, shape: Sequence[object], pointers: object, cells: object
     ) -> None:
-        self._device, self._cells, self._context = device, cells, _context(device).value
-        self._stream, self._current = c_void_p(), c_void_p()
+        self._device = device
+        self._cells = cells
+        self._context = _context(device).value
+        self._stream = c_void_p()
+        self._current = c_void_p()
         self._arguments = (*shape, self._stream, pointers, None)
         self._find_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
         self._find_context = functools.partial(_driver().cuCtxGetCurrent, byref(self._current))
@@ -146,7 +154,7 @@ def rehearsing(record: Callable[[Launch], object] | None) -> Iterator[None]:
 
 
 def recorded(launch: Launch) -> Launch:
-    """The same launch, of which a rehearsal that is under way when it runs is told."""
+    """The same launch, which also reports itself to any rehearsal that is under way."""
 
     def run() -> None:
         if (record := _rehearsal.get()) is None:
@@ -197,7 +205,8 @@ def outside_capture(device: torch.device) -> Iterator[None]:
     mode = ctypes.c_int(_RELAXED)
     _exchange_capture_mode(mode)
     try:
-        side, _beside.capture = _side_stream(device), True
+        side = _side_stream(device)
+        _beside.capture = True
         with torch.cuda.stream(side):
             yield
         _wait_for(side)

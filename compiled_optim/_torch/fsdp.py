@@ -41,8 +41,10 @@ def flatteners(params: Sequence[Tensor]) -> dict[int, Any]:
     found = {}
     for wrapper in parallel.all_wrappers():
         if handle := getattr(wrapper, "_handle", None):
-            shards = handle.flat_param._params if handle.uses_sharded_strategy else None
-            found.update(dict.fromkeys(map(id, (handle.flat_param, *(shards or ()))), wrapper))
+            found[id(handle.flat_param)] = wrapper
+            if handle.uses_sharded_strategy:
+                for shard in handle.flat_param._params or ():
+                    found[id(shard)] = wrapper
     return {id(param): found[id(param)] for param in params if id(param) in found}
 
 
@@ -86,10 +88,9 @@ def drop_gathered(params: Sequence[Tensor]) -> None:
 
 
 def _params_of(state: Any) -> Iterable[Any]:
-    # Older releases of torch have one group to a module.
-    groups = getattr(state, "_fsdp_param_groups", None) or [
-        getattr(state, "_fsdp_param_group", None)
-    ]
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if not groups:  # older releases of torch have one group to a module
+        groups = [getattr(state, "_fsdp_param_group", None)]
     return (param for group in groups if group for param in group.fsdp_params)
 
 

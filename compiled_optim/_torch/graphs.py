@@ -28,7 +28,8 @@ def private_stream(device: torch.device, owner: object) -> torch.cuda.Stream:
 @contextmanager
 def allocating_in(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
     """Have this thread's new tensors use the memory that is idle between a graph's replays."""
-    index, pool = device.index, graph.pool()
+    index = device.index
+    pool = graph.pool()
     torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
     try:
         yield

@@ -15,7 +15,7 @@ from .private import _find, intercepts_operations
 
 DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 # (targets, sources, non_blocking)
-copy_each = _find("torch:_foreach_copy_", lambda *lists: [*map(Tensor.copy_, *lists[:2])])
+copy_each = _find("torch:_foreach_copy_", lambda *lists: list(map(Tensor.copy_, *lists[:2])))
 without_function_modes = _find("torch:_C.DisableTorchFunction")
 without_autocast = _find("torch:_C._DisableAutocast")
 # It keeps a storage's number from being used again, but not its memory.
@@ -32,8 +32,8 @@ count_storage_users = _find("torch:_C._storage_Use_Count")
 hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 # While they train, these write their running statistics, which their schemas do not say.
-_BATCH_NORMS = {"native_batch_norm": 3, "cudnn_batch_norm": 3, "miopen_batch_norm": 3}
-_GATHERING_NORMS = {"batch_norm_gather_stats": 3, "batch_norm_gather_stats_with_counts": 3}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_GATHERING_NORMS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 
 
 class Facts(NamedTuple):
@@ -85,7 +85,8 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
         return tensors_in(args[3], args[4])
     if op.namespace == "c10d":  # their schemas say nothing, and their first argument is the output
         return tensors_in(args[0])
-    return tensors_in(*(args[at] if at < len(args) else kwargs.get(n) for at, n in facts.written))
+    written = [args[at] if at < len(args) else kwargs.get(name) for at, name in facts.written]
+    return tensors_in(written)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -142,7 +143,7 @@ def as_a_capture_sees_it(compiled_too: bool = False) -> Iterator[None]:
 
 @contextmanager
 def without_collector() -> Iterator[None]:
-    """In a capture it might destroy an older graph, which would end that capture."""
+    """Pause the garbage collector. Destroying an older graph would end a running capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -206,5 +207,6 @@ def with_honest_schema(op: Any, args: Any, kwargs: Any) -> Any:
         results = aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
     else:
         results = aten._native_batch_norm_legit(*args)
-    reserve = [args[0].new_empty(0, dtype=torch.uint8)] * (name == "cudnn_batch_norm")
-    return *results, *reserve
+    if name == "cudnn_batch_norm":  # it also returns a workspace
+        return (*results, args[0].new_empty(0, dtype=torch.uint8))
+    return tuple(results)

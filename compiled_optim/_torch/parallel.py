@@ -1,4 +1,4 @@
-"""What torch does not offer of several ranks: finding DDP and FSDP, and a line between hosts."""
+"""What torch does not offer of several ranks: finding DDP and FSDP, and gathering on hosts."""
 
 import gc
 import sys
@@ -52,7 +52,8 @@ def wrappers_of(params: Iterable[Tensor]) -> list[Any]:
     if not is_initialized():
         return []
     watch_wrappers()
-    found, wanted = [], set(map(id, params))
+    found = []
+    wanted = set(map(id, params))
     for wrapper, held in list(_wrappers.items()):
         if not held:
             held = _wrappers[wrapper] = set(map(id, wrapper.parameters()))
@@ -82,7 +83,8 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def groups_of(wrapper: Any) -> list[Any]:
     """The process groups that a wrapper uses; hybrid sharding has two."""
-    return [g for name in ("process_group", "_inter_node_pg") if (g := vars(wrapper).get(name))]
+    groups = [vars(wrapper).get(name) for name in ("process_group", "_inter_node_pg")]
+    return [group for group in groups if group]
 
 
 def stop_sampling_times(ddp: DistributedDataParallel) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 # It returns None unless torch.compile is at work in this thread. Dynamo does not enter a built-in.
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -68,7 +68,7 @@ def rehook_step(cls: type, hook: Callable[[Any], Any]) -> None:
         owner.step = step  # type: ignore[attr-defined]
 
 
-def run_while_tracing(function: Function) -> Function:
+def run_while_tracing(function: _Callable) -> _Callable:
     """Have Dynamo call it once as it traces, and not break the graph. It must return a constant."""
     # torch.compiler.assume_constant_result, which would import Dynamo.
     vars(function)["_dynamo_marked_constant"] = True

@@ -21,13 +21,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 Hooks = list[Callable[..., Any]]
 
 missing: list[str] = []
 
 
 def _find(name: str, stand_in: Any = None) -> Any:
+    """The object of this name, as "module:attribute". If torch lacks it, note that in `missing`."""
+
     def lacking(*_: Any, **__: Any) -> None:
         raise RuntimeError(f"torch {torch.__version__} has no {name}")
 
@@ -38,7 +40,7 @@ def _find(name: str, stand_in: Any = None) -> Any:
         return lacking if stand_in is None else stand_in
 
 
-copy_each = _find("torch:_foreach_copy_", lambda *lists: [*map(Tensor.copy_, *lists)])
+copy_each = _find("torch:_foreach_copy_", lambda *lists: list(map(Tensor.copy_, *lists)))
 divide_each = _find("torch:_foreach_div_", lambda tensors, by: [t.div_(by) for t in tensors])
 _scale_each = _find("torch:_foreach_mul", lambda tensors, by: [t * by for t in tensors])
 tree_flatten = _find("torch.utils._pytree:tree_flatten")
@@ -70,21 +72,22 @@ _HOOK_CALLERS = {
 _inside_untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
-def untraced(function: Function) -> Function:
+def untraced(function: _Callable) -> _Callable:
     """Keep a user's torch.compile out of `function`, without importing Dynamo now."""
     wrapped = _disable_dynamo(function)
     _inside_untraced[wrapped] = function
-    return cast(Function, wrapped)
+    return cast(_Callable, wrapped)
 
 
 def hooked_step(
     step: Callable[..., Any], is_ours: Callable[[Optimizer], bool] | None = None
 ) -> Callable[..., Any]:
-    """`Optimizer.profile_hook_step`, which it passes by while there is nothing for that to do.
+    """Like `Optimizer.profile_hook_step`, but skips it while no hook or profiler is active.
 
     The profiler's label and Dynamo's switch cost as much as a small model's whole update.
     """
-    full, direct = Optimizer.profile_hook_step(step), _inside_untraced.get(step, step)
+    full = Optimizer.profile_hook_step(step)
+    direct = _inside_untraced.get(step, step)
 
     @functools.wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +164,10 @@ def are_operations_watched() -> bool:
 
 
 def end_openmp_threads() -> None:
-    """The next parallel loop starts new ones. With GNU's, a forked child would wait for the old."""
+    """End OpenMP's idle threads, for which a forked child would wait with GNU's runtime.
+
+    The next parallel loop starts new ones.
+    """
     if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
         pause(1)  # omp_pause_soft, which keeps the number of threads
 

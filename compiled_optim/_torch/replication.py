@@ -21,7 +21,9 @@ def boxes_of(
     """The block that each rank holds, in the order of the mesh; None if a shard is no block."""
     held = [[torch.arange(length, device="cpu") for length in shape]]
     for placement, size in zip(placements, sizes, strict=True):
-        dim, parents, held = placement.dim, held, []
+        dim = placement.dim
+        parents = held
+        held = []
         for indices in parents:
             along = indices[dim].view(*[1] * dim, len(indices[dim]))
             chunks, _ = placement._split_tensor(along, size, with_padding=False)
@@ -33,4 +35,4 @@ def boxes_of(
 def _as_slice(indices: list[int]) -> slice | None:
     start = indices[0] if indices else 0
     stop = start + len(indices)
-    return slice(start, stop) if indices == [*range(start, stop)] else None
+    return slice(start, stop) if indices == list(range(start, stop)) else None

@@ -63,8 +63,9 @@ _ORIGINALS = [
     (SIMDScheduling, "can_use_32bit_indexing", vars(SIMDScheduling)["can_use_32bit_indexing"]),
 ]
 # The text of a kernel or else an operator, with its arguments, its keywords and its results.
-Call = tuple[Any, Any, Any, Any]
-Form = tuple[int, Sequence[int], Sequence[int], torch.dtype]
+WrapperCall = tuple[Any, Any, Any, Any]
+# A tensor's offset, shape, strides and dtype.
+TensorLayout = tuple[int, Sequence[int], Sequence[int], torch.dtype]
 
 
 class Compiler:
@@ -82,11 +83,11 @@ class Compiler:
             setattr(owner, name, original)
 
     def compile(
-        self, function: Callable[..., Any], forms: Sequence[Form]
-    ) -> tuple[list[Tensor], list[Call], Sequence[Tensor]]:
-        """Fake tensors of these forms, the calls that compute on them, and the results."""
+        self, function: Callable[..., Any], layouts: Sequence[TensorLayout]
+    ) -> tuple[list[Tensor], list[WrapperCall], Sequence[Tensor]]:
+        """Fake tensors of these layouts, the calls that compute on them, and the results."""
         mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-        inputs = [_fake(mode, self.device, *form) for form in forms]
+        inputs = [_fake(mode, self.device, *layout) for layout in layouts]
         written: list[str] = []
 
         def write_only(graph: Any) -> None:
@@ -103,7 +104,7 @@ class Compiler:
 
         with torch.no_grad(), inductor_config.patch(self._options):
             with mode:
-                traced = make_fx(lambda *given: function(*given))(*inputs)
+                traced = make_fx(lambda *arguments: function(*arguments))(*inputs)
             try:
                 with aot_config.patch(enable_autograd_cache=False):
                     compile_fx(traced, inputs, lower)
@@ -113,7 +114,8 @@ class Compiler:
                 if not isinstance(getattr(error, "inner_exception", None), WrapperWritten):
                     raise
         if not written:  # nothing that it computes is needed, or all of it is an input already
-            with torch.no_grad(), mode, _Noting(calls := list[Call]()):
+            calls: list[WrapperCall] = []
+            with torch.no_grad(), mode, _CallRecorder(calls):
                 return inputs, calls, function(*inputs)
         return inputs, *_run_wrapper(written[0], mode, inputs, self.device)
 
@@ -127,13 +129,14 @@ def _fake(
     return FakeTensor(mode, tensor, device)
 
 
-class _Noting(modes.DispatchMode):
-    def __init__(self, calls: list[Call]) -> None:
+class _CallRecorder(modes.DispatchMode):
+    def __init__(self, calls: list[WrapperCall]) -> None:
         super().__init__()
         self._calls = calls
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, facts = kwargs or {}, modes.facts_of(op)
+        kwargs = kwargs or {}
+        facts = modes.facts_of(op)
         with enable_python_dispatcher() if facts.name != "empty_strided" else nullcontext():
             result = kwargs["out"] if "out" in kwargs else op(*args, **kwargs)
         if not (facts.is_view or facts.is_marker or facts.name == "empty_strided"):
@@ -143,9 +146,9 @@ class _Noting(modes.DispatchMode):
 
 def _run_wrapper(
     source: str, mode: Any, inputs: list[Tensor], device: torch.device
-) -> tuple[list[Call], Sequence[Tensor]]:
+) -> tuple[list[WrapperCall], Sequence[Tensor]]:
     """Run the `call` of Inductor's module on fake tensors, and note what it does."""
-    calls: list[Call] = []
+    calls: list[WrapperCall] = []
 
     def note(text: str, *arguments: Any, stream: None = None) -> None:
         calls.append((text, arguments, {}, None))
@@ -157,19 +160,28 @@ def _run_wrapper(
         return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
     namespace: dict[str, Any] = {
-        **dict.fromkeys(("empty_strided_cpu", "empty_strided_cuda"), allocate),
-        **dict.fromkeys(("copy_if_misaligned", "copy_misaligned"), lambda tensor: tensor),
-        **dict.fromkeys(("get_raw_stream", "assert_alignment", "assert_size_stride"), _nothing),
-        **dict(torch=torch, aten=torch.ops.aten, device=torch.device, inf=torch.inf, nan=torch.nan),
-        **dict(extern_kernels=extern_kernels, reinterpret_tensor=view),
+        "empty_strided_cpu": allocate,
+        "empty_strided_cuda": allocate,
+        "reinterpret_tensor": view,
+        "copy_if_misaligned": lambda tensor: tensor,
+        "copy_misaligned": lambda tensor: tensor,
+        "get_raw_stream": _nothing,
+        "assert_alignment": _nothing,
+        "assert_size_stride": _nothing,
+        "extern_kernels": extern_kernels,
+        "torch": torch,
+        "aten": torch.ops.aten,
+        "device": torch.device,
+        "inf": torch.inf,
+        "nan": torch.nan,
     }
     kernels, call = parse_wrapper(source)
     for name, text in kernels.items():
         launch = functools.partial(note, text)
         namespace[name] = SimpleNamespace(run=launch) if device.type == "cuda" else launch
     exec(call, namespace)
-    with torch.no_grad(), mode, _Noting(calls):
-        return calls, namespace["call"]([*inputs])
+    with torch.no_grad(), mode, _CallRecorder(calls):
+        return calls, namespace["call"](list(inputs))
 
 
 def _nothing(*_: Any) -> None:
@@ -193,12 +205,13 @@ def build_triton(text: str, values: Sequence[int], capability: int) -> TritonKer
     from torch._inductor.runtime.triton_heuristics import GridExpr
 
     tuner = _load_triton(text)
-    config, fixed = copy.deepcopy(tuner.configs[0]), tuner.triton_meta["constants"]
+    config = copy.deepcopy(tuner.configs[0])
+    fixed = tuner.triton_meta["constants"]
     names = [name for name in tuner.fn.arg_names if name not in config.kwargs]
     extra = tuner.inductor_meta.get("extra_launcher_args", [])
-    given = dict(zip([*names, *extra], values, strict=True))
+    arguments = dict(zip([*names, *extra], values, strict=True))
     passed = [name for name in names if name not in fixed]
-    aligned = tuple(name for name in passed if given[name] % 16 == 0)
+    aligned = tuple(name for name in passed if arguments[name] % 16 == 0)
     while True:
         built = _compile_triton(text, tuple(config.kwargs.items()), aligned, capability)
         blocks = [name for name, size in config.kwargs.items() if "BLOCK" in name and size > 1]
@@ -208,8 +221,8 @@ def build_triton(text: str, values: Sequence[int], capability: int) -> TritonKer
     if getattr(built.metadata, "global_scratch_size", 0):
         raise RuntimeError("Inductor has written a kernel that needs scratch memory")
     block = built.metadata.name, 32 * built.metadata.num_warps, built.metadata.shared
-    grid = GridExpr.from_meta(tuner.inductor_meta, config).eval_slow(given)
-    return TritonKernel(built.asm["cubin"], block, tuple(grid), [*map(names.index, passed)])
+    grid = GridExpr.from_meta(tuner.inductor_meta, config).eval_slow(arguments)
+    return TritonKernel(built.asm["cubin"], block, tuple(grid), list(map(names.index, passed)))
 
 
 @functools.cache
@@ -218,7 +231,9 @@ def _compile_triton(text: str, blocks: Any, aligned: tuple[str, ...], capability
     from triton.backends.compiler import GPUTarget
 
     tuner = _load_triton(text)
-    names, types, config = tuner.fn.arg_names, tuner.triton_meta["signature"], tuner.configs[0]
+    names = tuner.fn.arg_names
+    types = tuner.triton_meta["signature"]
+    config = tuner.configs[0]
     fixed = tuner.triton_meta["constants"] | dict(blocks)
     constants = {name: fixed[name] for name in names if name in fixed}
     signature = {name: "constexpr" if name in constants else types[name] for name in names}

@@ -47,11 +47,12 @@ running: ContextVar[Running | None] = ContextVar("running", default=None)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, Ref) or not isinstance(tree, list | tuple):
-        yield from () if tree is None else (tree,)
-    else:
+    """The items of nested lists and tuples, apart from None."""
+    if isinstance(tree, list | tuple) and not isinstance(tree, Ref):
         for branch in tree:
             yield from leaves(branch)
+    elif tree is not None:
+        yield tree
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

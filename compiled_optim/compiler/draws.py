@@ -35,7 +35,8 @@ def _sine(angle: Tensor) -> Tensor:
     """Within ±π/2. A kernel gets Taylor's series, which spares it the code for large angles."""
     if not is_symbol(angle):
         return angle.sin()
-    square, series = angle * angle, torch.ones_like(angle)
+    square = angle * angle
+    series = torch.ones_like(angle)
     for power in (11, 9, 7, 5, 3):
         series = 1 - square * series * (1 / (power * (power - 1)))
     return angle * series
@@ -56,7 +57,9 @@ class BatchNoise(Noise):
     """`keys` has one for each member of the batch, whose noise thus depends on no other."""
 
     def __init__(self, keys: Tensor, dtype: torch.dtype) -> None:
-        self._keys, self._dtype, self._draws = keys.view(-1, 1), dtype, 0
+        self._keys = keys.view(-1, 1)
+        self._dtype = dtype
+        self._draws = 0
 
     def uniform(self, *shape: int) -> Tensor:
         return self._draw(uniform, shape)

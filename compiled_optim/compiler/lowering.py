@@ -42,6 +42,8 @@ class Stage:
 
 @dataclass
 class _Context:
+    """What the stages of one program share: the operands through which they pass values."""
+
     compute: torch.dtype
     widest: torch.dtype
     dtypes: Mapping[Ref, torch.dtype]
@@ -61,7 +63,7 @@ class _Context:
     def total(self, node: fx.Node) -> Operand:
         if node.target is matrix_result:
             call, index = cast(Any, node.args)
-            return cast(Operand, call.meta["gives"][index])
+            return cast(Operand, call.meta["results"][index])
         _, first, second = cast(Any, node.args)
         if node.target is shared_sum:
             return Operand(Ref(Role.SHARED, second, first), self.widest)
@@ -92,7 +94,8 @@ def lower(
     # for each anyway, and pass whole tensors between them.
     for node, level in taken.items():
         if node.target is reduction:
-            builder(level, "element", *(pass_of(node) if level < last else ())).take_sum(node)
+            purpose = pass_of(node) if level < last else ()
+            builder(level, "element", *purpose).take_sum(node)
         elif node.target is matrix_call:
             for operand, value in node.meta["fills"]:
                 builder(level, operand.ref.unit).put(operand, value)
@@ -125,23 +128,35 @@ def lower(
 
 
 class _Builder:
+    """Copies the nodes that one stage needs out of the rule's graph."""
+
     def __init__(self, context: _Context, kind: str, level: int) -> None:
-        self._context, self._kind, self._level = context, kind, level
+        self._context = context
+        self._kind = kind
+        self._level = level
         self._graph = fx.Graph()
         self._inputs: dict[Operand, fx.Node] = {}
         self._outputs: dict[Operand, fx.Node] = {}
         self._values: dict[fx.Node, fx.Node] = {}
-        self._is_max, self._call = False, 0
+        self._is_max = False
+        self._call = 0
 
     def finish(self) -> Stage:
         self._graph.output(tuple(self._outputs.values()))
         code = self._graph.python_code("self").src
-        operands = tuple(self._inputs), tuple(self._outputs)
-        return Stage(self._kind, code, *operands, self._graph, self._is_max, self._call)
+        return Stage(
+            scope=self._kind,
+            code=code,
+            inputs=tuple(self._inputs),
+            outputs=tuple(self._outputs),
+            graph=self._graph,
+            is_max=self._is_max,
+            call=self._call,
+        )
 
     def call(self, node: fx.Node) -> None:
         self._call = node.meta["number"]
-        for operand in node.meta["gives"]:
+        for operand in node.meta["results"]:
             self._outputs[operand] = self._read(operand)
 
     def put(self, operand: Operand, node: fx.Node) -> None:

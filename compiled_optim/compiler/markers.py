@@ -16,7 +16,7 @@ def shared_sum(value: Tensor, per: str, number: int) -> NoReturn:
 
 
 def matrix_call(operands: tuple[Tensor, ...], earlier: Tensor | None) -> NoReturn:
-    """A matrix function. The node's `meta` has its number, and what it `fills` and `gives`."""
+    """A matrix function. The node's `meta` has its number, its `fills` and its `results`."""
     raise NotImplementedError
 
 

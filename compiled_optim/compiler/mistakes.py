@@ -14,12 +14,16 @@ Line = tuple[str, int]
 
 def current_line() -> Line:
     """The innermost line that is running in a rule."""
-    lines = ((frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(None))
-    return next(line for line in lines if not line[0].startswith(tuple(map(str, _MACHINERY))))
+    machinery = tuple(str(path) for path in _MACHINERY)
+    return next(
+        (frame.f_code.co_filename, number)
+        for frame, number in traceback.walk_stack(None)
+        if not frame.f_code.co_filename.startswith(machinery)
+    )
 
 
 def at(message: str, line: Line | None = None) -> str:
+    """The message, followed by a line of the rule as a traceback would show it."""
     file, number = line or current_line()
-    return (
-        f'{message}\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'
-    )
+    text = linecache.getline(file, number).strip()
+    return f'{message}\n  File "{file}", line {number}\n    {text}'

@@ -1,4 +1,4 @@
-"""The noise of random rounding: a hash of what a step is given, so no generator has to be saved.
+"""The noise of random rounding: a hash of a step's inputs, so no generator has to be saved.
 
 A count of steps alone will not do for weights. It starts over in a new optimizer, some rules have
 none to save, and ranks that took unequal numbers of steps would disagree. So the hash also covers
@@ -20,7 +20,7 @@ RUN, FIRST_RUNS, RUNS_APART = 1024, 16, 64
 # The kind of the sum that takes a fingerprint. Each shard has its own.
 SAMPLE = "sample"
 # The steps for which a history always keeps its first landmark.
-_PATIENCE = 16
+_FIRST_LANDMARK_STEPS = 16
 
 
 class History(NamedTuple):
@@ -35,9 +35,10 @@ class History(NamedTuple):
 
     def after(self, weights: Tensor, inputs: Tensor) -> "History":
         """Brent's search for cycles (BIT 20, 1980): the landmark moves up at each power of two."""
-        has_moved, is_repeat = weights != self.weights, inputs == self.landmark
+        has_moved = weights != self.weights
+        is_repeat = inputs == self.landmark
         steps = torch.where(has_moved, 0, self.steps + 1)
-        is_due = (steps >= _PATIENCE) & ((steps & (steps - 1)) == 0)
+        is_due = (steps >= _FIRST_LANDMARK_STEPS) & ((steps & (steps - 1)) == 0)
         landmark = torch.where(has_moved | is_due, inputs, self.landmark)
         repeats = torch.where(has_moved, 0, self.repeats + is_repeat.int())
         return History(weights, steps, landmark, repeats)

@@ -53,7 +53,8 @@ def with_correction(
     value: Tensor, dtype: torch.dtype, noise: Tensor | float
 ) -> tuple[Tensor, Tensor]:
     """The nearest weight and its correction. `noise` is uniform below 1, or 0.5 for the nearest."""
-    gap, is_finite = _gap(value, dtype), value.abs() < torch.inf
+    gap = _gap(value, dtype)
+    is_finite = value.abs() < torch.inf
     exact = torch.where(is_finite, value, 0.0) / gap * 256
     below = exact.floor()
     parts = below + (exact - below + noise).floor()

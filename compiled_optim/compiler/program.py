@@ -1,7 +1,7 @@
 """Composes gradient transforms, a rule and a precision into a program of stages."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +61,8 @@ class ProgramKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """A rule, compiled for one kind of parameter: the stages of a step, and what they keep."""
+
     stages: tuple[Stage, ...]
     form: Form
     # What it keeps in a parameter's state, and the numbers that it keeps in the groups.
@@ -97,110 +99,138 @@ class Programs:
         observe: Callable[[Any, Tensor], None] | None = None,
         precision: str | None = None,
     ) -> None:
-        self._rule, self._observe = rule, observe
+        self._rule = rule
+        self._observe = observe
         # For groups that leave it out.
         self._defaults = {"precision": precision} if precision else {}
         self._recorded: dict[ProgramKey, list[tuple[Answers, Program]]] = {}
 
-    def get(self, variant: ProgramKey, setting: Setting) -> tuple[Answers, Program]:
+    def get(self, key: ProgramKey, setting: Setting) -> tuple[Answers, Program]:
         """The program, and the answers about `setting` for which it holds."""
-        known = self._recorded.setdefault(variant, [])
+        known = self._recorded.setdefault(key, [])
         for answers, program in known:
             if all(setting.answer(question) == answer for question, answer in answers.items()):
                 return answers, program
-        x, result = self._record(variant, setting, {})
-        if codings := x.keeper.chosen_codings():
-            asked, (x, result) = x.answers, self._record(variant, setting, codings)
-            x.answers.update(asked)
-        program = _finish(x, result, variant)
+
+        x, result = self._record(key, setting, codings={})
+        first_answers = x.graph.answers
+        # Plain torch functions cannot rewrite codes.
+        if codings := x.states.chosen_codings(uncodable=x.matrix_calls.raw_states):
+            x, result = self._record(key, setting, codings)
+            x.graph.answers.update(first_answers)
+        program = _finish(x, result, key)
+        answers = x.graph.answers
         # Equal programs become one object, so that tensors of different ranks can share launches.
         program = next((other for _, other in known if other == program), program)
-        known.append((x.answers, program))
-        return x.answers, program
+        known.append((answers, program))
+        return answers, program
 
     def _record(
-        self, variant: ProgramKey, setting: Setting, codings: Mapping[str, Coding]
+        self, key: ProgramKey, setting: Setting, codings: Mapping[str, Coding]
     ) -> tuple[Recorder, Tensor]:
-        x = Recorder(setting, variant.dtype, variant.arithmetic, codings)
-        x.defaults = self._defaults
-        return x, self._run(x, variant)
+        """Run a whole step on symbolic tensors. Also return the value that it writes."""
+        x = Recorder(setting, key.dtype, key.arithmetic, codings, self._defaults)
+        if key.target == WEIGHT:
+            _widen_weight(x)
+        _apply_transforms(x, key.transforms)
 
-    def _run(self, x: Recorder, variant: ProgramKey) -> Tensor:
-        keeper, compute = x.keeper, compute_dtype(x.dtype)
-        if compute != x.dtype and variant.target == WEIGHT:
-            keeper.precision = x.option("precision") or "stochastic"
-        if keeper.precision == "master":
-            spec = StateSpec("element", "element", compute, optional=True)
-            x.weight = read_master(keeper.add(MASTER, spec), x.weight, x.dtype)
-        elif keeper.precision == "master24":
-            spec = StateSpec("element", "element", torch.int8, optional=True)
-            x.weight = corrected(x.weight, keeper.add(CORRECTION, spec), x.dtype)
-        for index, transform in enumerate(variant.transforms):
-            if transform is not None:
-                names = transform_numbers(index, {name: name for name in transform.numbers})
-                numbers = {name: x.given(given) for given, name in names.items()}
-                x.author = transform.function
-                x.grad = transform.function(x, **dict(transform.options), **numbers)
-
-        own = x.option("rule") if variant.target == WEIGHT else None
-        x.author = own if callable(own) else self._rule
+        groups_rule = x.option("rule") if key.target == WEIGHT else None
+        x.author = groups_rule if callable(groups_rule) else self._rule
         result = x.author(x)
         if not is_symbol(result):
             raise TypeError(f"a rule must return the new weight, not {result!r}")
-        if keeper.precision == "stochastic":
-            x.stored_after = written = keeper.rounded(result, x.dtype)
-        elif keeper.precision == "master24":
-            written, correction = with_correction(result, x.dtype, keeper.noise * 2**-16)
-            x.stored_after = written
-            keeper.put(CORRECTION, correction)
-        else:
-            x.stored_after, written = round_to_nearest(result, x.dtype), result
+
+        written = _narrow_weight(x, result)
         if self._observe:
-            own_keys = set(keeper.specs)
+            rules_keys = set(x.states.specs)
             self._observe(x, result)
-            for key in keeper.specs.keys() - own_keys:
-                keeper.specs[key] = replace(keeper.specs[key], optional=True)
-        if keeper.precision == "master":
-            keeper.put(MASTER, result)
-        return written
+            x.states.make_optional(x.states.specs.keys() - rules_keys)
+        if x.states.precision == "master":
+            x.states.put(MASTER, result)
+        return x, written
 
 
-def _finish(x: Recorder, result: Tensor, variant: ProgramKey) -> Program:
-    keeper, go = x.keeper, None if x.skip is None else ~x.skip
+def _widen_weight(x: Recorder) -> None:
+    """Choose the precision of a 16-bit weight, and give the rule all the bits that are kept."""
+    compute = compute_dtype(x.dtype)
+    if compute == x.dtype:
+        return
+    x.states.precision = x.option("precision") or "stochastic"
+    if x.states.precision == "master":
+        spec = StateSpec("element", "element", compute, optional=True)
+        x.weight = read_master(x.states.add(MASTER, spec), x.weight, x.dtype)
+    elif x.states.precision == "master24":
+        spec = StateSpec("element", "element", torch.int8, optional=True)
+        x.weight = corrected(x.weight, x.states.add(CORRECTION, spec), x.dtype)
 
-    def unless_skipped(new: Tensor, old: Tensor, mask: Tensor | None = go) -> fx.Node:
+
+def _apply_transforms(x: Recorder, transforms: tuple[GradientTransform | None, ...]) -> None:
+    for index, transform in enumerate(transforms):
+        if transform is not None:
+            keywords = transform_numbers(index, {name: name for name in transform.numbers})
+            numbers = {keyword: x.step_input(name) for name, keyword in keywords.items()}
+            x.author = transform.function
+            x.grad = transform.function(x, **dict(transform.options), **numbers)
+
+
+def _narrow_weight(x: Recorder, result: Tensor) -> Tensor:
+    """Round the rule's result as the precision says, and return the value to write."""
+    if x.states.precision == "stochastic":
+        x.stored_after = x.states.rounded(result, x.dtype)
+        return x.stored_after
+    if x.states.precision == "master24":
+        x.stored_after, correction = with_correction(result, x.dtype, x.states.noise * 2**-16)
+        x.states.put(CORRECTION, correction)
+        return x.stored_after
+    x.stored_after = round_to_nearest(result, x.dtype)
+    return result  # the store rounds it in the same way
+
+
+def _finish(x: Recorder, result: Tensor, key: ProgramKey) -> Program:
+    """Add the writes of the weight and the state to a recording, and cut it into stages."""
+    graph, states = x.graph, x.states
+    is_taken = None if x.skip is None else ~x.skip
+
+    def masked(mask: Tensor | None, new: Tensor, old: Tensor) -> fx.Node:
         return node_of(new if mask is None else torch.where(mask, new, old))
 
-    writes = {Ref(Role.CARRIED, name): node_of(value) for name, value in x.carried.items()}
-    writes[variant.target] = unless_skipped(result, x.leaf(variant.target))
-    dtypes = {WEIGHT: x.dtype, GRAD: variant.grad_dtype.to_real()}
-    for key, value in keeper.finish().items():
-        spec, mask = keeper.specs[key], go
-        ref = Ref(Role.CARRIED, key) if spec.per in WIDE else Ref(Role.STATE, key, spec.unit)
+    writes = {Ref(Role.CARRIED, name): node_of(value) for name, value in x.next_inputs.items()}
+    writes[key.target] = masked(is_taken, result, graph.leaf(key.target))
+    dtypes = {WEIGHT: x.dtype, GRAD: key.grad_dtype.to_real()}
+    for name, value in states.finish().items():
+        spec = states.specs[name]
+        if spec.per in WIDE:
+            ref = Ref(Role.CARRIED, name)
+            dtypes[ref] = x.widest
+        else:
+            ref = Ref(Role.STATE, name, spec.unit)
+            dtypes[ref] = spec.dtype
+        mask = is_taken
         if spec.per == "tensor":
             # A pass never meets a tensor without a gradient, but a tensor stage covers them all.
-            active = x.leaf(ACTIVE, torch.bool)
-            mask = active if go is None else active & go
-        dtypes[ref] = x.widest if spec.per in WIDE else spec.dtype
-        writes[ref] = unless_skipped(value, keeper.old(key), mask)
-    for key, spec in keeper.specs.items():
+            active = graph.leaf(ACTIVE, torch.bool)
+            mask = active if is_taken is None else active & is_taken
+        writes[ref] = masked(mask, value, states.old(name))
+    for name, spec in states.specs.items():
         if spec.per == SHAPED:
-            dtypes[Ref(Role.STATE, key, SHAPED)] = spec.dtype
+            dtypes[Ref(Role.STATE, name, SHAPED)] = spec.dtype
 
-    stages = lower(x.graph, writes, compute_dtype(x.dtype), x.widest, dtypes)
-    dtypes.update(operand for stage in stages for operand in (*stage.inputs, *stage.outputs))
-    specs = {key: spec for key, spec in keeper.specs.items() if key not in HISTORY_KEYS}
+    stages = lower(graph.fx_graph, writes, compute_dtype(x.dtype), x.widest, dtypes)
+    for stage in stages:
+        dtypes.update(stage.inputs + stage.outputs)
+    specs = {name: spec for name, spec in states.specs.items() if name not in HISTORY_KEYS}
+    block = next((coding.block for coding in states.coded.values()), None)
     return Program(
-        stages,
-        Form(frozenset(x.units), next((coding.block for coding in keeper.coded.values()), None)),
-        {key: spec for key, spec in specs.items() if spec.per not in WIDE},
-        {key: spec for key, spec in specs.items() if spec.per in WIDE},
-        keeper.coded,
-        dtypes,
-        x.callouts.calls,
-        x.exchanges,
-        x.skip is not None,
-        x.has("state_bits"),
-        x.reads_listing,
-        variant.target,
+        stages=stages,
+        form=Form(frozenset(graph.units), block),
+        states={name: spec for name, spec in specs.items() if spec.per not in WIDE},
+        numbers={name: spec for name, spec in specs.items() if spec.per in WIDE},
+        coded=states.coded,
+        dtypes=dtypes,
+        matrix_functions=x.matrix_calls.calls,
+        exchanges=x.exchanges,
+        may_skip=x.skip is not None,
+        has_state_bits=x.has("state_bits"),
+        reads_listing=x.reads_listing,
+        target=key.target,
     )

@@ -60,7 +60,8 @@ def schedule(graph: fx.Graph, writes: Mapping[Ref, fx.Node]) -> Schedule:
             taken[node] = max(n for other, n in passes if other == kind and n < deadline[node])
         for source in node.all_input_nodes:
             deadline[source] = min(deadline[source], taken.get(node, deadline[node]))
-    return Schedule(*_propagate(nodes, taken, last_exchange), last)
+    taken, ready = _propagate(nodes, taken, last_exchange)
+    return Schedule(taken, ready, last)
 
 
 def _last_exchange(taken: dict[fx.Node, int]) -> int:

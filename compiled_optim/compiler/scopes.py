@@ -31,12 +31,15 @@ def annotate(node: fx.Node) -> None:
     """
     if node.op == "placeholder":
         unit = node.meta["ref"].unit
-        sample, is_wide = sample_of(unit, node.meta["dtype"]), unit in ("group", "all")
+        sample = sample_of(unit, node.meta["dtype"])
+        is_wide = unit in ("group", "all")
     elif node.target in (reduction, shared_sum, matrix_call, matrix_result):
         unit = str(node.args[1]) if node.target in (reduction, shared_sum) else "element"
-        sample, is_wide = sample_of(unit), node.target is shared_sum
+        sample = sample_of(unit)
+        is_wide = node.target is shared_sum
     elif node.target in (blocks.largest, blocks.spread):
-        sample, is_wide = node.target(*(n.meta["sample"] for n in node.all_input_nodes)), False
+        sample = node.target(*(n.meta["sample"] for n in node.all_input_nodes))
+        is_wide = False
     else:
         sample = _run_elementwise(node)
         is_wide = all(source.meta["wide"] for source in node.all_input_nodes)
@@ -69,10 +72,8 @@ def _run_elementwise(node: fx.Node) -> Tensor:
         raise TypeError(at(f"a rule cannot write in place with `{name}`: use x.store, and return"))
 
     def run(operands: Mapping[fx.Node, Tensor]) -> Any:
-        args, kwargs = (
-            fx.map_arg(node.args, operands.__getitem__),
-            fx.map_arg(node.kwargs, operands.__getitem__),
-        )
+        args = fx.map_arg(node.args, operands.__getitem__)
+        kwargs = fx.map_arg(node.kwargs, operands.__getitem__)
         if isinstance(node.target, str):
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)

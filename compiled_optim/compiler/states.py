@@ -67,7 +67,8 @@ def shape_per(per: str, shape: Sequence[int]) -> tuple[int, ...]:
     if per == "row_block":
         return (*shape[:-1], -(-shape[-1] // BLOCK))
     if per in BLOCKS:
-        count, ones = -(-math.prod(shape[1:]) // BLOCK), (1,) * (len(shape) - 2)
+        count = -(-math.prod(shape[1:]) // BLOCK)
+        ones = (1,) * (len(shape) - 2)
         return (shape[0], *ones, count) if per == "slice_block" else (shape[0], count, *ones)
     dims = spanned_dims(per, len(shape))
     return tuple(1 if dim in dims else size for dim, size in enumerate(shape))

@@ -16,36 +16,53 @@ _LINEAR = {
 
 def terms_of(new: fx.Node, old: Collection[fx.Node]) -> set[str]:
     """Some of "square", "size" and "gradient". The search ends at the `old` values of states."""
-    found, seen, waiting = set[str](), set(old), [new]
+    found: set[str] = set()
+    seen = set(old)
+    waiting = [new]
     while waiting:
-        if (node := waiting.pop()) in seen or not _is_elementwise(node):
+        node = waiting.pop()
+        if node in seen or not _is_elementwise(node):
             continue
         seen.add(node)
         name = _name(node)
         if node.op == "placeholder":
-            found |= {"gradient"} if node.meta["ref"] == GRAD else set()
+            if node.meta["ref"] == GRAD:
+                found.add("gradient")
         elif name == "square" or (name == "pow" and node.args[1] == 2):
             found.add("square")
         elif name in _PRODUCTS or name == "addcmul":
             factors = _factors(node.args[-2:], old)
-            found |= {"square"} if len({*factors}) < len(factors) else set()
-            waiting += factors if len(factors) == 1 else ()
-            waiting += node.all_input_nodes[:1] if name == "addcmul" else ()
+            if _has_repeats(factors):
+                found.add("square")
+            if len(factors) == 1:
+                waiting.append(factors[0])
+            if name == "addcmul":
+                waiting.append(node.all_input_nodes[0])
         elif name in _LINEAR:
-            found |= {"size"} if name == "abs" else set()
+            if name == "abs":
+                found.add("size")
             waiting += node.all_input_nodes[: _LINEAR[name]]
     return found
 
 
 def _factors(operands: Collection[object], old: Collection[fx.Node]) -> list[fx.Node]:
-    factors, waiting = list[fx.Node](), list(operands)
+    """The elementwise factors of a product, up to the first that is repeated."""
+    factors: list[fx.Node] = []
+    waiting = list(operands)
     # A value that is squared again and again has more factors than could be listed.
-    while waiting and len({*factors}) == len(factors):
-        if isinstance(node := waiting.pop(), fx.Node) and _is_elementwise(node):
-            is_product = _name(node) in _PRODUCTS and node not in old
-            waiting += node.args if is_product else ()
-            factors += () if is_product else (node,)
+    while waiting and not _has_repeats(factors):
+        node = waiting.pop()
+        if not isinstance(node, fx.Node) or not _is_elementwise(node):
+            continue
+        if _name(node) in _PRODUCTS and node not in old:
+            waiting += node.args
+        else:
+            factors.append(node)
     return factors
+
+
+def _has_repeats(factors: list[fx.Node]) -> bool:
+    return len(set(factors)) < len(factors)
 
 
 def _is_elementwise(node: fx.Node) -> bool:

@@ -72,7 +72,8 @@ def unit_of(value: Tensor) -> str:
 
 def as_computed(value: Tensor, compute: torch.dtype) -> Tensor:
     """A float32 value as one more of the rule's floats, whose samples are all float64."""
-    node = node_of(result := value if compute == torch.float32 else value.to(compute))
+    result = value if compute == torch.float32 else value.to(compute)
+    node = node_of(result)
     node.meta.update(sample=node.meta["sample"].double(), dtype=torch.float64)
     return result
 

@@ -10,7 +10,7 @@ from .store import Entry, Store, warn_once
 from .target import Target, build_problem
 from .worker import Buildable, Request, Worker
 
-_PATIENCE = 2.0
+_ANNOUNCE_AFTER_SECONDS = 2.0
 _ATTEMPTS = 3
 _log = logging.getLogger("compiled_optim")
 
@@ -20,6 +20,8 @@ class CompileError(RuntimeError):
 
 
 class BuildQueue:
+    """The builds that this process waits for. It starts a worker when needed, and again if lost."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -67,14 +69,12 @@ class BuildQueue:
 
     def wait(self, keys: Collection[str] | None = None) -> bool:
         """Wait for these, or in silence for everything. False if another thread cancelled one."""
-        announce = time.monotonic() + _PATIENCE if keys else None
-        while waiting := [r for key, r in [*self._pending.items()] if keys is None or key in keys]:
+        announce_at = time.monotonic() + _ANNOUNCE_AFTER_SECONDS if keys else None
+        while waiting := self._pending_among(keys):
             self._hurry()
-            if announce is not None and time.monotonic() > announce:
-                announce, (_, _, target, store, label) = None, waiting[0]
-                kept = f"; they are kept in {store.folder}" if store.folder else " in each process"
-                message = "compiled_optim: building the kernels of %s for %s. This happens once%s."
-                _log.warning(message, label, target, kept)
+            if announce_at is not None and time.monotonic() > announce_at:
+                _announce(waiting[0])
+                announce_at = None
             time.sleep(0.02)
             self._catch_up()
         return self.are_ready(keys or ())
@@ -92,14 +92,19 @@ class BuildQueue:
     def forget(self, key: str) -> None:
         self._arrived.pop(key, None)
 
+    def _pending_among(self, keys: Collection[str] | None) -> list[Request]:
+        pending = list(self._pending.items())  # a copy, since another thread may change it
+        return [request for key, request in pending if keys is None or key in keys]
+
     def _hurry(self) -> None:
-        """A worker that gives way could starve, and only root may raise its priority again."""
+        """Dismiss a worker of low priority. It could starve, and only root may raise that again."""
         with self._lock:
             self.in_background = False
             if self._worker and self._worker.gives_way:
                 self._dismiss()
 
     def _catch_up(self) -> None:
+        """Exchange messages with the worker, and replace the worker if that fails."""
         with self._lock:
             while self._pending or self._sent:
                 try:
@@ -113,7 +118,8 @@ class BuildQueue:
                     if self._losses > _ATTEMPTS:
                         problem = f"the process that builds kernels keeps ending ({error!r})"
                         self._arrived.update(dict.fromkeys(self._pending, problem))
-                        self._pending, self._losses = {}, 0
+                        self._pending = {}
+                        self._losses = 0
                 else:
                     if unkept:
                         warn_once(f"compiled_optim cannot keep its kernels {unkept}")
@@ -122,14 +128,17 @@ class BuildQueue:
     def _exchange(self) -> str | None:
         """Take the worker's replies, and tell it of all changes. Return why any was not kept."""
         self._worker = self._worker or Worker(self.in_background)
-        connection, unkept = self._worker.connection, None
+        connection = self._worker.connection
+        unkept = None
         while self._sent and connection.poll():
             key, result, why_not_kept = connection.recv()
             if key in self._pending:
-                self._arrived[key], unkept = result, unkept or why_not_kept
+                self._arrived[key] = result
+                unkept = unkept or why_not_kept
                 del self._pending[key]
             self._sent.discard(key)
-            self._has_answered, self._losses = True, 0
+            self._has_answered = True
+            self._losses = 0
         for key in self._sent - self._pending.keys():
             connection.send(key)
         for key, request in self._pending.items():
@@ -139,9 +148,19 @@ class BuildQueue:
         return unkept
 
     def _dismiss(self) -> None:
-        worker, self._worker, self._sent, self._has_answered = self._worker, None, set(), False
+        worker = self._worker
+        self._worker = None
+        self._sent = set()
+        self._has_answered = False
         if worker:
             worker.connection.close()
+
+
+def _announce(request: Request) -> None:
+    folder = request.store.folder
+    kept = f"; they are kept in {folder}" if folder else " in each process"
+    message = "compiled_optim: building the kernels of %s for %s. This happens once%s."
+    _log.warning(message, request.label, request.target, kept)
 
 
 build_queue = BuildQueue()

@@ -1,4 +1,4 @@
-"""Holds a new kernel to the eager function, at sizes other than those it was compiled for."""
+"""Compares a new kernel with the eager function, at sizes that it was not compiled for."""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +24,12 @@ _CPU = torch.device("cpu")
 
 
 def check(kernel: Kernel, source: Source, device: torch.device) -> None:
-    rank = len(source.loops.axes)
-    cuts = [Cut(*(part[-rank:] for part in cut)) for cut in _CUTS]
-    if source.is_per_tensor:
-        cuts = [Cut(cut.lengths, cut.lengths, (1,)) for cut in cuts]
-    elif fixed := source.loops.fixed:
-        cuts = [Cut((a[0], *fixed), (b[0], *fixed), (c[0], *[1] * len(fixed))) for a, b, c in cuts]
+    """Run both on three random tensors, and raise a RuntimeError if any operand differs."""
+    cuts = _cuts_for(source)
     counts = [math.prod(cut.counts) for cut in cuts]
-    rows = (cut.row(first) for cut, first in zip(cuts, accumulate([0, *counts]), strict=False))
+    first_tiles = accumulate([0, *counts[:-1]])
+    rows = [cut.row(first) for cut, first in zip(cuts, first_tiles, strict=True)]
+    # In the order of `source.TABLES`.
     tables = [
         ([tensor for tensor, count in enumerate(counts) for _ in range(count)], torch.int32),
         ([cell for row in rows for cell in row], torch.int64),
@@ -43,7 +41,7 @@ def check(kernel: Kernel, source: Source, device: torch.device) -> None:
     expected = [_random(dtypes[operand], generator) for operand in sorted(dtypes)]
     actual = [_copy(tensor, device) for tensor in expected]
 
-    passed = [_upload(*table, device) for table in tables]
+    passed = [_upload(values, dtype, device) for values, dtype in tables]
     parameters: list[Any] = [values for values, _ in tables]
     for operand, tensor in enumerate(actual):
         starts = [2 * _ROOM, 0, _ROOM]
@@ -61,20 +59,37 @@ def check(kernel: Kernel, source: Source, device: torch.device) -> None:
             raise RuntimeError(f"a kernel differs from the eager rule in its operand {operand}")
 
 
+def _cuts_for(source: Source) -> list[Cut]:
+    rank = len(source.loops.axes)
+    cuts = [Cut(cut.extents[-rank:], cut.lengths[-rank:], cut.counts[-rank:]) for cut in _CUTS]
+    if source.is_per_tensor:
+        return [Cut(cut.lengths, cut.lengths, (1,)) for cut in cuts]
+    if fixed := source.loops.fixed:
+        ones = (1,) * len(fixed)
+        return [
+            Cut((cut.extents[0], *fixed), (cut.lengths[0], *fixed), (cut.counts[0], *ones))
+            for cut in cuts
+        ]
+    return cuts
+
+
 def _run_eagerly(source: Source, parameters: list[Any], tiles: int, memory: list[Tensor]) -> None:
     """Tables are lists here, and each operand's addresses count from the start of its memory."""
     names = dict(zip(source.parameters, parameters, strict=True))
-    names.update(
-        dict.fromkeys(("read8", "read32", "read64"), list.__getitem__), narrow=int, least=min
-    )
-    lookups = compile("\n".join(map(" = ".join, source.lookups)), "lookups", "exec")
+    read = list.__getitem__
+    names.update(read8=read, read32=read, read64=read, narrow=int, least=min)
+    assignments = "\n".join(f"{name} = {value}" for name, value in source.lookups)
+    lookups = compile(assignments, "lookups", "exec")
     function = source.function(_load, _store)
-    for names["tile"] in range(tiles):
+    for tile in range(tiles):
+        names["tile"] = tile
         exec(lookups, names)
-        pointers = [
-            memory[i][names[f"at{i}"] // dtype.itemsize :] for i, dtype, *_ in source.pointers
-        ]
-        function(*pointers, *(torch.empty(names[size], device=_CPU) for size in source.sizes))
+        pointers = []
+        for pointer in source.pointers:
+            start = names[f"at{pointer.operand}"] // pointer.dtype.itemsize
+            pointers.append(memory[pointer.operand][start:])
+        sizes = [torch.empty(names[size], device=_CPU) for size in source.sizes]
+        function(*pointers, *sizes)
 
 
 def _random(dtype: torch.dtype, generator: torch.Generator) -> Tensor:

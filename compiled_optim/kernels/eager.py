@@ -48,34 +48,46 @@ def function_of(stage: Stage) -> Function:
     _fuse(graph)
     _skip_python_operators(graph)
 
-    values = dict(zip(stage.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
-    held = dict(zip(stage.inputs, inputs, strict=True))
-    sums = [output for output in stage.outputs if output.ref.role in (Role.SUM, Role.SHARED)]
-    terms = [values.pop(output) for output in sums]
+    new_values = dict(zip(stage.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
+    old_values = dict(zip(stage.inputs, inputs, strict=True))
+    sums = [each for each in stage.outputs if each.ref.role in (Role.SUM, Role.SHARED)]
+    terms = [new_values.pop(each) for each in sums]
     last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
+
+    # Each new value is computed in its target if it can be, and is otherwise copied there.
     placed: dict[fx.Node, fx.Node] = {}
     copies = []
-    for index, (operand, value) in enumerate(values.items()):
-        inputs.append(_parameter_after(inputs[-1], f"target{index}"))
-        chain = _chain(value, held.get(operand), last_use, placed)
-        placed.update(dict.fromkeys(chain, inputs[-1]))
+    for index, (operand, value) in enumerate(new_values.items()):
+        target = _parameter_after(inputs[-1], f"target{index}")
+        inputs.append(target)
+        chain = _chain(value, old_values.get(operand), last_use, placed)
+        placed.update(dict.fromkeys(chain, target))
         if not chain:
-            copies.append((inputs[-1], value))
+            copies.append((target, value))
     scratch = _place_results(graph, placed, last_use, inputs[-1]) if inputs else []
 
     with graph.inserting_before(output):
         # An old value must outlast the copy that replaces it.
-        kept = [graph.call_method("clone", (v,)) if v in held.values() else v for _, v in copies]
-        replaced = [held.get(operand) for operand in values]
-        terms = [graph.call_method("clone", (t,)) if t in replaced else t for t in terms]
-        for (target, _), value in zip(copies, kept, strict=True):
-            graph.call_method("copy_", (target, value))
+        sources = [_clone_if_among(value, old_values.values()) for _, value in copies]
+        replaced = [old_values.get(operand) for operand in new_values]
+        terms = [_clone_if_among(term, replaced) for term in terms]
+        for (target, _), source in zip(copies, sources, strict=True):
+            graph.call_method("copy_", (target, source))
     output.args = (tuple(terms),)
+
     code = graph.python_code("self")
-    exec(code.src, namespace := dict(code.globals))
-    operands = [operand.ref for operand in (*stage.inputs, *values)]
-    call = functools.partial(namespace["forward"], None)
-    return Function(call, operands, [output.ref for output in sums], scratch)
+    namespace = dict(code.globals)
+    exec(code.src, namespace)
+    return Function(
+        call=functools.partial(namespace["forward"], None),
+        operands=[operand.ref for operand in (*stage.inputs, *new_values)],
+        sums=[each.ref for each in sums],
+        scratch=scratch,
+    )
+
+
+def _clone_if_among(node: fx.Node, others: Collection[fx.Node | None]) -> fx.Node:
+    return node.graph.call_method("clone", (node,)) if node in others else node
 
 
 def _note_samples(graph: fx.Graph, stage: Stage) -> None:
@@ -99,7 +111,8 @@ def _note_samples(graph: fx.Graph, stage: Stage) -> None:
 def _alike(node: Any, other: fx.Node) -> bool:
     if not isinstance(node, fx.Node):
         return False
-    a, b = node.meta["sample"], other.meta["sample"]
+    a = node.meta["sample"]
+    b = other.meta["sample"]
     return bool(a.shape == b.shape and a.dtype == b.dtype and a.is_floating_point())
 
 
@@ -114,7 +127,9 @@ def _fuse(graph: fx.Graph) -> None:
             if term.target not in _FUSED or len(term.users) > 1 or not _are_like(factors, node):
                 continue
             sign = {} if node.target is operator.add else {"value": -1}
-            node.target, node.args, node.kwargs = _FUSED[term.target], (base, *factors), sign
+            node.target = _FUSED[term.target]
+            node.args = (base, *factors)
+            node.kwargs = sign
             graph.erase_node(term)
             break
 
@@ -123,7 +138,8 @@ def _skip_python_operators(graph: fx.Graph) -> None:
     """Tensors implement `1 - x` and `x ** y` in Python, which triples their cost."""
     for node in graph.nodes:
         if node.target is operator.sub and not isinstance(node.args[0], fx.Node):
-            node.target, node.args = torch.rsub, node.args[::-1]
+            node.target = torch.rsub
+            node.args = node.args[::-1]
         elif node.target is operator.pow:
             node.target = torch.pow
 
@@ -161,7 +177,9 @@ def _place_results(
     graph: fx.Graph, placed: dict[fx.Node, fx.Node], last_use: dict[fx.Node, fx.Node], last: fx.Node
 ) -> list[torch.dtype]:
     """Write chains to their targets, and other results over a spent temporary or to scratch."""
-    outs, scratch, whole = dict(placed), list[torch.dtype](), sample_of("element").shape
+    outs = dict(placed)
+    scratch: list[torch.dtype] = []
+    whole = sample_of("element").shape
     for node in list(graph.nodes):
         if node in placed or not _takes_out(node):
             continue
@@ -172,7 +190,8 @@ def _place_results(
             outs[node] = last = _parameter_after(last, f"scratch{len(scratch)}")
             scratch.append(node.meta["sample"].dtype)
     for node, out in outs.items():
-        node.op, node.target = "call_function", _WITH_OUT[node.target]
+        node.op = "call_function"
+        node.target = _WITH_OUT[node.target]
         node.kwargs = {**node.kwargs, "out": out}
     return scratch
 

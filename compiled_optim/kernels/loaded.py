@@ -34,30 +34,34 @@ def kernel_count() -> int:
     return len(_by_key)
 
 
-def order(needs: Collection[KernelSpec], label: str) -> list[str]:
+def order(specs: Collection[KernelSpec], label: str) -> list[str]:
     """Start building whatever is missing, and return the keys to wait for."""
-    keys = {need.key(): need for need in needs if need not in _loaded}
-    missing = {key: need for key, need in keys.items() if (key, need.device) not in _by_key}
-    for key, (source, device) in missing.items():
-        build_queue.submit(key, source, target.target_of(device), label)
+    by_key = {spec.key(): spec for spec in specs if spec not in _loaded}
+    missing = {key: spec for key, spec in by_key.items() if (key, spec.device) not in _by_key}
+    for key, spec in missing.items():
+        build_queue.submit(key, spec.source, target.target_of(spec.device), label)
     return list(missing)
 
 
-def load(needs: Collection[KernelSpec], label: str) -> list[Kernel]:
+def load(specs: Collection[KernelSpec], label: str) -> list[Kernel]:
     """Wait for the kernels. Raises CompileError, whatever the cause of a failure."""
     try:
-        while not build_queue.wait(order(needs, label)):
-            pass
+        while not build_queue.wait(order(specs, label)):
+            pass  # another thread has cancelled a build, so it is started again
         with _lock:
-            return [_loaded.get(need) or _loaded.setdefault(need, _load(need)) for need in needs]
+            for spec in specs:
+                if spec not in _loaded:
+                    _loaded[spec] = _load(spec)
+            return [_loaded[spec] for spec in specs]
     except (CompileError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {error}") from error
 
 
-def _load(need: KernelSpec) -> Kernel:
-    key, (source, device) = need.key(), need
+def _load(spec: KernelSpec) -> Kernel:
+    key = spec.key()
+    source, device = spec
     if (key, device) not in _by_key:
         entry, is_checked = build_queue.take(key)
         with private.undisturbed(), cuda.outside_capture(device):

@@ -114,8 +114,12 @@ def source_of(stage: Stage, loops: Loops) -> Source:
 
 
 class _Writer:
+    """Writes the source of one stage. Reading or writing an operand adds the lookups it needs."""
+
     def __init__(self, stage: Stage, loops: Loops) -> None:
-        self._stage, self._loops, self._axes = stage, loops, range(len(loops.axes))
+        self._stage = stage
+        self._loops = loops
+        self._axes = range(len(loops.axes))
         self._operands = operands_of(stage)
         self._pointers: list[Pointer] = []
         self._sizes: dict[str, None] = {}
@@ -137,11 +141,19 @@ class _Writer:
         text = stage.code + "\n" + "\n    ".join([f"def kernel({', '.join(names)}):", *lines])
         # Which dimensions an axis joins is nothing to the kernel.
         loops = loops._replace(axes=((),) * len(loops.axes))
-        arguments = tuple(self._pointers), tuple(self._sizes), tuple(self._lookups.items())
-        return Source(text, *arguments, loops, stage.scope == "tensor")
+        return Source(
+            text=text,
+            pointers=tuple(self._pointers),
+            sizes=tuple(self._sizes),
+            lookups=tuple(self._lookups.items()),
+            loops=loops,
+            is_per_tensor=stage.scope == "tensor",
+        )
 
     def _locate_tile(self) -> None:
-        rank, found = len(self._axes), self._lookups
+        """Add the lookups that lead from a tile's number to its start and size along each axis."""
+        rank = len(self._axes)
+        found = self._lookups
 
         def field(index: int) -> str:
             return f"read64(cuts, tensor * {1 + 3 * rank} + {index})"
@@ -159,20 +171,26 @@ class _Writer:
             found[f"size{axis}"] = f"narrow(least(length{axis}, extent{axis} - start{axis}))"
             number += f" // count{axis}"
 
+    def _position(self) -> str:
+        """An expression for the index of each of the tile's elements in its tensor's memory."""
+        # Triton's sum is as wide as its terms, whatever dtype the function asks for.
+        self._lookups["position"] = f"narrow({self._offset(POSITION)})"
+        value = self._size("position")
+        for axis in self._axes:
+            inner_axes = self._axes[axis + 1 :]
+            pitch = self._pitch(inner_axes)
+            self._lookups[f"narrow_{pitch}"] = f"narrow({pitch})"
+            stride = self._size(f"narrow_{pitch}") if inner_axes else "1"
+            size = self._size(f"size{axis}")
+            shape = "-1" + ", 1" * len(inner_axes)
+            steps = f"torch.arange({size}, dtype=torch.int32, device=memory0.device)"
+            value += f" + {steps}.view([{shape}]) * {stride}"
+        return value
+
     def _read(self, operand: Operand) -> str:
         ref = operand.ref
         if ref == POSITION:
-            # Triton's sum is as wide as its terms, whatever dtype the function asks for.
-            self._lookups["position"] = f"narrow({self._offset(ref)})"
-            value = self._size("position")
-            for axis in self._axes:
-                pitch = self._pitch(self._axes[axis + 1 :])
-                self._lookups[name := f"narrow_{pitch}"] = f"narrow({pitch})"
-                stride = "1" if axis == self._axes[-1] else self._size(name)
-                steps = f"torch.arange({self._size(f'size{axis}')}, dtype=torch.int32, "
-                steps += f"device=memory0.device).view([-1{', 1' * self._axes[~axis]}])"
-                value += f" + {steps} * {stride}"
-            return value
+            return self._position()
         value = f"load({self._memory(operand, False)}, {self._shape(ref)})"
         if ref.role is Role.SUM and self._stage.scope == "tensor":
             value += f".{'amax' if ref.is_max else 'sum'}(0, keepdim=True)"
@@ -184,13 +202,20 @@ class _Writer:
             # Without vectors, a tile's terms would all meet in one float32.
             is_long = self._loops.is_short and len(summed) > 1
             is_long |= self._loops.tiling.adds_in_float64
-            reduce = "amax" if ref.is_max else "double().sum" if is_long else "sum"
+            if ref.is_max:
+                reduce = "amax"
+            elif is_long:
+                reduce = "double().sum"
+            else:
+                reduce = "sum"
             value += f".{reduce}({summed}, keepdim=True)"
         value += f".expand({self._shape(ref)}).to({operand.dtype})"
         return f"store({self._memory(operand, True)}, {value})"
 
     def _memory(self, operand: Operand, is_written: bool) -> str:
-        (ref, dtype), index = operand, self._operands.index(operand)
+        """Add a pointer to the operand, and return the text of that pointer and its strides."""
+        ref, dtype = operand
+        index = self._operands.index(operand)
         if _is_in_table(self._stage, ref):
             place = f"read64(operand{index}, tensor) + {self._offset(ref)}"
             if is_written and ref.role is Role.SUM and self._loops.summed:
@@ -209,26 +234,35 @@ class _Writer:
         return f"memory{len(self._pointers) - 1}, [{', '.join(self._strides(ref))}]"
 
     def _own_axes(self, ref: Ref) -> list[int]:
+        """The axes along which the operand's values vary."""
         axes = self._loops.axes
         return [a for a in self._axes if axes[a] and varies(self._stage, ref, axes[a][0])]
 
     def _offset(self, ref: Ref) -> str:
         own = self._own_axes(ref)
         terms = [f"start{axis} * {self._pitch(own[i + 1 :], ref)}" for i, axis in enumerate(own)]
-        return " + ".join(terms + [f"index{self._axes[-1]}"] * (ref.unit == "block")) or "0"
+        if ref.unit == "block":
+            terms.append(f"index{self._axes[-1]}")
+        return " + ".join(terms) or "0"
 
     def _strides(self, ref: Ref) -> list[str]:
-        own, strides = self._own_axes(ref), ["0"] * len(self._axes)
+        own = self._own_axes(ref)
+        strides = ["0"] * len(self._axes)
         for place, axis in enumerate(own):
             is_last = axis == own[-1] and (ref.unit != "block" or self._loops.is_blocks)
             strides[axis] = "1" if is_last else self._size(self._pitch(own[place + 1 :], ref))
         return strides
 
     def _pitch(self, inner: Sequence[int], ref: Ref | None = None) -> str:
-        """Not knowing that it is a product, Inductor gives every operand the same loops."""
-        name, factors = "pitch" + "".join(map(str, inner)), [f"extent{axis}" for axis in inner]
+        """The name of a lookup for the product of the extents of the `inner` axes.
+
+        As Inductor does not know that it is a product, it gives every operand the same loops.
+        """
+        name = "pitch" + "".join(map(str, inner))
+        factors = [f"extent{axis}" for axis in inner]
         if ref is not None and ref.unit == "block":
-            name, factors = f"{name}_blocks", [*factors, f"count{self._axes[-1]}"]
+            name = f"{name}_blocks"
+            factors = [*factors, f"count{self._axes[-1]}"]
         self._lookups[name] = " * ".join(factors) or "1"
         return name
 
@@ -237,6 +271,7 @@ class _Writer:
         return f"[{', '.join(self._size(f'size{a}') if a in own else '1' for a in self._axes)}]"
 
     def _size(self, name: str) -> str:
+        """The text by which the kernel reads a size: a constant, or the length of an argument."""
         axes = [int(axis) for axis in name if axis.isdigit()]
         if self._loops.fixed and axes and 0 not in axes:
             return str(math.prod(self._loops.fixed[axis - 1] for axis in axes))

@@ -17,7 +17,7 @@ from compiled_optim.devices import DeviceKind, Tiling
 
 Shape = tuple[int, ...]
 # For each axis, the dimensions that it joins.
-Axes = tuple[tuple[int, ...], ...]
+LoopAxes = tuple[tuple[int, ...], ...]
 
 
 class Cut(NamedTuple):
@@ -33,7 +33,7 @@ class Cut(NamedTuple):
 
 
 class Loops(NamedTuple):
-    axes: Axes
+    axes: LoopAxes
     # The axes that the stage's sums remove.
     summed: Shape
     # Whether the innermost axis is too short for vectors.
@@ -45,20 +45,23 @@ class Loops(NamedTuple):
     is_blocks: bool = False
 
     def cut(self, shape: Shape) -> Cut:
-        extents, tiling = _extents(self.axes, shape), self.tiling
-        extents = (math.prod(extents) // BLOCK, BLOCK) if self.is_blocks else extents
+        tiling = self.tiling
+        extents = _extents(self.axes, shape)
+        if self.is_blocks:
+            extents = (math.prod(extents) // BLOCK, BLOCK)
         lengths = [min(extents[-1], tiling.width)]
         for axis in reversed(range(len(extents) - 1)):
             # A power of two fills whole thread blocks.
-            room = 1 << (tiling.size // math.prod(lengths)).bit_length() - 1
-            lengths.insert(
-                0, min(extents[axis], room, tiling.height if axis in self.summed else room)
-            )
+            room = 1 << ((tiling.size // math.prod(lengths)).bit_length() - 1)
+            if axis in self.summed:
+                room = min(room, tiling.height)
+            lengths.insert(0, min(extents[axis], room))
         counts = (-(-extent // length) for extent, length in zip(extents, lengths, strict=True))
         return Cut(extents, tuple(lengths), tuple(counts))
 
 
 def varies(stage: Stage, ref: Ref, dim: int) -> bool:
+    """Whether the operand's values differ along this dimension of `[rows, middle, last]`."""
     if stage.scope == "tensor":  # it adds up what the tiles have left of each sum
         return ref.role is Role.SUM and dim == 2
     return dim + 1 not in SUMMED_DIMS.get(ref.unit, ())
@@ -81,19 +84,22 @@ def loops_of(stage: Stage, shape: Shape, has_middle: bool, kind: DeviceKind) -> 
     if len(summed) == len(axes):
         name = "sum"
     elif summed:
-        name = "short_" * is_short + ("row_sum" if len(axes) - 1 in summed else "column_sum")
+        name = "row_sum" if len(axes) - 1 in summed else "column_sum"
+        if is_short:
+            name = f"short_{name}"
     else:
         name = "flat" if is_short or len(axes) == 1 else "rows"
     if "block" in units:
         is_writer = any(ref.unit == "block" for ref, _ in stage.outputs)
         tiling = kind.tilings["blocks" if is_writer else f"blocks_{name}"]
         is_blocks = units == {"block"} and shape[-1] % BLOCK == 0
-        return Loops(axes, summed, False, tiling, (BLOCK,) * is_blocks, is_blocks)
+        return Loops(axes, summed, False, tiling, (BLOCK,) if is_blocks else (), is_blocks)
     fixed = _extents(axes, shape)[1:] if shape[1:] in kind.unrolled else ()
     # A part of a vector pays if its length is known, and it is only loaded.
-    is_short &= not (fixed and name == "sum")
+    if fixed and name == "sum":
+        is_short = False
     return Loops(axes, summed, is_short, kind.tilings[name], fixed)
 
 
-def _extents(axes: Axes, shape: Sequence[int]) -> Shape:
+def _extents(axes: LoopAxes, shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[dim] for dim in dims) for dims in axes)

@@ -88,7 +88,7 @@ class Worker:
 
 
 def _give_way(task: int) -> None:
-    """Taking a core from training would stall each of its parallel operations at the barrier."""
+    """Lower its priority. Taking a core from training would stall each parallel operation."""
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, task, 19)
 
@@ -136,10 +136,12 @@ class _Server:
 
     def _next(self) -> Request | None:
         """Kernels come first: nothing waits for a library."""
-        kernels = (r for r in self._waiting.values() if isinstance(r.what, Source))
-        return next(kernels, None) or (
-            None if self._running else next(iter(self._waiting.values()), None)
-        )
+        for request in self._waiting.values():
+            if isinstance(request.what, Source):
+                return request
+        if self._running:
+            return None
+        return next(iter(self._waiting.values()), None)
 
     def _answer(self, request: Request) -> None:
         try:

@@ -12,8 +12,8 @@ def adagrad(x: Step) -> Tensor:
 
 
 def delta_adagrad(x: FullStep) -> Tensor:
-    delta = x.given("loss") - x.state("previous_loss", per="optimizer")
-    x.store(previous_loss=x.given("loss"))
+    delta = x.step_input("loss") - x.state("previous_loss", per="optimizer")
+    x.store(previous_loss=x.step_input("loss"))
 
     g = _gradient(x)
     norm, accumulated = x.norm(g), x.sum(_squares(x))

@@ -40,9 +40,26 @@ def chain(*transforms: Transform, **named: Transform) -> Chain:
     Args:
         *transforms: Transforms that go by their functions' names.
         **named: Transforms that follow those, and go by their keywords.
+
+    Example:
+        >>> import torch
+        >>> import compiled_optim
+        >>> def sign(x, update):
+        ...     return update.sign()
+        >>> def scale_by_lr(x, update):
+        ...     return x.hyper("lr") * update
+        >>> rule = compiled_optim.chain(sign, scale_by_lr)
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> optimizer = compiled_optim.RuleOptimizer([weight], rule, dict(lr=0.5), compile=False)
+        >>> weight.grad = torch.tensor([3.0, -2.0])
+        >>> optimizer.step()
+        >>> weight.tolist()
+        [-0.5, 0.5]
     """
-    pairs = [(_name_of(transform), transform) for transform in transforms] + [*named.items()]
-    seen, links = Counter[str](), []
+    pairs = [(_name_of(transform), transform) for transform in transforms]
+    pairs += named.items()
+    seen: Counter[str] = Counter()
+    links = []
     for name, transform in pairs:
         if not callable(transform):
             raise TypeError(f"chain takes functions of a step and an update, not {transform!r}")

@@ -11,21 +11,21 @@ def clipped(x: FullStep) -> Tensor:
     dtype = x.option("result_dtype")
     own = _rounded(x.sum(x.grad * x.grad).sqrt(), x.dtype)
     norm = _rounded(x.sum_over_tensors(own * own).sqrt(), dtype)
-    x.carry("result", norm)
+    x.set_next_input("result", norm)
     inverse = _rounded(1 / _rounded(norm + 1e-6, dtype), dtype)
-    return x.grad * _rounded(x.given("max_norm") * inverse, dtype).clamp(max=1)
+    return x.grad * _rounded(x.step_input("max_norm") * inverse, dtype).clamp(max=1)
 
 
 def unscaled(x: FullStep) -> Tensor:
     """GradScaler.unscale_. The result is 1 if any element was not finite, and else 0."""
     nonfinite = x.sum(torch.where(x.grad.abs() < torch.inf, torch.zeros_like(x.grad), 1.0))
-    x.carry("result", x.sum_over_tensors(nonfinite).clamp(max=1))
-    return x.grad * x.given("inv_scale")
+    x.set_next_input("result", x.sum_over_tensors(nonfinite).clamp(max=1))
+    return x.grad * x.step_input("inv_scale")
 
 
 def divided(x: FullStep) -> Tensor:
     """What a fused step of torch's does to the gradient under GradScaler."""
-    return x.grad / torch.where(x.given("found_inf") > 0, 1.0, x.given("scale"))
+    return x.grad / torch.where(x.step_input("found_inf") > 0, 1.0, x.step_input("scale"))
 
 
 def zeroed(x: FullStep) -> Tensor:

@@ -26,12 +26,12 @@ def guard(
 
     if max_grad_norm is not None:
         norm = x.sum_over_tensors(x.sum(g * g)).sqrt() if total_norm is None else total_norm
-        x.carry("grad_norm", norm)
+        x.set_next_input("grad_norm", norm)
         g = g * torch.where(max_grad_norm == 0, 1.0, (max_grad_norm / (norm + 1e-6)).clamp(max=1))
 
     if faults:
         skip = sum(faults[1:], faults[0]) > 0
-        skipped = x.given("skipped_steps")
-        x.carry("skipped_steps", torch.where(skip, skipped + 1, skipped))
+        skipped = x.step_input("skipped_steps")
+        x.set_next_input("skipped_steps", torch.where(skip, skipped + 1, skipped))
         x.skip_if(skip)
     return g

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Row = tuple[float, float, float]
+Coefficients = tuple[float, float, float]
 
 NS_COEFFICIENTS, NS_STEPS, NS_EPS = (3.4445, -4.7750, 2.0315), 5, 1e-7
 # By name: a row for each iteration, and the factor on the norm that the rows are made for.
-TABLES: dict[str, tuple[tuple[Row, ...], float]] = {
+TABLES: dict[str, tuple[tuple[Coefficients, ...], float]] = {
     # Amsel et al., arXiv:2505.16932, with the safety margin of microsoft/dion and nanochat.
     "polar_express": (
         (
@@ -33,7 +33,7 @@ _GRAM_RATIO, _GRAM_SIDE = 1.5, 32
 class NewtonSchulz:
     """X ← a·X + (b·A + c·A²)·X with A = X·Xᵀ for each row (a, b, c), from X / (factor·‖X‖)."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[Coefficients, ...]
     norm_factor: float
     eps: float
     dtype: torch.dtype
@@ -65,7 +65,7 @@ class NewtonSchulz:
         return iterate(x.to(self.dtype), self.rows)
 
 
-def on_matrix(x: Tensor, rows: Sequence[Row]) -> Tensor:
+def on_matrix(x: Tensor, rows: Sequence[Coefficients]) -> Tensor:
     """The iteration as it is written. It overwrites `x`."""
     spare, side = torch.empty_like(x), min(x.shape[1:])
     polynomial = x.new_empty(len(x), side, side)
@@ -82,7 +82,7 @@ def on_matrix(x: Tensor, rows: Sequence[Row]) -> Tensor:
     return x
 
 
-def on_gram_matrix(x: Tensor, rows: Sequence[Row]) -> Tensor:
+def on_gram_matrix(x: Tensor, rows: Sequence[Coefficients]) -> Tensor:
     """The same polynomial as Q·X, with Q found from the small R = X·Xᵀ alone. It overwrites `x`.
 
     From Zhang, Amsel, Chen and Dao, github.com/Dao-AILab/gram-newton-schulz. Rounding gives R

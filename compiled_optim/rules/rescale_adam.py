@@ -31,7 +31,7 @@ def rescale_adam(x: FullStep) -> Tensor:
         m = update(f"{prefix}exp_avg", average(old(f"{prefix}exp_avg"), d, beta1), directed & taken)
         return t, m / (1 - beta1**t)
 
-    is_constraint = x.given("is_constraint") != 0
+    is_constraint = x.step_input("is_constraint") != 0
     cons_t, cons_m = branch("cons_", is_constraint)
     t, m = branch("", ~is_constraint)
     v = update("exp_avg_sq", average(old("exp_avg_sq"), d * d, beta2))

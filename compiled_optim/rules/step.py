@@ -272,12 +272,12 @@ class FullStep(Step):
         """Make `hyper(name)` return `value` from here on."""
 
     @abstractmethod
-    def given(self, name: str) -> Tensor:
+    def step_input(self, name: str) -> Tensor:
         """A number that the optimizer supplies for all tensors, such as the loss."""
 
     @abstractmethod
-    def carry(self, name: str, value: Tensor) -> None:
-        """Keep a number, equal for all tensors, as the next step's `given(name)`."""
+    def set_next_input(self, name: str, value: Tensor) -> None:
+        """Keep a number, equal for all tensors, as the next step's `step_input(name)`."""
 
     @abstractmethod
     def is_fresh(self, name: str, writes: Tensor | None = None) -> Tensor:
@@ -289,7 +289,7 @@ class FullStep(Step):
 
     @abstractmethod
     def skip_if(self, condition: Tensor) -> None:
-        """Where `condition` holds, write no weight, no state and no later `carry`."""
+        """Where `condition` holds, write no weight, no state and no later next input."""
 
 
 Rule = Callable[[Step], Tensor]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.compiler.recorder import MOST_SUMS
+from compiled_optim.compiler.step_graph import MOST_SUMS
 from compiled_optim.compiler.tracing import MOST_OPERATIONS
 from compiled_optim.devices import KINDS
 from compiled_optim.engine.arrangement import program_for

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import torch
 
-from compiled_optim.compiler.keeper import NARROW_FROM
+from compiled_optim.compiler.state_recorder import NARROW_FROM
 from compiled_optim.core.keywords import Precision
 from compiled_optim.devices import CPU
 from compiled_optim.engine import native

@@ -2,15 +2,15 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from compiled_optim.rules.step import Initial, MatrixState, Step
+from compiled_optim.rules.step import FullStep, Initial, MatrixState, Step
 
 from . import markers
 from .calls import CLOCK, MatrixCall, leaves, map_leaves, share_storage
@@ -19,20 +19,34 @@ from .initial import initial_values
 from .mistakes import at
 from .operands import Operand, Ref, Role
 from .precision import compute_dtype
+from .state_recorder import StateRecorder
 from .states import SHAPED, StateSpec
+from .step_graph import StepGraph
 from .tracing import is_symbol, node_of, unit_of
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
+
+@dataclass
+class _Arguments:
+    """What the step must compute for one call of a matrix function."""
+
+    # The value that a pass writes into each operand before the call.
+    fills: dict[Operand, Tensor] = field(default_factory=dict)
+    # The operands that are keys of noise, and the dtype of the numbers drawn from each.
+    noise: dict[Ref, torch.dtype] = field(default_factory=dict)
 
 
-class Callouts:
-    def __init__(self, x: "Recorder") -> None:
-        self._x = x
+class MatrixCallRecorder:
+    """Lists the calls in `calls`, and puts a marker for each into the graph."""
+
+    def __init__(self, step: FullStep, graph: StepGraph, states: StateRecorder) -> None:
+        self._step = step
+        self._graph = graph
+        self._states = states
+        self._compute_dtype = compute_dtype(graph.dtype)
         self.calls: list[MatrixCall] = []
-        # The elementwise state that functions get as it is stored.
-        self.stored: set[str] = set()
-        self._scratch = 0
+        # The elementwise state that functions get as it is stored, and that so cannot be in codes.
+        self.raw_states: set[str] = set()
+        self._scratch_count = 0
         self._last_with_state: Tensor | None = None
 
     def declare(
@@ -44,14 +58,13 @@ class Callouts:
             raise TypeError(
                 at(f"the shape of {name!r} must be integers, as x.shape's, not {shape}")
             )
-        dtype = dtype or compute_dtype(self._x.dtype)
+        dtype = dtype or self._compute_dtype
         spec = StateSpec(SHAPED, SHAPED, dtype, shape=tuple(shape))
         if isinstance(initial, Real):
             spec = replace(spec, initial=float(initial))
         else:
             spec = replace(spec, values=initial_values(name, initial, tuple(shape), dtype))
-        if self._x.keeper.specs.setdefault(name, spec) != spec:
-            raise ValueError(at(f"the rule has two states named {name!r}"))
+        self._states.declare_shaped(name, spec)
         return MatrixState(name)
 
     def in_step(
@@ -64,50 +77,52 @@ class Callouts:
         when: Callable[[int], bool] | None,
         shared: bool,
         stack: bool,
+        skip: Tensor | None,
     ) -> list[Tensor]:
-        x, number, compute = self._x, len(self.calls), compute_dtype(self._x.dtype)
+        """Record `x.batched`. `skip` is the condition under which the step must write nothing."""
         if when is not None and results:
             raise ValueError(at("work that is not done in every step can only write `into` state"))
-        fills: dict[Operand, Tensor] = {}
-        noise: dict[Ref, torch.dtype] = {}
-
-        def scratch() -> Operand:
-            self._scratch += 1
-            return Operand(Ref(Role.MATRIX, self._scratch - 1, "element"), dtype or compute)
+        arguments = _Arguments()
+        scratch_dtype = dtype or self._compute_dtype
 
         def place(operand: Any) -> Ref:
             if isinstance(operand, NoiseOperand):
-                return self._place_noise(operand, fills, noise)
+                return self._place_noise(operand, arguments)
             if not is_symbol(operand):
                 return self._state_ref(operand)
-            if x.skip is not None and operand is not x.skip:  # a decomposition would raise at a NaN
-                operand = torch.where(x.skip, 1.0, operand)
-            if (unit := unit_of(operand)) == "tensor":
-                kind = node_of(operand).meta["dtype"]
-                ref = Ref(Role.VALUE, f"{number}.{len(fills)}")
-                target = Operand(ref, compute if kind.is_floating_point else kind)
-            else:
-                target = scratch()
-                operand = operand if unit == "element" else operand * torch.ones_like(x.weight)
-            fills[target] = operand
-            return target.ref
+            if skip is not None and operand is not skip:  # a decomposition would raise at a NaN
+                operand = torch.where(skip, 1.0, operand)
+            return self._place_value(operand, scratch_dtype, arguments)
 
-        refs, states = map_leaves(place, operands), [*map(self._state_ref, leaves(into))]
+        refs = map_leaves(place, operands)
+        states = [self._state_ref(state) for state in leaves(into)]
         # A result takes the memory of an operand, as far as there are any.
-        gives = [target for target in fills if target.ref.role is Role.MATRIX][:results]
-        gives += [scratch() for _ in range(results - len(gives))]
-        skip = place(x.skip) if states and x.skip is not None else None
-        outputs = (*(target.ref for target in gives), *states)
+        targets = [each for each in arguments.fills if each.ref.role is Role.MATRIX][:results]
+        while len(targets) < results:
+            targets.append(self._new_scratch(scratch_dtype))
+        skip_ref = place(skip) if states and skip is not None else None
         self._add(
-            MatrixCall(function, refs, outputs, when, skip, stack, shared, False, False, noise)
+            MatrixCall(
+                function,
+                operands=refs,
+                outputs=tuple([target.ref for target in targets] + states),
+                when=when,
+                skip=skip_ref,
+                is_stack=stack,
+                is_shared=shared,
+                is_between_steps=False,
+                reads_group=False,
+                noise=arguments.noise,
+            )
         )
 
         # Calls that meet state run in the order in which they are written.
         has_state = any(ref.role is Role.STATE for ref in leaves([refs, states]))
         earlier = self._last_with_state if has_state else None
-        call = self._mark_last_call(fills, earlier, gives, writes=bool(states))
-        self._last_with_state = call if has_state else self._last_with_state
-        return [x.mark(markers.matrix_result, call, index) for index in range(results)]
+        call = self._mark_last_call(arguments.fills, earlier, targets, writes=bool(states))
+        if has_state:
+            self._last_with_state = call
+        return [self._graph.mark(markers.matrix_result, call, index) for index in range(results)]
 
     def between_steps(
         self,
@@ -117,46 +132,82 @@ class Callouts:
         when: Callable[[int], bool],
         shared: bool,
     ) -> None:
-        fills: dict[Operand, Tensor] = {}
-        noise: dict[Ref, torch.dtype] = {}
+        """Record `x.between_steps`."""
+        arguments = _Arguments()
 
         def place(state: Any) -> Ref:
             if isinstance(state, NoiseOperand):
-                return self._place_noise(state, fills, noise)
+                return self._place_noise(state, arguments)
             if is_symbol(state):
                 raise TypeError(at("x.between_steps takes state, not the values of a step"))
             if not isinstance(state, str):
                 return self._state_ref(state)
-            keeper, name = self._x.keeper, self._x.prefix + state
-            if name not in keeper.coded and getattr(keeper.specs.get(name), "per", "") != "element":
+            name = self._step.prefix + state
+            if not self._states.is_per_element(name):
                 raise ValueError(at(f"{state!r} has not been declared by x.state({state!r})"))
-            self.stored.add(name)
+            self.raw_states.add(name)
             return Ref(Role.STATE, name, "element")
 
-        refs, outputs = map_leaves(place, operands), tuple(map(place, leaves(into)))
         self._add(
-            MatrixCall(function, refs, outputs, when, None, False, shared, True, False, noise)
+            MatrixCall(
+                function,
+                operands=map_leaves(place, operands),
+                outputs=tuple(place(state) for state in leaves(into)),
+                when=when,
+                skip=None,
+                is_stack=False,
+                is_shared=shared,
+                is_between_steps=True,
+                reads_group=False,
+                noise=arguments.noise,
+            )
         )
-        if fills:  # the step leaves the keys for it
-            self._mark_last_call(fills, None, [], writes=True)
+        if arguments.fills:  # the step computes the keys of its noise
+            self._mark_last_call(arguments.fills, None, [], writes=True)
 
-    def _place_noise(
-        self, operand: NoiseOperand, fills: dict[Operand, Tensor], noise: dict[Ref, torch.dtype]
-    ) -> Ref:
-        ref = Ref(Role.VALUE, f"{len(self.calls)}.{len(fills)}")
-        fills[Operand(ref, torch.int32)], noise[ref] = operand.key, compute_dtype(self._x.dtype)
+    def _place_value(self, value: Tensor, scratch_dtype: torch.dtype, arguments: _Arguments) -> Ref:
+        unit = unit_of(value)
+        if unit == "tensor":
+            dtype = node_of(value).meta["dtype"]
+            if dtype.is_floating_point:
+                dtype = self._compute_dtype
+            target = Operand(self._next_number_ref(arguments), dtype)
+        else:
+            target = self._new_scratch(scratch_dtype)
+            if unit != "element":
+                value = value * torch.ones_like(self._step.weight)
+        arguments.fills[target] = value
+        return target.ref
+
+    def _place_noise(self, operand: NoiseOperand, arguments: _Arguments) -> Ref:
+        ref = self._next_number_ref(arguments)
+        arguments.fills[Operand(ref, torch.int32)] = operand.key
+        arguments.noise[ref] = self._compute_dtype
         return ref
+
+    def _next_number_ref(self, arguments: _Arguments) -> Ref:
+        """Where the call's next argument goes, if that is one number for each tensor."""
+        return Ref(Role.VALUE, f"{len(self.calls)}.{len(arguments.fills)}")
+
+    def _new_scratch(self, dtype: torch.dtype) -> Operand:
+        ref = Ref(Role.MATRIX, self._scratch_count, "element")
+        self._scratch_count += 1
+        return Operand(ref, dtype)
 
     def _mark_last_call(
         self,
         fills: dict[Operand, Tensor],
         earlier: Tensor | None,
-        gives: list[Operand],
+        results: list[Operand],
         writes: bool,
     ) -> Tensor:
-        call = self._x.mark(markers.matrix_call, tuple(fills.values()), earlier)
-        fed = [(target, node_of(value)) for target, value in fills.items()]
-        node_of(call).meta.update(number=len(self.calls) - 1, fills=fed, gives=gives, writes=writes)
+        call = self._graph.mark(markers.matrix_call, tuple(fills.values()), earlier)
+        node_of(call).meta.update(
+            number=len(self.calls) - 1,
+            fills=[(target, node_of(value)) for target, value in fills.items()],
+            results=results,
+            writes=writes,
+        )
         return call
 
     def _add(self, call: MatrixCall) -> None:
@@ -164,16 +215,17 @@ class Callouts:
             raise TypeError(at("a matrix function and its `when` must be functions"))
         if not call.outputs:
             raise ValueError(at("a matrix function must have results, or write `into` state"))
-        keeper = self._x.keeper
-        if call.when is not None and CLOCK not in keeper.specs:
-            keeper.store(CLOCK, keeper.declare(CLOCK, "tensor", 0, torch.int64) + 1)
+        if call.when is not None and CLOCK not in self._states.specs:
+            updates = self._states.declare(CLOCK, "tensor", 0, torch.int64)
+            self._states.store(CLOCK, updates + 1)
         held = _held_by(call.function)
         if any(map(is_symbol, held)):
             advice = "pass it as an operand of x.batched, or call x.hyper inside the function"
             raise TypeError(
                 at(f"a matrix function cannot use a rule's value from outside: {advice}")
             )
-        self.calls.append(call._replace(reads_group=any(each is self._x for each in held)))
+        reads_group = any(each is self._step for each in held)
+        self.calls.append(call._replace(reads_group=reads_group))
 
     def _state_ref(self, state: Any) -> Ref:
         if not isinstance(state, MatrixState):
@@ -195,7 +247,7 @@ def _held_by(function: Callable[..., Any], depth: int = 8) -> list[Any]:
                 reached += (each.__closure__, each.__defaults__, each.__kwdefaults__)
             elif not issubclass(type(each), type | ModuleType | Step | fx.Proxy | Tensor):
                 reached += gc.get_referents(each)
-    return [*found.values()]
+    return list(found.values())
 
 
 @dataclass(frozen=True)
