@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from .graphs import capture_step, graphed
     from .integrations.convert import convert
     from .integrations.create import create
+    from .integrations.gradients import clip_grad_norm_
     from .integrations.switch import enable
-    from .integrations.switch.gradients import clip_grad_norm_
     from .integrations.trainer import use_in_trainer
     from .optimizers import (
         ADOPT,
@@ -134,7 +134,7 @@ _HOMES = {
     "Step": "rules.step:Step",
     "capture_step": "graphs:capture_step",
     "chain": "rules.chain:chain",
-    "clip_grad_norm_": "integrations.switch.gradients:clip_grad_norm_",
+    "clip_grad_norm_": "integrations.gradients:clip_grad_norm_",
     "convert": "integrations.convert:convert",
     "create": "integrations.create:create",
     "enable": "integrations.switch:enable",

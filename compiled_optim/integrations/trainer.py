@@ -12,7 +12,7 @@ from compiled_optim.optimizers.adan import Adan
 from compiled_optim.optimizers.muon import Muon
 
 from .create import _find, _select, create
-from .switch.enabling import paused
+from .switch import paused
 
 _DECAYS = ("weight_decay", "decay")
 

@@ -22,10 +22,11 @@ from compiled_optim._torch import private
 from compiled_optim.core.keywords import Precision
 from compiled_optim.core.rule_optimizer import StateBits
 from compiled_optim.engine import compile_mode
-from compiled_optim.integrations.convert import EQUIVALENTS
+from compiled_optim.integrations.equivalents import EQUIVALENTS
 from compiled_optim.integrations.switch import portable, switched
 from compiled_optim.integrations.switch.options import CHOICES
-from compiled_optim.integrations.switch.switched import PAYBACK_STEPS, ours
+from compiled_optim.integrations.switch.payback import PAYBACK_STEPS
+from compiled_optim.integrations.switch.switched import ours
 from tests.integrations.common import transfer
 from tests.integrations.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled
@@ -468,7 +469,7 @@ def test_a_fused_optimizer_follows_a_scaler_and_leaves_torchs_gradients(cls):
     ids=str,
 )
 def test_checkpoints_cross_both_ways(options, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(portable, "_BATCH", 1)
+    monkeypatch.setattr(portable, "_DECODE_BATCH_ELEMENTS", 1)
 
     def build(is_ours, source=None):
         weights = [nn.Parameter(p.detach().clone()) for p in weights_of(source)] if source else None

@@ -7,7 +7,7 @@ import pytest
 from compiled_optim.engine.engine import Engine
 from compiled_optim.integrations.switch.switched import Switch
 from compiled_optim.tool.cli import main
-from compiled_optim.tool.profiler import recorder
+from compiled_optim.tool.profiler import monitor
 
 
 class Outcome(NamedTuple):
@@ -36,7 +36,7 @@ def cli(capsys, monkeypatch):
 def clock(monkeypatch):
     """Replaces the profiler's clock with one that moves only on `clock.now += seconds`."""
     fake = SimpleNamespace(now=0.0, perf_counter=lambda: fake.now)
-    monkeypatch.setattr(recorder, "time", fake)
+    monkeypatch.setattr(monitor, "time", fake)
     return fake
 
 

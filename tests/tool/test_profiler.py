@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.integrations.convert import EQUIVALENTS
+from compiled_optim.integrations.equivalents import EQUIVALENTS
 from compiled_optim.integrations.switch.switched import Switch, ours
-from compiled_optim.tool.profiler.record import state_bytes
-from compiled_optim.tool.profiler.turns import Turns, Way
+from compiled_optim.tool.profiler.measurements import state_bytes
+from compiled_optim.tool.profiler.turns import Mode, Turns
 
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -134,9 +134,9 @@ def test_noise_widens_the_interval():
     turns, noise = Turns(is_comparing=True), torch.Generator().manual_seed(0)
     for _ in range(60):
         turns.end_iteration(
-            10 - (turns.way is Way.SWITCHED) + torch.randn((), generator=noise).item()
+            10 - (turns.mode is Mode.SWITCHED) + torch.randn((), generator=noise).item()
         )
-    seconds, margin = turns.saving(Way.SWITCHED)
+    seconds, margin = turns.saving(Mode.SWITCHED)
     assert abs(seconds - 1) < margin < 1
 
 

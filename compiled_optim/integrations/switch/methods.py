@@ -1,7 +1,7 @@
 """What `enable` puts behind the methods of torch's optimizers.
 
-These stay for the rest of the process, since a switched optimizer outlives the block that it was
-built in. For any other optimizer they do just what torch's do.
+These patches stay for the rest of the process, because a switched optimizer outlives the block
+that it was built in. For any other optimizer, they do just what torch's methods do.
 """
 
 import functools
@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 from compiled_optim._torch import patching, private
 from compiled_optim.core.base import Closure, evaluate
 from compiled_optim.integrations.convert import before_converting
+from compiled_optim.integrations.equivalents import torch_class_of
 
 from . import portable
-from .enabling import status
-from .switched import register, stock_class, switches
+from .status import profiler
+from .switched import register, switches
 
 
 @private.untraced
@@ -27,45 +28,54 @@ def adopt(optimizer: Optimizer, options: dict[str, Any], is_copy: bool) -> None:
     if (switch := register(optimizer, options)) is None:
         return
     _patch_base_class()
-    if not _patch_step(stock_class(type(optimizer))):
-        switch.leave("its step has been replaced")
+    if not _patch_step(torch_class_of(type(optimizer))):
+        switch.leave_to_torch("its step has been replaced")
         return
-    # The profiler's label alone costs as much as a small model's update.
+    # torch labels each step for torch.profiler, which costs as much as a small model's update.
     patching.rehook_step(type(optimizer), lambda step: private.hooked_step(step, _is_switched))
-    if is_copy and portable.needs_our_load(optimizer.state) and switch.start():
-        entries = [item for item in optimizer.state.items() if isinstance(item[1], dict)]
-        optimizer.state.update({param: portable.restored(entry) for param, entry in entries})
-    elif not is_copy and status.trial is None:  # which would not know how long that has taken
-        switch.anticipate()
+    if is_copy:
+        if portable.needs_our_load(optimizer.state) and switch.ensure_delegate():
+            _restore_exact_values(optimizer)
+    elif profiler.take_step is None:  # `profile` has to time the build, so it must not start early
+        switch.order_kernels()
+
+
+def _restore_exact_values(optimizer: Optimizer) -> None:
+    for param, entry in list(optimizer.state.items()):
+        if isinstance(entry, dict):
+            optimizer.state[param] = portable.with_exact_values(entry)
 
 
 def _is_switched(optimizer: Optimizer) -> bool:
-    return id(optimizer) in switches and not status.is_resting
+    return id(optimizer) in switches and not profiler.is_suspended
 
 
 @functools.cache
-def _patch_step(torchs: type[Optimizer]) -> bool:
-    """Put ours inside torch's step, where hooks, subclasses and a script's patches all end up."""
-    if torchs is torch.optim.AdamW:  # it takes Adam's step
+def _patch_step(torch_class: type[Optimizer]) -> bool:
+    """Replace the body of torch's step, which hooks, subclasses and a script's patches all reach.
+
+    Returns False if the body cannot be found.
+    """
+    if torch_class is torch.optim.AdamW:  # it takes Adam's step
         return _patch_step(torch.optim.Adam)
-    cell = patching.body_cell(f"{torchs.__name__}.step", torchs.step)
+    cell = patching.body_cell(f"{torch_class.__name__}.step", torch_class.step)
     if cell is None:
         return False
-    torchs_step = cell.cell_contents
+    torch_step = cell.cell_contents
 
-    @functools.wraps(torchs_step)
+    @functools.wraps(torch_step)
     def step(self: Optimizer, closure: Closure | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or patching.dynamo_callback() is not None:
             _leave_to_dynamo(id(self))
-            return torchs_step(self, closure)
+            return torch_step(self, closure)
         switch = switches.get(id(self))
-        if switch is not None and status.trial is not None:
-            return status.trial(switch, torchs, torchs_step, closure)
-        if switch is None or not switch.takes_step(torchs):
-            return torchs_step(self, closure)
+        if switch is not None and profiler.take_step is not None:
+            return profiler.take_step(switch, torch_class, torch_step, closure)
+        if switch is None or not switch.takes_step(torch_class):
+            return torch_step(self, closure)
         loss = evaluate(closure)
         if not switch.step():
-            torchs_step(self)
+            torch_step(self)
         return loss
 
     cell.cell_contents = step
@@ -74,14 +84,14 @@ def _patch_step(torchs: type[Optimizer]) -> bool:
 
 @patching.run_while_tracing
 def _leave_to_dynamo(identity: int) -> None:
-    """For good, since the compiled step will not ask again."""
-    _leave(identity, "the script compiles its step")
+    """This is permanent, because a step that Dynamo has compiled never reaches our code again."""
+    _leave_to_torch(identity, "the script compiles its step")
 
 
 @private.untraced
-def _leave(identity: int, reason: str) -> None:
+def _leave_to_torch(identity: int, reason: str) -> None:
     if switch := switches.get(identity):
-        switch.leave(reason)
+        switch.leave_to_torch(reason)
 
 
 @functools.cache
@@ -90,15 +100,14 @@ def _patch_base_class() -> None:
     base.state_dict = _saving_as_torch(base.state_dict)
     base.load_state_dict = _loading_exactly(base.load_state_dict)
     base.__getstate__ = _pickling_as_torch(base.__getstate__)
-    base.explain = _OfSwitched("explain", lambda switch: switch.explain)
-    base.compiled = _OfSwitched("compiled", lambda switch: switch.is_compiled())
-    before_converting.append(_let_go)
+    base.explain = _SwitchAttribute("explain", lambda switch: switch.explain)
+    base.compiled = _SwitchAttribute("compiled", lambda switch: switch.is_compiled())
+    before_converting.append(_drop_delegate)
 
 
-def _let_go(optimizer: Optimizer) -> None:
+def _drop_delegate(optimizer: Optimizer) -> None:
     if switch := switches.get(id(optimizer)):
-        switch.give_state_to_torch()
-        switch.delegate = None
+        switch.drop_delegate()
 
 
 def _saving_as_torch(state_dict: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,11 +119,11 @@ def _saving_as_torch(state_dict: Callable[..., Any]) -> Callable[..., Any]:
             return state_dict(self)
 
         def convert(_: Optimizer, saved: dict[str, Any]) -> None:
-            saved["state"] = portable.saved_state(
-                delegate, saved["state"], switch.changes_numbers()
+            saved["state"] = portable.state_for_saving(
+                delegate, saved["state"], switch.differs_from_torch()
             )
 
-        # Ahead of the script's own hooks.
+        # The script's own hooks must see torch's form, so ours runs first.
         with self.register_state_dict_post_hook(convert, prepend=True):
             return state_dict(self)
 
@@ -127,7 +136,7 @@ def _loading_exactly(load_state_dict: Callable[..., None]) -> Callable[..., None
     def load(self: Optimizer, state_dict: dict[str, Any]) -> None:
         if (switch := switches.get(id(self))) is None:
             return load_state_dict(self, state_dict)
-        # As the script's own hooks leave it.
+        # Our pre hook runs last, so this is the state dict as the script's own hooks leave it.
         saved: dict[str, Any] = {}
         with (
             self.register_load_state_dict_pre_hook(lambda _, given: saved.update(given)),
@@ -140,23 +149,25 @@ def _loading_exactly(load_state_dict: Callable[..., None]) -> Callable[..., None
 
 def _pickling_as_torch(getstate: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(getstate)
-    def members(self: Optimizer) -> Any:
-        found, switch = getstate(self), switches.get(id(self))
+    def get_state(self: Optimizer) -> Any:
+        attributes = getstate(self)
+        switch = switches.get(id(self))
         if switch is None or switch.delegate is None:
-            return found
-        entries = portable.steppable_entries(switch.delegate, switch.changes_numbers())
+            return attributes
+        entries = portable.entries_for_torch_step(switch.delegate, switch.differs_from_torch())
         if all(entry is self.state[param] for param, entry in entries.items()):
-            return found
-        return {**found, "state": defaultdict(dict, {**self.state, **entries})}
+            return attributes
+        return {**attributes, "state": defaultdict(dict, {**self.state, **entries})}
 
-    return members
+    return get_state
 
 
-class _OfSwitched:
-    """An attribute that only switched optimizers have. One that the script sets prevails."""
+class _SwitchAttribute:
+    """An attribute that only switched optimizers have. The script may still set its own."""
 
     def __init__(self, name: str, get: Callable[[Any], Any]) -> None:
-        self._name, self._get = name, get
+        self._name = name
+        self._get = get
 
     def __get__(self, optimizer: object, cls: type) -> Any:
         if (switch := switches.get(id(optimizer))) is not None:

@@ -13,7 +13,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiled_optim.integrations.switch.options import CHOICES, RUN_VARIABLE, keywords, variables
+from compiled_optim.integrations.switch.environment import RUN_VARIABLE, enabling_variables
+from compiled_optim.integrations.switch.options import CHOICES, checked_options
 
 from .errors import UsageError
 
@@ -58,8 +59,8 @@ def ours_first(argv: Sequence[str]) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     command = command_for(args.script[1:] if args.script[:1] == ["--"] else args.script)
-    options = keywords(args.background, state_bits=args.state_bits, precision=args.precision)
-    environment = os.environ | variables(options) | {RUN_VARIABLE: ""}
+    options = checked_options(args.background, state_bits=args.state_bits, precision=args.precision)
+    environment = os.environ | enabling_variables(options) | {RUN_VARIABLE: ""}
     try:
         if sys.platform == "win32":  # there, `exec` does not wait
             return subprocess.call(command, env=environment)

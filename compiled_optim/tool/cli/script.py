@@ -10,7 +10,7 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from compiled_optim.tool.profiler.places import is_users
+from compiled_optim.tool.profiler.origins import is_user_code
 
 from .errors import UsageError
 
@@ -102,7 +102,7 @@ def _wait_for_threads(earlier: set[threading.Thread]) -> None:
         frames = sys._current_frames()
         stacks = [traceback.walk_stack(frames[t.ident]) for t in threads if t.ident in frames]
         is_busy = any(
-            is_users(frame) or str(frame.f_globals.get("__name__")).startswith("torch.")
+            is_user_code(frame) or str(frame.f_globals.get("__name__")).startswith("torch.")
             for stack in stacks
             for frame, _ in stack
         )

@@ -1,6 +1,7 @@
 """Measures the optimizers of running code, and what switching them to ours would gain."""
 
-from .report import OptimizerReport, Report
+from .findings import OptimizerReport
+from .report import Report
 from .session import profile
 
 __all__ = ["OptimizerReport", "Report", "profile"]

@@ -1,43 +1,43 @@
-"""Says what the figures mean."""
+"""Says in sentences what the figures of a profile mean."""
 
 import math
-from typing import TYPE_CHECKING
 
 from compiled_optim.tool.bench.memory import format_bytes
 
-if TYPE_CHECKING:
-    from .report import Report
+from .findings import Findings
 
-# A speed-up that is worth a second look.
+# If the interval reaches this speed-up, a longer run is worth trying.
 _PROMISING = 1.1
 
 
-def remarks(report: "Report") -> list[str]:
+def remarks(findings: Findings) -> list[str]:
     """Where the time and the memory go."""
-    lines = [f"The run took {report.seconds:.2f} s with its set-up."]
-    if report.iteration_seconds is not None:
-        shares = ", ".join(f"{name} {share:.1%}" for name, share in report.shares.items())
-        lines.append(f"An iteration takes {report.iteration_seconds * 1000:.3f} ms: {shares}.")
-    if report.stopped_early:
+    lines = [f"The run took {findings.seconds:.2f} s with its set-up."]
+    if findings.iteration_seconds is not None:
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in findings.shares.items())
+        lines.append(f"An iteration takes {findings.iteration_seconds * 1000:.3f} ms: {shares}.")
+    if findings.stopped_early:
         lines.append(
             "It was cut short. Work that comes only now and then, such as evaluation or "
             "rollouts, may be missing, and then shares and gains are too high."
         )
-    reasons = {(entry.name, entry.not_switched): None for entry in report.optimizers}
+    reasons = dict.fromkeys((entry.name, entry.not_switched) for entry in findings.optimizers)
     lines += [f"{name} is not switched: {reason}." for name, reason in reasons if reason]
-    return lines + _memory(report)
+    return lines + _memory(findings)
 
 
-def conclusion(report: "Report") -> list[str]:
+def conclusion(findings: Findings) -> list[str]:
     """The verdict, what it rests on, and what else would help."""
-    lines = [] if report.verdict is None else [_verdict(report), *_evidence(report)]
-    if report.fused_does_as_well:
+    lines = []
+    if findings.verdict is not None:
+        lines += [_verdict(findings), *_evidence(findings)]
+    if findings.fused_does_as_well:
         lines.append(
-            f"torch's own fused=True would do as well: it gives {report.fused_speed_up:.2f}x."
+            f"torch's own fused=True would do as well: it gives {findings.fused_speed_up:.2f}x."
         )
-    elif report.fused_speed_up is not None:
-        lines.append(f"torch's own fused=True gives {report.fused_speed_up:.2f}x.")
-    if report.mostly_small_operations:
+    elif findings.fused_speed_up is not None:
+        lines.append(f"torch's own fused=True gives {findings.fused_speed_up:.2f}x.")
+    if findings.mostly_small_operations:
         lines.append(
             "An iteration is mostly small operations, whose cost is Python's and the launches'. "
             "compiled_optim.graphed runs a whole update as one."
@@ -45,49 +45,50 @@ def conclusion(report: "Report") -> list[str]:
     return lines
 
 
-def _verdict(report: "Report") -> str:
-    if report.same_step is False:
-        names = ", ".join(entry.name for entry in report.optimizers if entry.same_step is False)
+def _verdict(findings: Findings) -> str:
+    if findings.same_step is False:
+        names = ", ".join(entry.name for entry in findings.optimizers if entry.same_step is False)
         return f"Keep the script as it is: on its gradients, our step is not that of {names}."
-    if report.speed_up_range is None:
+    if findings.speed_up_range is None:
         return (
-            f"Keep the script as it is, for now: {report.iterations:,} iterations are too few to "
-            "compare. Profile 50 or more."
+            f"Keep the script as it is, for now: {findings.iterations:,} iterations are too few "
+            "to compare. Profile 50 or more."
         )
-    least, most = report.speed_up_range
-    speed = f"an iteration runs at {report.speed_up:.2f}x its speed ({least:.2f}x to {most:.2f}x)"
-    if report.verdict == "keep" and least <= 1 and most >= _PROMISING:
+    least, most = findings.speed_up_range
+    interval = f"{least:.2f}x to {most:.2f}x"
+    speed = f"an iteration runs at {findings.speed_up:.2f}x its speed ({interval})"
+    if findings.verdict == "keep" and least <= 1 and most >= _PROMISING:
         return f"Keep the script as it is, for now: switched, {speed}. A longer run would tell."
-    if report.verdict == "keep":
+    if findings.verdict == "keep":
         return f"Keep the script as it is. No gain worth a change was seen: switched, {speed}."
-    how = "Call compiled_optim.enable() before the optimizer is built."
-    if report.replacement:
-        how = f"Run `{report.replacement}`, or begin the script with compiled_optim.enable()."
+    how = "TimedCall compiled_optim.enable() before the optimizer is built."
+    if findings.replacement:
+        how = f"Run `{findings.replacement}`, or begin the script with compiled_optim.enable()."
     return f"Switch: {speed}. {how}"
 
 
-def _evidence(report: "Report") -> list[str]:
-    if report.verdict != "switch":
+def _evidence(findings: Findings) -> list[str]:
+    if findings.verdict != "switch":
         return []
-    assert report.speed_up and report.iteration_seconds and report.startup_seconds is not None
+    assert findings.speed_up and findings.iteration_seconds and findings.startup_seconds is not None
     lines = []
-    if report.same_step:
+    if findings.same_step:
         lines.append("On the script's own gradients, both took the same step up to rounding.")
-    if any(entry.rounds_at_random for entry in report.optimizers):
+    if any(entry.rounds_at_random for entry in findings.optimizers):
         lines.append('Ours rounds 16-bit weights at random, unless the precision is "native".')
-    saved = report.iteration_seconds * (1 - 1 / report.speed_up)
+    saved = findings.iteration_seconds * (1 - 1 / findings.speed_up)
     lines.append(
-        f"Starting took {report.startup_seconds:.2f} s, which "
-        f"{math.ceil(report.startup_seconds / saved):,} iterations earn back. In the first run on "
-        "a machine, that includes building the kernels."
+        f"Starting took {findings.startup_seconds:.2f} s, which "
+        f"{math.ceil(findings.startup_seconds / saved):,} iterations earn back. In the first run "
+        "on a machine, that includes building the kernels."
     )
     return lines
 
 
-def _memory(report: "Report") -> list[str]:
-    """Equal optimizers may have followed each other, so the figures are those of one."""
+def _memory(findings: Findings) -> list[str]:
+    """The savings are for one optimizer of a row, since they may not all be alive at once."""
     lines = []
-    for entry in report.optimizers:
+    for entry in findings.optimizers:
         if entry.narrower_state_bytes:
             savings = " and ".join(
                 f"{format_bytes(entry.state_bytes - size)} with state_bits={bits}"
@@ -95,4 +96,6 @@ def _memory(report: "Report") -> list[str]:
             )
             state = f"{format_bytes(entry.state_bytes)} of state in {entry.name}"
             lines.append(f"Of {state}, ours would save {savings}.")
-    return lines + ["Narrower state changes the numbers."] * bool(lines)
+    if lines:
+        lines.append("Narrower state changes the numbers.")
+    return lines

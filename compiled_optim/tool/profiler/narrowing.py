@@ -8,29 +8,30 @@ from compiled_optim._torch.private import local_shard
 from compiled_optim.core.rule_optimizer import RuleOptimizer
 from compiled_optim.engine.arrangement import program_for
 
-from .record import state_bytes
+from .measurements import state_bytes
 
-# A smaller part of the state is not worth other numbers.
+# Narrower state changes the results, which is not worth it for a smaller share of the state.
 SMALLEST_SAVING = 0.1
 
 
 def narrower_state_bytes(optimizer: Optimizer, ours: RuleOptimizer) -> dict[int, int]:
-    """By `state_bits`, for each width that takes clearly less than the wider one.
+    """The size of the state for each `state_bits` that takes clearly less than the next wider one.
 
-    `ours` takes the steps of `optimizer`, or is it.
+    `ours` is the delegate of `optimizer`, or `optimizer` itself if that is one of ours.
     """
-    now, usual = state_bytes(optimizer), _planned_bytes(ours, {})
+    now = state_bytes(optimizer)
+    # State that the rule does not keep, such as a wrapper's, stays as it is.
+    unaffected = now - _planned_bytes(ours, {})
     sizes: dict[int, int] = {}
     for bits in (16, 8):
-        # What the rule does not keep, such as a wrapper's state, would stay.
-        size = now - usual + _planned_bytes(ours, {"state_bits": bits})
+        size = unaffected + _planned_bytes(ours, {"state_bits": bits})
         if size < (1 - SMALLEST_SAVING) * min([now, *sizes.values()]):
             sizes[bits] = size
     return sizes
 
 
 def _planned_bytes(ours: RuleOptimizer, options: dict[str, int]) -> int:
-    """Rules decide what is narrowed, so their programs are asked. Nothing is allocated."""
+    """The bytes of state that the traced rule would keep under `options`. Nothing is allocated."""
     engine, inputs = ours._engine_and_inputs()
     total = 0
     for group in inputs.groups:

@@ -1,10 +1,12 @@
+"""`profile`, which connects the parts of the profiler."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 
-from .places import building_places
-from .recorder import Recorder, StopProfiling
+from .monitor import Monitor, StopProfiling
+from .origins import tracking_origins
 from .report import Report
 from .summary import summarize
 from .trace import Trace
@@ -34,14 +36,14 @@ def profile(
         raise ValueError(f"steps must be a positive integer or None, not {steps!r}")
     tracer = None if trace is None else Trace(Path(trace))
     report = Report()
-    with building_places() as places:
-        recorder = Recorder(places, Turns(compare), steps, tracer)
-        trial = Trial(recorder)
+    with tracking_origins() as origins:
+        monitor = Monitor(origins, Turns(compare), steps, tracer)
+        trial = Trial(monitor)
         with trial.running() if compare else nullcontext():
             try:
-                with recorder.attached(), suppress(StopProfiling):
+                with monitor.attached(), suppress(StopProfiling):
                     yield report
             finally:
-                summarize(report, recorder, trial)
+                summarize(report, monitor, trial)
                 if tracer:
                     tracer.close()

@@ -1,3 +1,5 @@
+"""The Chrome trace of a profile."""
+
 from pathlib import Path
 
 import torch

@@ -13,6 +13,8 @@ from typing import Any
 
 
 class _AfterTorchOptim:
+    """An import hook that calls `enable` as soon as torch.optim has been imported."""
+
     def __init__(self, options: str) -> None:
         self.options = options
 
@@ -41,25 +43,26 @@ class _AfterTorchOptim:
 
 
 def _say_if_nothing_was_switched(process: int, file: str) -> None:
-    if os.getpid() != process:  # a fork
+    if os.getpid() != process:  # a fork has inherited this handler
         return
-    if os.path.exists(file):
+    if os.path.exists(file):  # another process has switched an optimizer
         os.remove(file)
-    elif not getattr(
-        sys.modules.get("compiled_optim.integrations.switch.notices"), "has_switched", False
-    ):
-        # Not through `sys.stderr`, which the script may have replaced or closed.
-        with suppress(AttributeError, OSError, ValueError):
-            sys.stderr.flush()
-        with suppress(OSError):
-            os.write(2, b"compiled_optim: nothing was switched, as no optimizer took our step\n")
+        return
+    notices = sys.modules.get("compiled_optim.integrations.switch.notices")
+    if getattr(notices, "has_switched", False):
+        return
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stderr.flush()
+    # This bypasses `sys.stderr`, which the script may have replaced or closed.
+    with suppress(OSError):
+        os.write(2, b"compiled_optim: nothing was switched, as no optimizer took our step\n")
 
 
 def _watch_the_run() -> None:
-    """See `RUN_VARIABLE` in options.py."""
-    owner, _, file = os.environ["COMPILED_OPTIM_RUN"].partition(" ")
-    if owner in ("", str(os.getpid())):
-        # Not `tempfile`, which would fix its folder before the script has chosen one.
+    """In the first process of a run, prepare its last notice. See `environment.RUN_VARIABLE`."""
+    first_process, _, file = os.environ["COMPILED_OPTIM_RUN"].partition(" ")
+    if first_process in ("", str(os.getpid())):
+        # `tempfile` would settle on a folder before the script has had a chance to choose one.
         folder = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp"
         file = file or os.path.abspath(f"{folder}/compiled-optim-{os.urandom(8).hex()}")
         os.environ["COMPILED_OPTIM_RUN"] = f"{os.getpid()} {file}"
@@ -72,7 +75,7 @@ def _start() -> None:
         sys.meta_path.insert(0, _AfterTorchOptim(os.environ["COMPILED_OPTIM_ENABLE"]))
     if "COMPILED_OPTIM_RUN" in os.environ:
         _watch_the_run()
-    # This module has taken the place of any that the system or the user has.
+    # This module hides any sitecustomize of the system or the user, so run that one too.
     if PathFinder.find_spec(__name__):
         del sys.modules[__name__]
         __import__(__name__)

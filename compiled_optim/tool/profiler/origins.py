@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,39 +14,45 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 
 
-class Place(NamedTuple):
+class Origin(NamedTuple):
+    """Where an optimizer was built, as "file:number", and the text of that line."""
+
     location: str
     line: str
 
 
 @contextmanager
-def building_places() -> Iterator[Mapping[Optimizer, Place]]:
+def tracking_origins() -> Iterator[Mapping[Optimizer, Origin]]:
     """Maps each optimizer built inside the block to the nearest call in the user's own code."""
-    places: WeakKeyDictionary[Optimizer, Place] = WeakKeyDictionary()
+    origins: WeakKeyDictionary[Optimizer, Origin] = WeakKeyDictionary()
     original = Optimizer.__init__
 
     @functools.wraps(original)
     def remember(self: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        for frame in takewhile(
-            lambda f: not _module(f).startswith("compiled_optim.tool.cli"), stack
-        ):
-            if is_users(frame) and not _constructs(frame, self):
-                path, number = frame.f_code.co_filename, frame.f_lineno
-                linecache.checkcache(path)
-                places[self] = Place(f"{path}:{number}", linecache.getline(path, number).strip())
-                break
+        if origin := _find_origin(self, sys._getframe(1)):
+            origins[self] = origin
 
     Optimizer.__init__ = remember  # type: ignore[method-assign]
     try:
-        yield places
+        yield origins
     finally:
-        if Optimizer.__init__ is remember:  # or else the script has put its own on top
+        if Optimizer.__init__ is remember:  # otherwise the script has patched it too
             Optimizer.__init__ = original  # type: ignore[method-assign]
 
 
-def is_users(frame: FrameType) -> bool:
+def _find_origin(optimizer: Optimizer, caller: FrameType) -> Origin | None:
+    for frame, number in traceback.walk_stack(caller):
+        if _module(frame).startswith("compiled_optim.tool.cli"):
+            break  # the frames beyond are those that started the command
+        if is_user_code(frame) and not _constructs(frame, optimizer):
+            path = frame.f_code.co_filename
+            linecache.checkcache(path)
+            return Origin(f"{path}:{number}", linecache.getline(path, number).strip())
+    return None
+
+
+def is_user_code(frame: FrameType) -> bool:
     """Whether the frame runs neither an installed package nor the standard library."""
     if _module(frame).partition(".")[0] == "compiled_optim":
         return False

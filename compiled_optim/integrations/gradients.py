@@ -26,10 +26,12 @@ def clip_grad_norm_(
 ) -> Tensor:
     """torch.nn.utils.clip_grad_norm_, in a fixed number of launches for any number of tensors.
 
-    It scales the gradients in place, and returns their total norm from before that. It leaves to
-    torch's function any other norm than the Euclidean, `error_if_nonfinite`, gradients that are
-    sparse, sharded or on several devices, and a call that is compiled, captured or profiled. An
+    It scales the gradients in place, and returns the total norm that they had before. An
     optimizer's `max_grad_norm` is faster still, since it never writes the gradients.
+
+    torch's function does the work for any norm but the Euclidean, for `error_if_nonfinite`, for
+    gradients that are sparse, sharded or on several devices, and in a call that is being compiled,
+    captured or profiled.
 
     Args:
         parameters: A tensor or several, whose gradients are clipped.
@@ -38,20 +40,20 @@ def clip_grad_norm_(
         error_if_nonfinite: Raise if the total norm is inf or NaN.
         foreach: Chooses among torch's implementations, where the call is left to torch.
     """
-    torchs = torch.nn.utils.clip_grad_norm_
+    torch_clip = torch.nn.utils.clip_grad_norm_
     is_traced = torch.compiler.is_dynamo_compiling() or patching.dynamo_callback() is not None
-    if is_traced or not may_run():
-        return torchs(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
-    return clip(torchs, None, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    if is_traced or not may_use_kernels():
+        return torch_clip(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    return clip(torch_clip, None, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
-def may_run() -> bool:
-    """Whoever records, captures or profiles operations must get to see torch's."""
+def may_use_kernels() -> bool:
+    """False while operations are recorded, captured or profiled, which must show torch's."""
     return not (private.are_operations_watched() or cuda.is_any_capturing())
 
 
 def clip(
-    torchs: Callable[..., Tensor],
+    torch_clip: Callable[..., Tensor],
     compile: Compile,
     /,
     parameters: Tensor | Iterable[Tensor],
@@ -60,20 +62,23 @@ def clip(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Clip with our kernels if they can, and else with the function `torchs`."""
+    """Clip with our kernels if they can, and else with the function `torch_clip`."""
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if params and norm_type == 2 and not error_if_nonfinite:
         norm = _clip.run(params, {"max_norm": float(max_norm)}, compile)
         if isinstance(norm, Tensor):
             return norm
-    # torch warns of an empty generator.
-    return torchs(params or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    # If there are no parameters, torch gets the original argument, to warn of an empty generator.
+    return torch_clip(params or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
 def unscale(
     params: list[Tensor], inv_scale: Tensor, allow_fp16: bool, compile: Compile
 ) -> Tensor | None:
-    """1 if a gradient was not finite, and else 0. None if this has to be left to torch."""
+    """Multiply the gradients by `inv_scale`. Return 1 if any was not finite, and else 0.
+
+    Returns None, with nothing written, if the work has to be left to torch.
+    """
 
     def accepts(tables: Any) -> bool:
         return tables.device == inv_scale.device and (allow_fp16 or not tables.has_fp16)
@@ -83,13 +88,16 @@ def unscale(
 
 
 def zero(params: list[Tensor], compile: Compile) -> bool:
-    """False if this has to be left to torch."""
+    """Zero the gradients in place. Return False if the work has to be left to torch."""
     return _zero.run(params, {}, compile) is True
 
 
-def divide_unless(params: list[Tensor], scale: Tensor, found_inf: Any, compile: Compile) -> None:
+def divide_unless_skipped(
+    params: list[Tensor], scale: Tensor, found_inf: Any, compile: Compile
+) -> None:
     """Divide the gradients by `scale`, unless `found_inf` says that the step was skipped."""
-    if may_run() and _divide.run(params, {"scale": scale, "found_inf": found_inf}, compile):
+    numbers = {"scale": scale, "found_inf": found_inf}
+    if may_use_kernels() and _divide.run(params, numbers, compile):
         return
     divisor = torch.where(torch.as_tensor(found_inf, device=scale.device) > 0, 1.0, scale)
     by_device: dict[torch.device, list[Tensor]] = {}
