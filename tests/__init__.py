@@ -1,0 +1,1 @@
+"""The tests. Their folders follow the package's, and table.py has the configurations."""

@@ -66,6 +66,10 @@ def clone_params(params):
     return [torch.nn.Parameter(p.detach().clone()) for p in params]
 
 
+def copy_weights(params):
+    return [p.detach().clone() for p in params]
+
+
 def oracle_copy(params):
     """Copies in float64 on the CPU, where the oracle works."""
     return [torch.nn.Parameter(p.detach().to("cpu", torch.float64, copy=True)) for p in params]
@@ -87,6 +91,12 @@ def step_inputs(params, step):
     if step % 2 == 0 and len(params) > 1:
         missing = range(step % 3, len(params), 3)
     return make_grads(params, step, missing), LOSSES[step % len(LOSSES)]
+
+
+def take_step(opt, params, seed):
+    """One plain `opt.step()`, with a gradient for every parameter."""
+    set_grads(params, make_grads(params, seed))
+    opt.step()
 
 
 def run_steps(config, opt, params, steps):

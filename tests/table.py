@@ -464,15 +464,31 @@ def over(configs, exhaustive=(), grouped=True):
     module chooses the pytest-xdist worker.
     """
     usual = _as_configs(configs)
-    others = [config for config in _as_configs(exhaustive) if config not in usual]
     cases = []
-    for config in usual + others:
+    for config in _as_configs([*usual, *exhaustive]):
         marks = [worker_group(config)] if grouped else []
-        if config in others:
+        if config not in usual:
             marks.append(pytest.mark.exhaustive)
         cases.append(pytest.param(config, id=config.name, marks=marks))
     return pytest.mark.parametrize("config", cases)
 
 
+def over_modes(configs, compiled):
+    """Parametrize `config` and `compile`, for a test whose options need kernels of their own.
+
+    All of `configs` run eagerly. Only `compiled` do so with kernels too, except under --exhaustive.
+    """
+    cases = []
+    for config in _as_configs(configs):
+        cases.append(pytest.param(config, False, id=f"{config.name}-eager"))
+        marks = [worker_group(config), pytest.mark.slow]
+        if config not in _as_configs(compiled):
+            marks.append(pytest.mark.exhaustive)
+        cases.append(pytest.param(config, True, id=f"{config.name}-compiled", marks=marks))
+    return pytest.mark.parametrize(("config", "compile"), cases)
+
+
 def _as_configs(configs):
-    return [BY_NAME[config] if isinstance(config, str) else config for config in configs]
+    """Names are looked up, and a configuration that comes twice is kept once."""
+    found = [BY_NAME[config] if isinstance(config, str) else config for config in configs]
+    return list(dict.fromkeys(found))

@@ -6,7 +6,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import compiled_optim as co
 from tests.checkpoints.files import SAVED
-from tests.checkpoints.test_other_codes import contents, load_folder, start, step
+from tests.checkpoints.opening import contents, load_folder, start, step
 from tests.support import assert_identical, params_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -6,9 +6,7 @@ import torch
 from tests.checkpoints.files import through_file
 from tests.engine.models import mixed_params
 from tests.support import Pair, assert_matches, clone_params, make_params, params_of, run_steps
-from tests.table import BY_NAME, TABLE, over
-
-IN_TORCH = [config for config in TABLE if config.in_torch]
+from tests.table import BY_NAME, IN_TORCH, over
 
 
 @over(IN_TORCH)

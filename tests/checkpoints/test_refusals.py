@@ -1,3 +1,5 @@
+"""A damaged checkpoint, or that of another algorithm, is refused before anything is written."""
+
 import copy
 
 import lion_pytorch
@@ -11,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.engine.models import refused
-from tests.support import Pair, make_grads, make_params, params_of, run_steps
-from tests.table import BY_NAME, MAIN, over, set_grads
+from tests.support import Pair, make_grads, make_params, params_of, run_steps, set_grads
+from tests.table import BY_NAME, MAIN, STATE_KINDS, over
 
 
 def entry(**values):
@@ -122,6 +124,7 @@ def transformers_adafactor(params):
     return Adafactor(params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [
@@ -171,7 +174,7 @@ def test_state_without_its_groups_count_is_refused(name, key, checkpoints):
     opt.load_state_dict(saved | {"state": {}})
 
 
-@over(MAIN)
+@over(STATE_KINDS, exhaustive=MAIN)
 @pytest.mark.parametrize("has_stepped", [True, False], ids=["trained", "new"])
 def test_its_own_checkpoint_loads_whatever_else_it_has(config, has_stepped):
     opt, resumed, reference = (config.build(make_params([(4, 3)])) for _ in range(3))

@@ -1,3 +1,5 @@
+"""A run that is saved, copied or rolled back goes on to the last bit."""
+
 import copy
 import pickle
 
@@ -16,7 +18,7 @@ from tests.support import (
     run_steps,
     snapshot,
 )
-from tests.table import MAIN, TABLE, over
+from tests.table import MAIN, STATE_KINDS, TABLE, over
 
 
 def assert_resumes(config, params, **extras):
@@ -30,12 +32,12 @@ def assert_resumes(config, params, **extras):
     assert_identical(snapshot(resumed), snapshot(opt))
 
 
-@over(TABLE)
+@over(MAIN, exhaustive=TABLE)
 def test_resume_is_exact(config, device):
     assert_resumes(config, mixed_params(device, torch.float32))
 
 
-@over([*MAIN, "sgd-plain"])
+@over([*STATE_KINDS, "sgd-plain"], exhaustive=MAIN)
 @pytest.mark.parametrize("precision", ["native", "stochastic", "master"])
 def test_resume_is_exact_in_every_precision(config, device, precision):
     assert_resumes(config, make_params(dtype=torch.bfloat16, device=device), precision=precision)
@@ -59,7 +61,7 @@ def test_resume_after_a_skipped_first_step(config, device):
     assert resumed.skipped_steps == 1
 
 
-@over(MAIN)
+@over(STATE_KINDS, exhaustive=MAIN)
 @pytest.mark.parametrize("at", [0, 1])
 def test_rolling_back_a_live_optimizer(config, device, at):
     params = mixed_params(device, torch.float32)
@@ -91,6 +93,7 @@ def test_loading_a_live_state_dict_shares_no_memory(config, device, prepared):
     assert_identical(snapshot(opt), before)
 
 
+@pytest.mark.slow
 @over(["lamb"])
 @pytest.mark.parametrize("compile", [True, False], ids=["from-compiled", "from-eager"])
 def test_checkpoints_cross_between_compiled_and_eager(config, device, compile):
@@ -105,7 +108,7 @@ def test_checkpoints_cross_between_compiled_and_eager(config, device, compile):
     assert_matches(other, opt)
 
 
-@over([*MAIN, "agc-lars-torch-sgd", "lars-agc-sgd"])
+@over([*STATE_KINDS, "muon", "soap", "agc-lars-torch-sgd", "lars-agc-sgd"], exhaustive=MAIN)
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))], ids=["copy", "pickle"]
 )

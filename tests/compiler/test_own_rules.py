@@ -1,3 +1,5 @@
+"""A rule that a user writes runs and compiles, and its mistakes are named."""
+
 import contextlib
 import copy
 import math
@@ -16,9 +18,10 @@ from tests.support import (
     assert_ran_compiled,
     make_grads,
     make_params,
+    set_grads,
     snapshot,
+    take_step,
 )
-from tests.table import set_grads
 
 DEFAULTS = {"lr": 0.1, "beta": 0.75}
 
@@ -27,11 +30,6 @@ def normalised_momentum(x):
     m = x.hyper("beta") * x.state("m") + x.grad
     x.store(m=m)
     return x.weight - x.hyper("lr") / x.count() * m / x.norm(m)
-
-
-def step(opt, params, seed):
-    set_grads(params, make_grads(params, seed))
-    opt.step()
 
 
 def check_normalised_momentum(device, compile):
@@ -75,6 +73,7 @@ def test_a_rule_runs_eagerly(device):
     check_normalised_momentum(device, compile=False)
 
 
+@pytest.mark.slow
 def test_a_rule_compiles_and_changes_no_global_setting(device):
     settings = global_settings()
     check_normalised_momentum(device, compile=True)
@@ -84,12 +83,12 @@ def test_a_rule_compiles_and_changes_no_global_setting(device):
 def test_a_rule_gets_checkpoints_and_copies(device):
     params = mixed_params(device)
     opt = co.RuleOptimizer(params, normalised_momentum, DEFAULTS, compile=False)
-    step(opt, params, 0)
+    take_step(opt, params, 0)
     resumed = co.RuleOptimizer(copy.deepcopy(params), normalised_momentum, DEFAULTS, compile=False)
     resumed.load_state_dict(opt.state_dict())
     others = [resumed, copy.deepcopy(opt), pickle.loads(pickle.dumps(opt))]
     for each in (opt, *others):
-        step(each, each.param_groups[0]["params"], 1)
+        take_step(each, each.param_groups[0]["params"], 1)
         assert_identical(snapshot(each), snapshot(opt))
 
 
@@ -100,7 +99,7 @@ def test_means_over_each_unit_ignore_padding(device, unit):
 
     params = mixed_params(device)
     before = [p.detach().clone() for p in params]
-    step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
+    take_step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
     for p, old in zip(params, before, strict=True):
         dims = {"tensor": None, "slice": list(range(1, p.ndim)), "row": -1, "column": 0}
         terms = old.abs().rsqrt() + p.grad
@@ -114,7 +113,7 @@ def test_options_and_ranks_choose_branches(device):
 
     params = [torch.zeros((2,) * rank, device=device, requires_grad=True) for rank in (0, 2, 7, 2)]
     groups = [{"params": params[:3], "ranked": True}, {"params": params[3:]}]
-    step(co.RuleOptimizer(groups, rule, {}, compile=False), params, 0)
+    take_step(co.RuleOptimizer(groups, rule, {}, compile=False), params, 0)
     assert [p.cpu().unique().item() for p in params] == [0, 2, 7, -1]
 
 
@@ -165,7 +164,7 @@ def test_mistakes_in_a_rule_are_named(message):
     params = make_params()
     opt = co.RuleOptimizer(params, MISTAKES[message], DEFAULTS, compile=False)
     with refused(opt, (TypeError, ValueError), message) as caught:
-        step(opt, params, 0)
+        take_step(opt, params, 0)
     if message != "return the new weight":
         assert f'File "{__file__}", line' in str(caught.value)
 
@@ -180,4 +179,4 @@ def test_an_error_shows_the_line_of_the_mistake():
 
     params = make_params()
     with pytest.raises(ValueError, match=r'(?s)x.store\(m=m - x.grad\).*m = x.state\("m"\)$'):
-        step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
+        take_step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)

@@ -1,3 +1,5 @@
+"""16-bit weights: native and stochastic rounding, and master weights."""
+
 import copy
 
 import pytest
@@ -25,7 +27,7 @@ from tests.support import (
     run_steps,
     snapshot,
 )
-from tests.table import MAIN, over
+from tests.table import MAIN, STATE_KINDS, over
 
 narrow = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 pytestmark = pytest.mark.xdist_group("precision")
@@ -56,7 +58,7 @@ def test_small_updates_are_lost_natively_and_kept_by_the_other_precisions(compil
     assert abs(ours(None).mean() - exact[0]) < 0.003
 
 
-@over(MAIN)
+@over(STATE_KINDS, exhaustive=MAIN)
 @narrow
 def test_master_weights_follow_the_float32_run(config, dtype, device, monkeypatch):
     monkeypatch.setattr(KINDS[device.type], "large", 1024)
@@ -72,7 +74,7 @@ def test_master_weights_follow_the_float32_run(config, dtype, device, monkeypatc
         assert_identical(p.detach(), ours.state[p]["master_weight"].to(dtype))
 
 
-@over(MAIN)
+@over(STATE_KINDS, exhaustive=MAIN)
 @narrow
 @pytest.mark.parametrize("precision", ["native", "stochastic"])
 def test_one_step_is_the_float32_step_rounded(config, dtype, precision, device):
@@ -124,6 +126,7 @@ def test_the_noise_is_independent_across_elements_tensors_steps_and_seeds(dtype,
     assert (torch.corrcoef(streams).triu(1).abs() < 0.02).all()
 
 
+@pytest.mark.slow
 @narrow
 def test_the_noise_depends_on_neither_compilation_nor_layout(dtype, device, monkeypatch):
     eager = rounded(dtype, device, 1.0, 0.5)
@@ -192,6 +195,7 @@ SLOW = {
 }
 
 
+@pytest.mark.slow
 @over(MAIN)
 def test_by_default_16_bits_follow_float32_on_average(config):
     # Prodigy's rate is a maximum of sums over the rounded weights, of which there are few here.

@@ -47,6 +47,7 @@ def longest_steps(config, dtype, grads, **extras):
     return longest
 
 
+@pytest.mark.slow
 @over(MAIN)
 def test_no_step_is_ten_times_float32s(config):
     grads = {dtype: [*gradients(dtype, DECADES, STEPS)] for dtype, *_ in FORMS}

@@ -77,6 +77,7 @@ def test_a_history_finds_any_cycle_of_inputs(lead_in, period):
     assert history.after(weights + 1, torch.tensor(inputs)).repeats == 0
 
 
+@pytest.mark.slow
 def test_kernels_that_read_only_a_sample_get_the_eager_fingerprint(device):
     sizes = [1, 1025, 16 * 1024, 17 * 1024 + 5, 80 * 1024, 80 * 1024 + 1, 150_000]
     results = []

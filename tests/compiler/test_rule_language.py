@@ -8,7 +8,6 @@ import torch
 import compiled_optim as co
 from compiled_optim.devices import KINDS
 from tests.checkpoints.files import through_file
-from tests.compiler.test_own_rules import step
 from tests.engine.models import refused
 from tests.support import (
     assert_identical,
@@ -17,10 +16,11 @@ from tests.support import (
     clone_params,
     make_grads,
     make_params,
+    set_grads,
     snapshot,
     sparse_grad,
+    take_step,
 )
-from tests.table import set_grads
 
 UNITS = {
     "tensor": lambda ndim: range(ndim),
@@ -64,6 +64,7 @@ def test_state_and_maxima_for_each_unit(device, unit):
     check_running_maximum(device, unit, False, shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["row", "column"])
 def test_compiled_state_and_maxima(device, unit):
     assert_ran_compiled(check_running_maximum(device, unit, True, [(300, 37), (9,), (18, 37)]))
@@ -80,7 +81,7 @@ def test_state_with_its_own_dtype_and_state_that_starts_at_the_weight(device):
     with torch.no_grad():
         start = p.mul_(2).clone()  # as a loaded model would, after the optimizer was built
     for _ in range(3):
-        step(opt, params, 0)
+        take_step(opt, params, 0)
     assert_identical(opt.state[p]["start"], start)
     assert_identical(opt.state[p]["flips"], 3 * (p.grad > 0).int())
     torch.testing.assert_close(p.detach(), start - 1.75 * p.grad)
@@ -106,7 +107,7 @@ def test_numbers_for_a_group_and_for_the_optimizer(device, compile):
     opt, starts = dog_on(params, compile), [p.detach().clone() for p in params]
     weights, radius, squares = [w.clone() for w in starts], 0.1, [0.0, 0.0]
     for seed in range(4):
-        step(opt, params, seed)
+        take_step(opt, params, seed)
         moved = sum((w - s).square().sum() for w, s in zip(weights, starts, strict=True))
         radius = max(radius, float(moved.sqrt()))
         for group, places in enumerate([range(2), range(2, len(params))]):
@@ -126,15 +127,15 @@ def test_such_numbers_resume_outlast_a_rebuild_and_follow_an_edit():
     params = make_params()
     opt = dog_on(params)
     for seed in range(3):
-        step(opt, params, seed)
+        take_step(opt, params, seed)
     resumed = dog_on(copies := clone_params(params))
     resumed.load_state_dict(through_file(opt.state_dict()))
     opt.release_buffers()
     for each, own in ((opt, params), (resumed, copies)):
-        step(each, own, 3)
+        take_step(each, own, 3)
     assert_identical(snapshot(resumed), snapshot(opt))
     opt.param_groups[0]["radius"] = 50.0
-    step(opt, params, 4)
+    take_step(opt, params, 4)
     assert opt.param_groups[0]["radius"] == 50
 
 
@@ -170,7 +171,7 @@ def test_keywords_that_scale_take_hyper_parameters(device):
 
     (p,) = params = make_params([(5,)], device=device)
     before = p.detach().clone()
-    step(co.RuleOptimizer(params, rule, {"lr": 0.3}, compile=False), params, 0)
+    take_step(co.RuleOptimizer(params, rule, {"lr": 0.3}, compile=False), params, 0)
     g = p.grad
     torch.testing.assert_close(p.detach(), before + 0.3 * (g - g * g - g / (1 + g * g)))
 
@@ -186,9 +187,9 @@ def test_a_changed_dataclass_gives_a_new_optimizer_a_new_program(compile):
             return x.weight + self.by
 
     rule, params = Shift(1.0), [torch.zeros(3, requires_grad=True)]
-    step(co.RuleOptimizer(params, rule, {}, compile=compile), params, 0)
+    take_step(co.RuleOptimizer(params, rule, {}, compile=compile), params, 0)
     rule.by = 10.0
-    step(co.RuleOptimizer(params, rule, {}, compile=compile), params, 0)
+    take_step(co.RuleOptimizer(params, rule, {}, compile=compile), params, 0)
     assert params[0].tolist() == [11] * 3
 
 
@@ -248,7 +249,7 @@ def test_two_matrix_functions_in_a_row_and_one_that_returns_a_view(device):
 
     params = make_params([(4, 4)] * 3, device=device)
     before = [p.detach().clone() for p in params]
-    step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
+    take_step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
     for p, old in zip(params, before, strict=True):
         torch.testing.assert_close(p.detach(), mix((old + p.grad.T)[None])[0])
 
@@ -262,7 +263,7 @@ def test_a_matrix_function_of_the_wrong_shape_writes_nothing():
 
     params = make_params([(3,), (4, 3)])
     opt = co.RuleOptimizer(params, rule, {}, compile=False)
-    step(opt, params, 0)
+    take_step(opt, params, 0)
     shrink = True
     with refused(opt, ValueError, r"must return the shape that it gets, \(1, 4, 3\)"):
         opt.step()

@@ -47,12 +47,14 @@ def repeating(operation, times):
     return rule
 
 
+@pytest.mark.slow
 def test_a_rule_just_inside_the_limit_runs():
     opt, p = optimizer_of(repeating(lambda x, value: value + 1, MOST_OPERATIONS - 10))
     opt.step()
     assert p.tolist() == [9 - MOST_OPERATIONS] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operation", "limit"),
     [

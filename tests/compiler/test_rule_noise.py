@@ -5,34 +5,9 @@ import torch
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.support import assert_identical, assert_ran_compiled, make_params
+from tests.compiler.noisy_rules import RULES, SHAPE
+from tests.support import assert_identical, assert_ran_compiled, both_modes, make_params
 
-
-def in_function(x, draw):
-    return x.batched(lambda g, noise: getattr(noise, draw)(*g.shape[1:]), x.grad, x.noise())
-
-
-def in_stack(x):
-    return x.batched(lambda g, noise: noise.normal(*g.shape[1:]), x.grad, x.noise(), stack=True)
-
-
-def between_steps(x):
-    drawn = x.matrix_state("drawn", x.shape, initial=torch.randn)
-    x.between_steps(lambda noise: noise.normal(*SHAPE), x.noise(), into=drawn, when=lambda n: True)
-    return x.batched(lambda g, drawn: drawn, x.grad, drawn)
-
-
-SHAPE = (4, 50, 100)
-# Each makes the weight its noise.
-RULES = {
-    "normal": lambda x: x.normal(),
-    "uniform": lambda x: x.uniform(),
-    "two draws": lambda x: (x.normal() - x.normal()) * 0.5**0.5,
-    "normal in a function": lambda x: in_function(x, "normal"),
-    "uniform in a function": lambda x: in_function(x, "uniform"),
-    "in a stack": in_stack,
-    "between steps": between_steps,
-}
 every_rule = pytest.mark.parametrize("name", RULES)
 
 
@@ -81,7 +56,7 @@ def test_noise_follows_the_seed_alone_and_resumes(name):
     assert not torch.allclose(draws(params, opt.step, 3)[1:], expected)
 
 
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@both_modes
 @pytest.mark.parametrize("name", ["normal", "normal in a function", "between steps"])
 def test_noise_advances_in_a_graph_as_in_eager_steps(name, compile, device, counts):
     params, opt = build(name, device, compile)

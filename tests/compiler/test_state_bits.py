@@ -26,7 +26,7 @@ from tests.support import (
     snapshot,
     sparse_grad,
 )
-from tests.table import BY_NAME, MAIN, over, worker_group
+from tests.table import BY_NAME, MAIN, STATE_KINDS, over, worker_group
 
 ADAMW = BY_NAME["adamw"]
 # In 8 bits: blocks in slices and in rows, and three that get 16 bits or keep their own.
@@ -53,9 +53,10 @@ def state_bytes(opt):
     return sum(value.nbytes for entry in opt.state.values() for value in entry.values())
 
 
-@over(MAIN)
+@pytest.mark.slow
+@over(STATE_KINDS, exhaustive=MAIN)
 @narrow
-def test_every_optimizer_stays_near_its_wide_run_and_resumes_exactly(config, device, bits):
+def test_a_narrow_run_stays_near_the_wide_one_and_resumes_exactly(config, device, bits):
     wide, expected = travelled(config, device=device)
     opt, found = travelled(config, device=device, state_bits=bits)
     # Lion and Rprop turn on signs, a few of which flip.
@@ -71,6 +72,7 @@ def test_every_optimizer_stays_near_its_wide_run_and_resumes_exactly(config, dev
     assert_identical(snapshot(resumed), snapshot(opt))
 
 
+@pytest.mark.slow
 @with_adamw
 @narrow
 def test_compiled_steps_round_as_eager_ones(device, bits):
@@ -118,6 +120,7 @@ def test_each_group_has_its_own_width_and_a_wrong_one_is_named():
         co.AdamW(params, state_bits=4)
 
 
+@pytest.mark.slow
 @narrow
 def test_a_slow_average_still_decays(bits):
     (p,) = params = make_params([(64, 64)], torch.float32)
@@ -173,6 +176,7 @@ def test_codes_are_near_their_values_and_keep_the_sign(seed, decade, power):
     assert_identical(stored(settled, 0.1), stored(settled, 0.9))
 
 
+@pytest.mark.slow
 def test_one_large_input_does_not_stop_the_others_from_learning():
     def error(bits, steps=800):
         generator = torch.Generator().manual_seed(0)
@@ -326,6 +330,7 @@ class LargestFloat32(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @over(["adamw", "adagrad"])
 @narrow
 def test_no_full_precision_copy_is_ever_made(config, bits):

@@ -1,0 +1,1 @@
+"""What all optimizers share: groups, hooks, clipping, averages, wrappers and steps in backward."""

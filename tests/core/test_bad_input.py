@@ -1,3 +1,5 @@
+"""Bad options, parameters and gradients get an error that names the cause."""
+
 import math
 
 import pytest
@@ -6,8 +8,8 @@ from torch import nn
 
 import compiled_optim as co
 from tests.engine.models import mixed_params, refused
-from tests.support import Pair, make_grads, make_params, run_steps, sparse_grad
-from tests.table import BY_NAME, over, set_grads
+from tests.support import Pair, make_grads, make_params, run_steps, set_grads, sparse_grad
+from tests.table import BY_NAME, over
 
 NUMBERS = {
     "sgd": ["lr", "momentum", "dampening", "weight_decay"],

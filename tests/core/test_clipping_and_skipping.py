@@ -1,3 +1,5 @@
+"""`max_grad_norm`, `skip_nonfinite` and GradScaler."""
+
 import pytest
 import torch
 
@@ -14,12 +16,11 @@ from tests.support import (
     make_grads,
     make_params,
     run_steps,
+    set_grads,
     snapshot,
     step_inputs,
 )
-from tests.table import BY_NAME, MAIN, TABLE, over, set_grads
-
-WITH_EXTRAS = [config for config in TABLE if config.takes_extras]
+from tests.table import BY_NAME, MAIN, STATE_KINDS, STEP_KINDS, TABLE, over, with_extras
 
 
 @pytest.fixture
@@ -45,11 +46,12 @@ def assert_clips_like_torch(config, params, compile, limit=12.0):
     assert_matches(ours, plain, TOLERANCE[torch.float32])
 
 
-@over(WITH_EXTRAS)
+@over(with_extras(STEP_KINDS), exhaustive=with_extras(TABLE))
 def test_max_grad_norm_equals_clipping_then_stepping(config, params):
     assert_clips_like_torch(config, params, compile=False)
 
 
+@pytest.mark.slow
 @over(["adamw", "sgdlars"])
 def test_max_grad_norm_compiled(config, params):
     assert_clips_like_torch(config, params, compile=True)
@@ -76,12 +78,13 @@ def assert_skips(config, params, compile, bad, at_step):
     assert (ours.skipped_steps, plain.skipped_steps) == (2, 0)
 
 
-@over(config for config in WITH_EXTRAS if not config.is_periodic)
+@over(with_extras(STEP_KINDS + STATE_KINDS), exhaustive=with_extras(TABLE))
 @pytest.mark.parametrize(("bad", "at_step"), [(torch.nan, 0), (-torch.inf, 2)])
 def test_a_nonfinite_step_leaves_no_trace_but_its_count(config, params, bad, at_step):
     assert_skips(config, params, False, bad, at_step)
 
 
+@pytest.mark.slow
 @over(["lamb"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_skipping_compiled(config, params, bad):
@@ -97,7 +100,7 @@ def test_a_finite_gradient_whose_square_overflows_is_not_skipped():
     assert (p < -1e29).all()
 
 
-@over([config for config in MAIN if config.takes_extras and not config.is_periodic])
+@over(with_extras(STEP_KINDS), exhaustive=with_extras(MAIN))
 @pytest.mark.parametrize("fused", [False, True], ids=["as-any-optimizer", "fused"])
 @pytest.mark.parametrize("unscale_first", [False, True], ids=["step", "unscale-then-step"])
 def test_grad_scaler(config, params, device, fused, unscale_first):

@@ -1,3 +1,5 @@
+"""Stepping during the backward pass gives what stepping after it gives."""
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint

@@ -4,8 +4,15 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import assert_identical, make_grads, make_params, snapshot, sparse_grad
-from tests.table import over, set_grads
+from tests.support import (
+    assert_identical,
+    make_grads,
+    make_params,
+    set_grads,
+    snapshot,
+    sparse_grad,
+)
+from tests.table import over
 
 
 @over(["adagrad", "sparse-lamb", "sparse-lamb-freeze"])

@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.engine.models import make_model, train
 from tests.support import Pair, assert_identical, assert_matches, make_params, run_steps, snapshot
-from tests.table import MAIN, TABLE, over
+from tests.table import MAIN, STATE_KINDS, over
 
 
 @over(["adamw", "sgdlars", "delta-adagrad", "lars-torch-sgd"])
@@ -143,7 +142,7 @@ def test_weight_norm_applied_after_the_optimizer_was_built(device, normalise, at
     assert_matches(*runs)
 
 
-@over(MAIN)
+@over(STATE_KINDS, exhaustive=MAIN)
 def test_an_optimizer_whose_groups_have_all_been_removed(config):
     params = make_params()
     opt = config.build(params, **({"skip_nonfinite": True} if config.takes_extras else {}))
@@ -194,71 +193,3 @@ def test_a_removed_group_does_not_pass_on_that_it_had_momentum():
         opt.param_groups[0]["momentum"] = 0.9
         opt.step()
     assert_matches(*runs)
-
-
-def as_numpy(value, number):
-    if isinstance(value, tuple) and None not in value:
-        return np.array(value)
-    return number(value) if isinstance(value, bool | int | float) else value
-
-
-@over(MAIN)
-@pytest.mark.parametrize("number", [np.array, lambda x: np.array(x)[()]], ids=["array", "scalar"])
-@pytest.mark.parametrize("transform_numbers", ["constructor", "groups"])
-def test_numpy_in_place_of_every_number(config, number, transform_numbers):
-    params, others = make_params(), make_params()
-    reference = config.build(config.groups(others))
-    options = {key: as_numpy(value, number) for key, value in config.options.items()}
-    opt = config.build(
-        config.groups(params), **(options if transform_numbers == "constructor" else {})
-    )
-    for group in opt.param_groups if transform_numbers == "groups" else ():
-        keys = group.keys() & opt.defaults.keys()
-        group.update({key: as_numpy(group[key], number) for key in keys})
-    run_steps(config, opt, params, range(2))
-    opt.load_state_dict(copy.deepcopy(opt.state_dict()))
-    run_steps(config, opt, params, range(2, 4))
-    run_steps(config, reference, others, range(4))
-    assert_identical(snapshot(opt), snapshot(reference))
-
-
-def test_numpy_for_a_rule_of_ones_own():
-    def rule(x):
-        first, second = x.hyper("betas")
-        sign = -1 if x.option("descend") else 1
-        return x.weight + sign * x.hyper("lr") * (first + second) * x.grad
-
-    p = torch.zeros(2)
-    p.grad = torch.ones(2)
-    numbers = dict(lr=np.array(2.0), betas=np.array([0.5, 0.25]), descend=np.bool_(True))
-    opt = co.RuleOptimizer([p], rule, numbers, compile=False)
-    opt.step()
-    numbers["lr"][...], numbers["betas"][1] = 4, 0.5
-    opt.step()
-    assert p.tolist() == [-5.5] * 2
-
-
-@pytest.mark.xdist_group("Adam")
-@pytest.mark.parametrize("name", ["lr", "betas", "max_grad_norm"])
-def test_an_array_that_changes_in_place_is_followed(name, tracked):
-    runs = []
-    for in_place in (True, False):
-        params = make_params(dtype=torch.float32)
-        limit = {"max_grad_norm": 1.0} if name == "max_grad_norm" else {}
-        runs.append(opt := co.AdamW(params, compile=tracked, **limit))
-        holder = vars(opt) if limit else opt.param_groups[0]
-        array = np.array(holder[name])
-        for step in range(5):
-            array *= 0.5
-            holder[name] = array if in_place else array.tolist()
-            for p in params:
-                p.grad = torch.full_like(p, step + 1)
-            opt.step()
-    assert_identical(*map(snapshot, runs))
-
-
-@over([config for config in TABLE if config.main and hasattr(torch.optim, config.optimizer)])
-def test_ours_is_an_instance_of_the_class_that_it_replaces(config):
-    theirs = getattr(torch.optim, config.optimizer)
-    assert issubclass(getattr(co, config.optimizer), theirs)
-    assert isinstance(co.convert(theirs(make_params([(2, 2)])), compile=False), theirs)

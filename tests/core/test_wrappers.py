@@ -6,8 +6,16 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 import compiled_optim as co
 from tests.engine.models import refused
-from tests.support import Pair, assert_identical, clone_params, make_grads, make_params, snapshot
-from tests.table import TABLE, over, set_grads
+from tests.support import (
+    Pair,
+    assert_identical,
+    clone_params,
+    make_grads,
+    make_params,
+    set_grads,
+    snapshot,
+)
+from tests.table import TABLE, over
 
 WRAPPED = [config for config in TABLE if config.wrappers or config.optimizer == "SGDLARS"]
 
@@ -32,24 +40,6 @@ def test_a_scheduler_on_either_object_survives_a_load(config, device, target):
     assert len(rates) == 4
     assert pair.ours.param_groups is pair.ours.optim.param_groups
     assert pair.ours.state is pair.ours.optim.state
-
-
-@over([config for config in TABLE if config.main or config in WRAPPED])
-def test_a_closure_runs_once_and_first_with_autograd_on(config, device):
-    params, others = make_params(device=device), make_params(device=device)
-    opt, reference = config.build(params), config.build(others)
-    losses = []
-
-    def closure():
-        losses.append(sum(p.square().sum() for p in params))
-        losses[-1].backward()
-        return losses[-1]
-
-    with torch.no_grad():
-        returned = opt.step(closure)
-    config.step(reference, others, [2 * p.detach() for p in others], returned.detach())
-    assert len(losses) == 1 and returned is losses[0]
-    assert_identical(snapshot(opt), snapshot(reference))
 
 
 def test_every_evaluation_of_lbfgs_is_clipped(device):

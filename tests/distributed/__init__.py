@@ -1,0 +1,1 @@
+"""DDP, FSDP and DTensors, on gloo processes that talk over loopback."""

@@ -2,23 +2,23 @@
 
 from functools import cache
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from compiled_optim.devices import KINDS
 from tests.distributed.ranks import WORLD
 from tests.support import LR_FACTORS, assert_near, params_of, scale_lr
-from tests.table import BY_NAME
+from tests.table import over
 
 
-def each(names):
-    """Like `table.over`, but leaves the choice of xdist worker to the module."""
-    return pytest.mark.parametrize("config", [BY_NAME[name] for name in names], ids=names)
+def each(configs, exhaustive=()):
+    """Like `table.over`, but all cases stay in the worker that has started the ranks."""
+    return over(configs, exhaustive, grouped=False)
 
 
 @cache
@@ -94,3 +94,13 @@ def assert_all_near(actual, expected, tolerance):
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         for key, value in theirs.items():
             assert_near(ours[key], value, tolerance, f"{key} of parameter {index}")
+
+
+WRAPPERS = {"FSDP": shard_model, "DDP": DistributedDataParallel, None: lambda model: model}
+
+
+def flatten(model, **options):
+    """Wrap the model in FSDP1, with its middle layer as a unit of its own."""
+    options = dict(device_id=torch.device("cpu"), use_orig_params=True) | options
+    model[2] = FullyShardedDataParallel(model[2], **options)
+    return FullyShardedDataParallel(model, **options)

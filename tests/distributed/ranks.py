@@ -20,7 +20,8 @@ TIMEOUT = 120
 # A rank that has failed may have left the other waiting in a collective.
 TIMEOUT_AFTER_FAILURE = 3
 
-one_worker = pytest.mark.xdist_group("distributed")
+# The marks of a module that uses the ranks. One worker starts them, and runs all such tests.
+ON_RANKS = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 
 class Ranks:

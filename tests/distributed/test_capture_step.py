@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_optim as co
 from tests.distributed.common import gather, make_model, mesh, shard_model
-from tests.distributed.ranks import WORLD, one_worker
+from tests.distributed.ranks import ON_RANKS, WORLD
 from tests.graphs.simulation import simulate_graphs
 from tests.support import assert_identical
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 
 @contextlib.contextmanager

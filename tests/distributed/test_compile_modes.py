@@ -12,11 +12,11 @@ import compiled_optim as co
 from compiled_optim.kernels import loaded as kernels
 from compiled_optim.kernels.build_queue import CompileError
 from compiled_optim.kernels.store import warn_once
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.kernels.gate import kernels_arrive
 from tests.support import assert_ran_compiled
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 STEPS = 45
 
 

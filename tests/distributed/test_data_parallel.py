@@ -16,16 +16,19 @@ from tests.distributed.common import (
     shard_model,
     train,
 )
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.support import assert_identical, assert_ran_compiled
-from tests.table import BY_NAME, MAIN
+from tests.table import BY_NAME, MAIN, STEP_KINDS
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 # DDP rebuilds its buckets after the first step.
 STEPS = range(3)
-# This model leaves SOAP's factors short of full rank, where eigenvectors are arbitrary.
-STEPPING = [config.name for config in MAIN if not config.in_backward and config.name != "soap"]
 bucket_views = pytest.mark.parametrize("bucket_view", [False, True], ids=["copies", "bucket-view"])
+
+
+def comparable(configs):
+    """This model leaves SOAP's factors short of full rank, where eigenvectors are arbitrary."""
+    return [config for config in configs if not config.in_backward and config.name != "soap"]
 
 
 def in_one_process(config, wide=False, **extras):
@@ -56,7 +59,7 @@ def under_fsdp(config, mesh_shape=(2,), dtype=torch.float64, wide=False, **optio
 
 
 @bucket_views
-@each(STEPPING)
+@each([*comparable(STEP_KINDS), "kron"], exhaustive=comparable(MAIN))
 def test_ddp_ranks_are_identical_and_match_one_process(ranks, config, bucket_view):
     first, second = ranks.run(under_ddp, config, bucket_view)
     assert_identical(first, second)
@@ -91,7 +94,7 @@ def test_stochastic_rounding_is_equal_across_ddp_ranks(ranks, config):
     assert not torch.equal(first[0]["weight"], reseeded[0]["weight"])
 
 
-@each([*STEPPING, "prodigy-growing"])
+@each([*comparable(MAIN), "prodigy-growing"])
 def test_fsdp_matches_one_process(ranks, config):
     wide = config.name in ("adamw", "sgdlars")
     first, second = ranks.run(under_fsdp, config, wide=wide)

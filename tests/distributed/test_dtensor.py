@@ -6,18 +6,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compiled_optim.devices import KINDS
-from tests.distributed.common import assert_all_near, each, gather, mesh, spread
-from tests.distributed.ranks import one_worker
-from tests.support import assert_identical, make_grads, make_params, step_inputs
+from tests.distributed.common import assert_all_near, each, gather, mesh
+from tests.distributed.placements import COLUMNS, COPIES, PLAIN, ROWS, give_grads, place
+from tests.distributed.ranks import ON_RANKS
+from tests.support import assert_identical, make_grads, step_inputs
 from tests.table import BY_NAME
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
-ROWS, COLUMNS, COPIES, PLAIN = [Shard(0)], [Shard(1)], [Replicate()], None
 SHAPES = [(5, 3), (1, 4), (2, 3, 2, 2), (7,), (3, 300), (1,)]
 # Two rows of this length are more than one eager piece, and one row is less.
 WIDE = KINDS["cpu"].piece // 2 + 3
@@ -36,23 +36,6 @@ LAYOUTS = {
     "replicas-of-shards": ((2, 1), [(shape, COPIES + ROWS) for shape in SHAPES[:4]]),
     "shards-of-one-replica": ((1, 2), [(shape, COPIES + ROWS) for shape in SHAPES[:4]]),
 }
-
-
-def place(mesh_shape, tensors, dtype=torch.float64):
-    """Whole parameters, and the same ones spread over the mesh."""
-    originals = make_params([shape for shape, _ in tensors], dtype)
-    params = []
-    for original, (_, placements) in zip(originals, tensors, strict=True):
-        value = original.detach().clone()
-        if placements is not PLAIN:
-            value = distribute_tensor(value, mesh(*mesh_shape), placements, src_data_rank=None)
-        params.append(nn.Parameter(value))
-    return originals, params
-
-
-def give_grads(params, grads):
-    for param, grad in zip(params, grads, strict=True):
-        param.grad = spread(grad, param)
 
 
 def take_step(config, opt, loss=1.0):

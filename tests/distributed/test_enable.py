@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 import compiled_optim as co
+from tests.checkpoints.folders import load, save
 from tests.distributed.common import gather, shard_model, train
-from tests.distributed.ranks import one_worker
-from tests.distributed.test_checkpoint import load, save
+from tests.distributed.ranks import ON_RANKS
 from tests.integrations.switching import steps_taken
 from tests.table import BY_NAME
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 ADAMW = BY_NAME["adamw"]
 
 

@@ -1,11 +1,11 @@
 """Every optimizer, at every width and precision, resumes by every way or is refused at the start.
 
-Each pair of an optimizer and a way gets one of the settings in turn. AdamW gets them all, and also
-the rarer forms of FSDP1. With WHOLE_TABLE=1 every optimizer does.
+An optimizer for each kind of state goes through each way, with one of the settings in turn. AdamW
+gets all settings, and also the rarer forms of FSDP1. With --exhaustive every optimizer does.
 """
 
 import copy
-import os
+import itertools
 
 import pytest
 import torch
@@ -18,14 +18,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.distributed.common import gather, shard_model, train
-from tests.distributed.ranks import one_worker
-from tests.distributed.test_checkpoint import load, save
-from tests.distributed.test_fsdp import flatten
+from tests.checkpoints.folders import load, save
+from tests.distributed.common import flatten, gather, shard_model, train
+from tests.distributed.ranks import ON_RANKS
 from tests.support import assert_identical, params_of
-from tests.table import MAIN
+from tests.table import MAIN, STATE_KINDS, select
 
-pytestmark = [one_worker, pytest.mark.filterwarnings("ignore:torch.distributed is")]
+pytestmark = [*ON_RANKS, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 SETTINGS = {
     "float32": (torch.float32, {}),
     "16-bits": (torch.float32, dict(state_bits=16)),
@@ -43,21 +42,28 @@ WRAPPERS = {
     "FSDP1-flat-parameters": lambda model: flatten(model, use_orig_params=False),
     "ZeRO": DistributedDataParallel,
 }
-WAYS = ["state_dict", "FSDP2", "to-one-rank", "from-one-rank", *[*WRAPPERS][2:]]
+RARE_WAYS = ["FSDP1-no-shard", "FSDP1-flat-parameters"]
+WAYS = ["state_dict", "FSDP2", "to-one-rank", "from-one-rank", "FSDP1", *RARE_WAYS, "ZeRO"]
+USUAL_CONFIGS = STATE_KINDS + select("muon", "soap")
 REFUSED = "refused"
 
 
+def runs_by_default(config, way, setting):
+    if config.name == "adamw":
+        return True
+    if config not in USUAL_CONFIGS or way in RARE_WAYS:
+        return False
+    turn = (MAIN.index(config) + WAYS.index(way)) % len(SETTINGS)
+    return setting == list(SETTINGS)[turn]
+
+
 def cases():
-    for row, config in enumerate(MAIN):
-        gets_all = config.name == "adamw" or os.environ.get("WHOLE_TABLE")
-        for column, way in enumerate(WAYS):
-            # These step from the hooks of a backward pass, and their tests refuse every wrapper.
-            if config.in_backward and way != "state_dict":
-                continue
-            if way.startswith("FSDP1-") and not gets_all:
-                continue
-            for setting in SETTINGS if gets_all else [[*SETTINGS][(row + column) % len(SETTINGS)]]:
-                yield pytest.param(config, way, setting, id=f"{config.name}-{way}-{setting}")
+    for config, way, setting in itertools.product(MAIN, WAYS, SETTINGS):
+        # These step from the hooks of a backward pass, and their tests refuse every wrapper.
+        if config.in_backward and way != "state_dict":
+            continue
+        marks = [] if runs_by_default(config, way, setting) else [pytest.mark.exhaustive]
+        yield pytest.param(config, way, setting, id=f"{config.name}-{way}-{setting}", marks=marks)
 
 
 def start(config, wrapper, setting, seed=0, **changes):
@@ -72,7 +78,8 @@ def start(config, wrapper, setting, seed=0, **changes):
     if wrapper == "ZeRO" and "Muon" in config.optimizer:
         cls, options = getattr(co, config.optimizer), config.options | extras
         opt = ZeroRedundancyOptimizer(
-            config.for_constructor(params), lambda groups, **_: cls(groups, compile=False, **options)
+            config.for_constructor(params),
+            lambda groups, **_: cls(groups, compile=False, **options),
         )
     elif wrapper == "ZeRO":
         opt = ZeroRedundancyOptimizer(
@@ -162,7 +169,7 @@ def load_folder(config, wrapper, setting, path):
     return loaded
 
 
-@pytest.mark.parametrize(("config", "way", "setting"), [*cases()])
+@pytest.mark.parametrize(("config", "way", "setting"), list(cases()))
 def test_it_resumes_or_is_refused_before_it_trains(ranks, config, way, setting, tmp_path):
     if way == "state_dict":
         assert resume_in_place(config, None, setting, tmp_path) != REFUSED

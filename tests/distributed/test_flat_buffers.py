@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 import compiled_optim as co
 from tests.distributed.common import make_model
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.support import make_params
 from tests.table import BY_NAME
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 
 def replace_parameters(opt, tensor):

@@ -10,19 +10,13 @@ from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import compiled_optim as co
-from tests.distributed.common import loss_on, make_model, shard_model, train
-from tests.distributed.ranks import one_worker
+from tests.distributed.common import flatten, loss_on, make_model, shard_model, train
+from tests.distributed.ranks import ON_RANKS
 from tests.support import scale_lr
 from tests.table import BY_NAME, MAIN
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 ADAMW = BY_NAME["adamw"]
-
-
-def flatten(model, **options):
-    options = dict(device_id=torch.device("cpu"), use_orig_params=True) | options
-    model[2] = FullyShardedDataParallel(model[2], **options)
-    return FullyShardedDataParallel(model, **options)
 
 
 def with_layer_left_out(model):

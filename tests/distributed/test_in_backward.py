@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
 from tests.distributed.common import loss_on, make_model, mesh, shard_model, whole
-from tests.distributed.ranks import WORLD, one_worker
+from tests.distributed.ranks import ON_RANKS, WORLD
 from tests.support import assert_identical
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 WRAPPERS = {"DDP": DistributedDataParallel, "FSDP": shard_model}
 

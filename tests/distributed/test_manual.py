@@ -5,10 +5,10 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.docs import pages
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 
 def run_page():

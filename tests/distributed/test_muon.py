@@ -9,12 +9,12 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from compiled_optim.rules import newton_schulz
 from tests.distributed.common import assert_all_near, gather, make_model, shard_model, train
-from tests.distributed.ranks import Ranks, one_worker
-from tests.distributed.test_dtensor import COLUMNS, COPIES, ROWS, give_grads, place
-from tests.support import make_grads
+from tests.distributed.placements import COLUMNS, COPIES, ROWS, give_grads, place
+from tests.distributed.ranks import ON_RANKS, Ranks
+from tests.support import both_modes, make_grads
 from tests.table import BY_NAME
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 MUON = BY_NAME["muon"]
 
 
@@ -28,7 +28,7 @@ def fsdp_beside_one_process(compile):
     return found
 
 
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@both_modes
 def test_fsdp_equals_the_unsharded_run(ranks, compile):
     for sharded, whole in ranks.run(fsdp_beside_one_process, compile):
         assert_all_near(sharded, whole, 1e-9)

@@ -9,10 +9,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from tests.distributed.common import assert_all_near, each, make_model
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.support import params_of
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 
 def local_snapshot(opt):

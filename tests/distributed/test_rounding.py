@@ -7,10 +7,10 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.support import assert_identical
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 
 def weights_after(event, precision):

@@ -7,11 +7,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import compiled_optim as co
-from tests.compiler.test_rule_noise import RULES, SHAPE
-from tests.distributed.ranks import one_worker
+from tests.compiler.noisy_rules import RULES, SHAPE
+from tests.distributed.ranks import ON_RANKS
 from tests.support import assert_identical
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 
 
 def drawn(name, way):

@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 import compiled_optim as co
 from compiled_optim.rules import newton_schulz
 from tests.distributed.common import assert_all_near, gather
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.support import assert_identical
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 LAYERS, STEPS = 4, 4
 OPTIONS = {
     "Muon": dict(lr=0.02, ns_dtype=torch.float64),

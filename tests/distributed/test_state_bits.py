@@ -12,14 +12,14 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import compiled_optim as co
 from tests.checkpoints.files import FORMAT_1, FORMAT_1_SHAPES
-from tests.checkpoints.test_other_codes import load_folder
-from tests.distributed.common import gather, mesh, train, whole
-from tests.distributed.ranks import one_worker
-from tests.distributed.test_checkpoint import WRAPPERS, load, save
+from tests.checkpoints.folders import load, save
+from tests.checkpoints.opening import load_folder
+from tests.distributed.common import WRAPPERS, gather, mesh, train, whole
+from tests.distributed.ranks import ON_RANKS
 from tests.support import assert_identical, make_params
 from tests.table import BY_NAME
 
-pytestmark = [one_worker, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+pytestmark = [*ON_RANKS, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 ADAMW = BY_NAME["adamw"]
 narrow = pytest.mark.parametrize("bits", [16, 8])
 

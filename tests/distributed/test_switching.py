@@ -17,11 +17,11 @@ from tests.distributed.common import (
     train,
     whole,
 )
-from tests.distributed.ranks import one_worker
+from tests.distributed.ranks import ON_RANKS
 from tests.integrations.common import transfer
 from tests.table import BY_NAME
 
-pytestmark = one_worker
+pytestmark = ON_RANKS
 ADAMW = BY_NAME["adamw"]
 
 

@@ -1,0 +1,1 @@
+"""How a step finds its tensors, and follows whatever a program does to them."""

@@ -22,11 +22,10 @@ from tests.support import (
     make_grads,
     make_params,
     run_steps,
+    set_grads,
 )
-from tests.table import over, set_grads
+from tests.table import TILINGS, over
 
-# One configuration for each way of cutting tensors into tiles.
-FORMS = ["adamw", "lamb", "sparse-lamb", "agc-sgd", "adalite"]
 SHAPES = [(1,), (), (0,), (15,), (17,), (1025,), (2079,), (0, 3), (5, 3), (17, 16), (35, 33)]
 
 
@@ -52,7 +51,7 @@ def step_on(pair, grads):
     pair.check()
 
 
-@over(FORMS)
+@over(TILINGS)
 @both_modes
 @pytest.mark.parametrize("shift", [0, 3])
 def test_tails_misaligned_views_and_empty_tensors_between_guards(config, device, compile, shift):
@@ -85,7 +84,8 @@ def against_a_wall(value, at_end):
     return flat.view(value.shape).copy_(value)
 
 
-@over(FORMS)
+@pytest.mark.slow
+@over(TILINGS)
 @pytest.mark.parametrize("at_end", [False, True])
 def test_no_byte_outside_is_even_read(config, at_end):
     values = [p.detach() for p in make_params(SHAPES, torch.float32) if p.numel()]
@@ -95,6 +95,7 @@ def test_no_byte_outside_is_even_read(config, at_end):
     assert_ran_compiled(pair.ours)
 
 
+@pytest.mark.slow
 @over(["adamw", "lamb", "sparse-lamb"])
 def test_launches_do_not_depend_on_the_number_of_tensors(config, device):
     counts = []
@@ -136,7 +137,7 @@ def test_new_memory_before_every_step_rebuilds_nothing(config, device, compile, 
     assert planner.Plan.call_count == 1
 
 
-@over(FORMS)
+@over(TILINGS)
 @both_modes
 def test_flatten_off_leaves_every_weight_where_it_is(config, device, compile, monkeypatch):
     monkeypatch.setattr(Slot, "staged", mock.Mock(side_effect=AssertionError("a copy")))
@@ -192,6 +193,7 @@ def mean_of_rows(x):
     return x.weight + x.mean(x.grad, "row")
 
 
+@pytest.mark.slow
 def test_a_very_long_row_is_summed_accurately(device):
     p = nn.Parameter(torch.zeros(2, 2**24, device=device))
     p.grad = torch.full_like(p, 0.1)

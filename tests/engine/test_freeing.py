@@ -1,6 +1,7 @@
 """What the user drops is freed at once, with the cyclic collector off."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import compiled_optim as co
-from tests.engine.models import loss_of, make_model, train
-from tests.support import assert_matches, make_grads, make_params, params_of
-from tests.table import MAIN, over, set_grads
+from tests.engine.models import loss_of, make_model, mixed_params, train
+from tests.support import assert_matches, make_grads, make_params, params_of, run_steps, set_grads
+from tests.table import MAIN, STATE_KINDS, over
 
 pytestmark = [pytest.mark.xdist_group("Adam"), pytest.mark.usefixtures("large_from_1024")]
 SHAPES = [(4, 4), (4, 4), (7,), (40, 33)]
@@ -147,3 +148,46 @@ def test_a_model_whose_buffers_are_averaged_is_freed(way):
 
     trial()  # torch's first call of a function can keep its frames
     assert not any(reference() is not None for reference in trial())
+
+
+@over(["adamw", "sgdlars"])
+def test_a_step_keeps_no_gradient_alive(config, device):
+    params = mixed_params(device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    grads = [StorageWeakRef(p.grad.untyped_storage()) for p in params]
+    opt.zero_grad()
+    assert all(storage.expired() for storage in grads)
+
+
+@over([*STATE_KINDS, "lars-torch-sgd"], exhaustive=MAIN)
+def test_a_dropped_optimizer_frees_its_state_and_leaves_the_weights(config, device):
+    params = mixed_params(device)
+    opt = config.build(params)
+    run_steps(config, opt, params, [1])
+    reference = weakref.ref(opt)
+    weights = [p.detach().clone() for p in params]
+    state = [StorageWeakRef(v.untyped_storage()) for p in params for v in opt.state[p].values()]
+    del opt
+    assert reference() is None
+    assert all(storage.expired() for storage in state)
+    assert all(map(torch.equal, params, weights))
+
+
+@pytest.mark.slow
+@over(["adamw"])
+def test_ten_thousand_steps_do_not_grow(config, device):
+    params = make_params([(5, 3), (7,)], torch.float32, device)
+    opt, grads = config.build(params, compile=True), make_grads(params, 0)
+
+    def held_after(steps):
+        for step in range(steps):
+            opt.param_groups[0]["lr"] = 1e-3 / (1 + step)
+            set_grads(params, [grads[0], grads[1] if step % 7 else None])
+            opt.step()
+        gc.collect()
+        return sys.getallocatedblocks(), torch.cuda.memory_allocated() if params[0].is_cuda else 0
+
+    (blocks, cuda_bytes), (blocks_later, cuda_bytes_later) = held_after(500), held_after(10_000)
+    assert blocks_later - blocks < 500
+    assert cuda_bytes_later <= cuda_bytes

@@ -6,8 +6,8 @@ import torch
 import compiled_optim as co
 from compiled_optim._torch import cuda
 from tests.graphs.replay import Recording
-from tests.support import make_grads, make_params
-from tests.table import over, set_grads
+from tests.support import make_grads, make_params, set_grads
+from tests.table import over
 
 
 def start(**options):

@@ -9,10 +9,20 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import assert_ran_compiled, clone_params, make_grads, make_params, params_of
-from tests.table import set_grads
+from tests.support import (
+    assert_ran_compiled,
+    clone_params,
+    make_grads,
+    make_params,
+    params_of,
+    set_grads,
+)
 
-pytestmark = [pytest.mark.xdist_group("Adam"), pytest.mark.usefixtures("large_from_1024")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("Adam"),
+    pytest.mark.usefixtures("large_from_1024"),
+]
 SHAPES = [(4, 4), (4, 4), (7,), (40, 33)]
 # The other layers keep nothing from one step to the next.
 FOLDERS = tuple(

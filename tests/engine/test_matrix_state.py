@@ -6,8 +6,14 @@ import torch
 import compiled_optim as co
 from compiled_optim.devices import KINDS
 from tests.checkpoints.files import through_file
-from tests.support import assert_identical, clone_params, make_grads, make_params, snapshot
-from tests.table import set_grads
+from tests.support import (
+    assert_identical,
+    clone_params,
+    make_grads,
+    make_params,
+    set_grads,
+    snapshot,
+)
 
 
 def train(opt, params, steps, missing=lambda step: ()):

@@ -8,14 +8,19 @@ from torch import nn
 
 import compiled_optim as co
 from tests.engine.models import large_shape, loss_of, make_model, mixed_params, refused, train
-from tests.support import Pair, assert_identical, assert_matches, make_grads, make_params, run_steps
-from tests.table import MAIN, over, set_grads
+from tests.support import (
+    Pair,
+    assert_identical,
+    assert_matches,
+    make_grads,
+    make_params,
+    run_steps,
+    set_grads,
+)
+from tests.table import MAIN, STEP_KINDS, TILINGS, over
 
-# One configuration for each way of cutting tensors into tiles.
-FORMS = ["lamb", "sparse-lamb", "agc-sgd", "agc-output-adamw", "adalite"]
 
-
-@over(MAIN)
+@over(STEP_KINDS, exhaustive=MAIN)
 def test_groups_missing_gradients_and_a_late_group(config, device):
     pair = Pair(config, mixed_params(device), groups=config.groups)
     pair.run(range(3))
@@ -24,7 +29,7 @@ def test_groups_missing_gradients_and_a_late_group(config, device):
     pair.run(range(3, 6))
 
 
-@over(MAIN)
+@over(STEP_KINDS, exhaustive=MAIN)
 def test_empty_and_scalar_tensors(config, device):
     Pair(config, make_params([(0,), (), (0, 3), (3, 0), (2, 2)], device=device)).run(range(3))
 
@@ -38,7 +43,7 @@ def test_mixed_dtypes(config, device):
     assert [p.dtype for p in params] == dtypes
 
 
-@over(FORMS)
+@over(TILINGS)
 def test_strides_are_kept(config, device):
     rows, width = large_shape(device)
     shapes = [(5, 3), (rows, width), (2, 3, 4, 5), (rows, width, 2, 1), (4, 6), (rows, 2 * width)]
@@ -134,7 +139,7 @@ def test_changes_after_construction(device, change, at):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-10)
 
 
-@over(FORMS)
+@over(TILINGS)
 @pytest.mark.parametrize("at", [0, 2])
 def test_state_follows_a_model_to_another_dtype_and_device(config, device, at):
     pair = Pair(config, mixed_params("cpu"))

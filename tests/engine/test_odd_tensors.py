@@ -17,9 +17,9 @@ from tests.support import (
     assert_ran_compiled,
     make_grads,
     make_params,
+    set_grads,
     snapshot,
 )
-from tests.table import set_grads
 
 pytestmark = [pytest.mark.xdist_group("Adam"), pytest.mark.usefixtures("large_from_1024")]
 SHAPES = [(4, 4), (3, 5), (7,), (), (0, 3), (40, 33)]

@@ -9,8 +9,8 @@ import compiled_optim as co
 from compiled_optim.core.validation import Range
 from compiled_optim.engine.checked_groups import SCHEDULED
 from compiled_optim.engine.plan import Plan
-from tests.support import assert_identical, make_grads, make_params, snapshot
-from tests.table import TABLE, over, set_grads
+from tests.support import assert_identical, make_grads, make_params, set_grads, snapshot
+from tests.table import MAIN, over
 
 
 def step(opt, seed=0):
@@ -19,7 +19,7 @@ def step(opt, seed=0):
     opt.step()
 
 
-@over([config for config in TABLE if not config.wrappers and config.optimizer != "SGDLARS"])
+@over([config for config in MAIN if not config.wrappers and config.optimizer != "SGDLARS"])
 def test_every_optimizer_takes_the_values_that_pass_unchecked(config):
     opt = config.build(config.groups(make_params()), compile=False)
     for group in opt.param_groups:

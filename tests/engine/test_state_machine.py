@@ -3,6 +3,7 @@
 import copy
 import io
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -64,6 +65,7 @@ class Script(RuleBasedStateMachine):
         self.step(2, [])
 
 
+@pytest.mark.slow
 @over(["sgd-nesterov-maximize", "adamw", "sparse-lamb", "sgdlars", "delta-adagrad", "adalite"])
 @both_modes
 def test_any_script(config, device, compile):

@@ -1,3 +1,5 @@
+"""One optimizer that several threads use, or that a forked child inherits."""
+
 import copy
 import os
 import subprocess
@@ -9,8 +11,14 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import assert_identical, assert_ran_compiled, make_grads, make_params, snapshot
-from tests.table import set_grads
+from tests.support import (
+    assert_identical,
+    assert_ran_compiled,
+    make_grads,
+    make_params,
+    set_grads,
+    snapshot,
+)
 
 pytestmark = pytest.mark.xdist_group("Adam")
 
@@ -110,6 +118,7 @@ assert os.waitpid(child, 0)[1] == 0
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_steps(tracked):
     subprocess.run([sys.executable, "-c", FORK, str(tracked)], check=True, timeout=600)

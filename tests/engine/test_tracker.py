@@ -11,10 +11,10 @@ from compiled_optim.engine import cohort
 from compiled_optim.engine.plan import Plan
 from compiled_optim.engine.storage import tracker
 from tests.engine.models import refused
-from tests.support import assert_identical, make_grads, make_params, snapshot
-from tests.table import set_grads
+from tests.support import assert_identical, make_grads, make_params, set_grads, snapshot
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("Adam"),
     pytest.mark.usefixtures("native_tracker", "large_from_1024"),
 ]

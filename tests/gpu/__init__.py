@@ -1,0 +1,1 @@
+"""What only a GPU can tell. tools/check-gpu runs these first."""

@@ -13,8 +13,7 @@ from tests.gpu.common import (
     regression_loss,
 )
 from tests.graphs.replay import no_host_sync
-from tests.support import assert_matches, assert_ran_compiled, make_grads, make_params
-from tests.table import set_grads
+from tests.support import assert_matches, assert_ran_compiled, make_grads, make_params, set_grads
 
 pytestmark = [pytest.mark.cuda, pytest.mark.every_cuda_case]
 CUDA = torch.device("cuda")

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import both_modes, make_grads, make_params
-from tests.table import set_grads
+from tests.support import both_modes, make_grads, make_params, set_grads
 
 pytestmark = [pytest.mark.cuda, pytest.mark.every_cuda_case]
 SHAPES = [(256, 256)] * 8

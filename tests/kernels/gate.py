@@ -1,3 +1,5 @@
+"""Lets a test decide when a build in the background ends."""
+
 from types import SimpleNamespace
 from unittest import mock
 

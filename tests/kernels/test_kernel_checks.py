@@ -10,10 +10,9 @@ import torch
 import compiled_optim as co
 from compiled_optim.kernels import check, loops
 from compiled_optim.kernels import loaded as kernels
-from tests.support import make_grads, make_params
-from tests.table import set_grads
+from tests.support import make_grads, make_params, set_grads
 
-pytestmark = pytest.mark.xdist_group("SGD")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("SGD")]
 CPU = torch.device("cpu")
 
 # This teaches Inductor new operations, so it gets a process of its own, as the worker does.

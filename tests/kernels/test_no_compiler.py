@@ -1,3 +1,7 @@
+"""Without a compiler, steps run eagerly with a warning, unless compiling was demanded."""
+
+import pytest
+
 from tests.kernels.processes import python
 
 SCRIPT = """
@@ -36,5 +40,6 @@ assert kernel_count() == 0
 """
 
 
+@pytest.mark.slow
 def test_a_machine_with_no_compiler_and_an_empty_store(tmp_path):
     python("-c", SCRIPT, store=tmp_path / "store", CXX=tmp_path / "g++")

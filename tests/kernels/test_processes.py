@@ -15,7 +15,7 @@ from compiled_optim.kernels.store import unpack
 from compiled_optim.kernels.target import compiler_name
 from tests.kernels.processes import PRELUDE, environment, python, run
 
-pytestmark = pytest.mark.xdist_group("store")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("store")]
 
 EIGHT_DAEMONS = """
 import multiprocessing

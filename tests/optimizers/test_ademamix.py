@@ -4,8 +4,16 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import Pair, assert_identical, assert_near, make_grads, make_params, snapshot
-from tests.table import BY_NAME, set_grads
+from tests.support import (
+    Pair,
+    assert_identical,
+    assert_near,
+    make_grads,
+    make_params,
+    set_grads,
+    snapshot,
+)
+from tests.table import BY_NAME
 
 ADEMAMIX = BY_NAME["ademamix"]
 

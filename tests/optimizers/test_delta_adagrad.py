@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support import Pair, both_modes, make_grads, make_params
-from tests.table import over, set_grads
+from tests.support import Pair, both_modes, make_grads, make_params, set_grads
+from tests.table import over
 
 delta_adagrad = over(["delta-adagrad"])
 

@@ -11,7 +11,7 @@ from torch import nn
 import compiled_optim as co
 from compiled_optim.compiler.draws import BatchNoise
 from compiled_optim.rules.kron_schedule import schedule_for
-from tests.optimizers.test_references import from_timm, train
+from tests.optimizers.references import from_timm, train
 from tests.support import assert_identical, assert_near, make_params, params_of, snapshot
 
 SHAPES = [(5, 3), (7,), (2, 3, 2, 2), (4, 2, 4), (), (4, 1), (5, 3), (20, 17), (3, 390)]
@@ -74,6 +74,7 @@ class Given:
         return getattr(torch, name)
 
 
+@pytest.mark.slow
 def test_the_usual_schedule_is_timms(timms):
     probability = sys.modules[timms.__module__].precond_update_prob_schedule
     fits = [0]
@@ -99,6 +100,7 @@ def final_loss(build, seed, **options):
     return loss.item()
 
 
+@pytest.mark.slow
 def test_on_its_own_probes_it_reaches_timms_loss(timms, monkeypatch):
     monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
     ours, theirs = (sum(final_loss(cls, seed) for seed in range(2)) for cls in (co.Kron, timms))

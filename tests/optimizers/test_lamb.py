@@ -13,7 +13,7 @@ from tests.support import (
     snapshot,
     sparse_grad,
 )
-from tests.table import over
+from tests.table import over, over_modes
 
 SPARSE = ["sparse-lamb", "sparse-lamb-freeze"]
 
@@ -101,8 +101,7 @@ def test_gradient_of_a_sparse_embedding(config, device):
         pair.step([table.grad])
 
 
-@both_modes
-@over(["lamb", "lamb-as-adam-debias", *SPARSE])
+@over_modes(["lamb", "lamb-as-adam-debias", *SPARSE], compiled=["lamb"])
 def test_trust_ratio_is_one_where_a_norm_is_zero(config, device, compile):
     zero_update, zero_weight = params = make_params([(4, 3), (4, 3)], device=device)
     zero_weight.data.zero_()

@@ -5,8 +5,7 @@ import torch
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.support import assert_near, clone_params, make_grads, make_params
-from tests.table import set_grads
+from tests.support import assert_near, clone_params, make_grads, make_params, set_grads
 
 SHAPES = [(12, 7), (7, 12), (16, 16), (16, 16), (1, 5)]
 OPTIONS = dict(lr=0.02, momentum=0.8, nesterov=False, adjust_lr_fn="match_rms_adamw")

@@ -5,8 +5,8 @@ import torch
 
 import compiled_optim as co
 from tests.engine.models import refused
-from tests.support import Pair, assert_identical, make_grads, make_params
-from tests.table import BY_NAME, set_grads
+from tests.support import Pair, assert_identical, make_grads, make_params, set_grads
+from tests.table import BY_NAME
 
 CONFIG = BY_NAME["prodigy-growing"]
 

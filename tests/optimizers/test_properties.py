@@ -2,13 +2,14 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.optimizers.sizes import shrink_thresholds, threshold_shapes, tile_shapes
 from tests.support import Pair, both_modes, make_grads, make_params
-from tests.table import TABLE, over
+from tests.table import MAIN, STEP_KINDS, TABLE, TILINGS, over
 
 LAYOUTS = ["contiguous", "reversed", "transposed", "channels_last"]
 ODD_SHAPES = [(), (1,), (0,), (0, 3), (3, 0), (1, 1), (1, 5), (5, 1), (2, 0, 2), (3, 1, 1)]
@@ -68,6 +69,11 @@ def is_free(group, key, value):
     return key == "lr" or (is_alike and old not in (None, 0, True))
 
 
+def without_soap(configs):
+    """Random shapes give it gradients of low rank, whose other eigenvectors rounding decides."""
+    return [config for config in configs if config.optimizer != "SOAP"]
+
+
 def reschedule(pair, index, values):
     for opt in (pair.ours, pair.oracle):
         for group in opt.param_groups if pair.config.has_one_rate else [opt.param_groups[index]]:
@@ -76,9 +82,9 @@ def reschedule(pair, index, values):
             )
 
 
+@pytest.mark.slow
 @both_modes
-# Random shapes give SOAP gradients of low rank, whose other eigenvectors rounding decides.
-@over([config for config in TABLE if config.optimizer != "SOAP"])
+@over(without_soap(STEP_KINDS + TILINGS), exhaustive=without_soap(TABLE))
 @settings(max_examples=12)
 @given(data=st.data())
 def test_any_model_groups_and_schedule(config, device, compile, monkeypatch, data):
@@ -109,8 +115,9 @@ def test_any_model_groups_and_schedule(config, device, compile, monkeypatch, dat
     assert strides(params) == initial_strides
 
 
+@pytest.mark.slow
 @both_modes
-@over(TABLE)
+@over(MAIN, exhaustive=TABLE)
 def test_every_odd_shape_and_layout(config, device, compile, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     ranks = [(5, 3), (4, 3, 2), (4, 3, 2, 5), (2, 3, 4, 2, 3), (40, 33), (9, 11, 13), (9, 7, 5, 4)]
@@ -139,7 +146,7 @@ def test_zero_weights_and_zero_gradients(config, device, compile):
 
 
 @both_modes
-@over(TABLE)
+@over(STEP_KINDS, exhaustive=TABLE)
 def test_steps_without_any_gradient(config, device, compile):
     pair = Pair(config, make_params(device=device), compile)
     for step in (1, 3):
@@ -148,7 +155,7 @@ def test_steps_without_any_gradient(config, device, compile):
 
 
 @both_modes
-@over(TABLE)
+@over(STEP_KINDS, exhaustive=TABLE)
 def test_group_added_in_mid_run(config, device, compile):
     pair = Pair(config, make_params(device=device), compile)
     pair.run(range(2))
@@ -157,7 +164,7 @@ def test_group_added_in_mid_run(config, device, compile):
 
 
 @both_modes
-@over(TABLE)
+@over(MAIN, exhaustive=TABLE)
 def test_one_cycle_schedule(config, device, compile):
     pair = Pair(config, make_params(device=device), compile, config.groups)
     group = pair.oracle.param_groups[0]
@@ -173,7 +180,7 @@ def test_one_cycle_schedule(config, device, compile):
 
 
 @both_modes
-@over(TABLE)
+@over(STEP_KINDS, exhaustive=TABLE)
 def test_tensor_lr_changed_in_place(config, device, compile):
     pair = Pair(config, make_params(device=device), compile)
     lr = torch.zeros((), dtype=torch.float64, device=device)

@@ -1,11 +1,7 @@
 """Each class against the package that it replaces, with the options that the table leaves out."""
 
-import importlib.util
 import inspect
-import sys
-import types
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import lion_pytorch
@@ -16,8 +12,8 @@ import torch
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.support import assert_matches, assert_near, make_grads, make_params, params_of, scale_lr
-from tests.table import set_grads
+from tests.optimizers.references import from_timm, start, train
+from tests.support import assert_matches, assert_near, params_of
 
 PACKAGES = {
     "Lion": lion_pytorch.Lion,
@@ -73,21 +69,6 @@ CASES = {
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-def start():
-    params = make_params()
-    params[1].data.zero_()  # like a bias
-    return params
-
-
-def train(opt, params, steps):
-    """Gradients with a steady part, from which Prodigy learns a rate."""
-    for step in steps:
-        scale_lr(opt, 1 - step / 20)
-        noises, pulls = make_grads(params, step, missing=[step]), make_grads(params, 99)
-        set_grads(params, [g if g is None else g + h for g, h in zip(noises, pulls, strict=True)])
-        opt.step()
-
-
 def assert_same_checkpoint(ours, theirs):
     """Ours has all that theirs has."""
     tolerance = 1e-6 if isinstance(ours, torch.optim.NAdam | torch.optim.ASGD) else 1e-10
@@ -137,13 +118,6 @@ def test_arguments_and_defaults(name):
         for cls in (getattr(co, name), PACKAGES[name])
     )
     assert ours[: len(theirs)] == theirs
-
-
-def from_timm(module, name):
-    """A class of timm.optim, without importing the rest of timm, which needs torchvision."""
-    package = sys.modules.setdefault("timm_optim", types.ModuleType("timm_optim"))
-    package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).with_name("optim"))]
-    return getattr(importlib.import_module(f"timm_optim.{module}"), name)
 
 
 _TIMM_LAMB = dict(bias_correction=False, max_grad_norm=None, always_adapt=True)

@@ -12,14 +12,16 @@ from tests.support import (
     assert_identical,
     assert_matches,
     assert_near,
+    linear_loss,
     make_grads,
     make_params,
     params_of,
     run_steps,
+    set_grads,
     snapshot,
     step_inputs,
 )
-from tests.table import BY_NAME, linear_loss, set_grads
+from tests.table import BY_NAME
 
 CONFIG = BY_NAME["schedule-free"]
 

@@ -7,8 +7,14 @@ import torch
 import compiled_optim as co
 from compiled_optim.rules.axes import Axes
 from tests import oracle
-from tests.support import assert_identical, assert_near, clone_params, make_params, snapshot
-from tests.table import set_grads
+from tests.support import (
+    assert_identical,
+    assert_near,
+    clone_params,
+    make_params,
+    set_grads,
+    snapshot,
+)
 
 THEIR_NAMES = dict(max_precond_dim="max_precondition_dim", normalize_grads="normalize_gradient")
 

@@ -8,7 +8,7 @@ import torch
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
-from tests.optimizers.test_references import from_timm, start, train
+from tests.optimizers.references import from_timm, start, train
 from tests.support import assert_near, make_params, params_of
 
 THEIRS = {name: from_timm(name.lower(), name.title()) for name in ("ADOPT", "MARS", "Adan")}

@@ -19,9 +19,8 @@ from tests.support import (
     snapshot,
     sparse_grad,
 )
-from tests.table import TABLE, over
+from tests.table import IN_TORCH, TABLE, over, over_modes
 
-IN_TORCH = [config for config in TABLE if config.in_torch]
 MAIN_IN_TORCH = [config for config in IN_TORCH if config.main]
 NAMES = [config.optimizer for config in MAIN_IN_TORCH]
 
@@ -87,8 +86,11 @@ def test_named_parameters(config, device):
 
 @pytest.mark.parametrize(
     "dtype, compile",
-    [(torch.complex64, False), (torch.complex128, False), (torch.complex128, True)],
-    ids=["complex64-eager", "complex128-eager", "complex128-compiled"],
+    [
+        pytest.param(torch.complex64, False, id="complex64-eager"),
+        pytest.param(torch.complex128, False, id="complex128-eager"),
+        pytest.param(torch.complex128, True, id="complex128-compiled", marks=pytest.mark.slow),
+    ],
 )
 @over(config for config in TABLE if config.takes_complex)
 def test_complex_parameters_beside_real_ones(config, device, dtype, compile, monkeypatch):
@@ -114,8 +116,10 @@ def test_complex_parameters_beside_real_ones(config, device, dtype, compile, mon
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-@both_modes
-@over(["sgd-plain", "sgd", "sgd-nesterov-maximize", "adagrad", "adagrad-decay-maximize"])
+@over_modes(
+    ["sgd-plain", "sgd", "sgd-nesterov-maximize", "adagrad", "adagrad-decay-maximize"],
+    compiled=["sgd", "adagrad"],
+)
 def test_sparse_gradients_beside_dense_ones(config, device, compile, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     shapes = [(9, 4), (300, 8), (11,), (5, 3)]
@@ -141,3 +145,10 @@ def test_momentum_switched_on_and_off_in_mid_run(config, device):
         run_steps(config, opt, params, [step])
         run_steps(config, reference, torch_params, [step])
         assert_matches(opt, reference)
+
+
+@over([config for config in TABLE if config.main and hasattr(torch.optim, config.optimizer)])
+def test_ours_is_an_instance_of_the_class_that_it_replaces(config):
+    theirs = getattr(torch.optim, config.optimizer)
+    assert issubclass(getattr(co, config.optimizer), theirs)
+    assert isinstance(co.convert(theirs(make_params([(2, 2)])), compile=False), theirs)

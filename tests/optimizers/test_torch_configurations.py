@@ -9,10 +9,17 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import SHAPES, assert_matches, assert_near, make_grads, make_params, sparse_grad
-from tests.table import set_grads
+from tests.support import (
+    SHAPES,
+    assert_matches,
+    assert_near,
+    make_grads,
+    make_params,
+    set_grads,
+    sparse_grad,
+)
 
-pytestmark = pytest.mark.xdist_group("torch-configurations")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torch-configurations")]
 NAMES = [
     name
     for name, cls in vars(torch.optim).items()

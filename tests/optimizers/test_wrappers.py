@@ -18,7 +18,7 @@ from tests.support import (
     make_params,
     run_steps,
 )
-from tests.table import BY_NAME, TABLE, over
+from tests.table import BY_NAME, MAIN, TABLE, over, select, with_extras
 
 LARS = ("LARS", dict(trust_coef=0.005))
 AGC = ("AGC", dict(clipping=0.3))
@@ -32,15 +32,16 @@ NESTINGS = {
     "lars-lars": (LARS, ("LARS", dict(clip=False))),
     "agc-agc": (AGC_OUTPUT, AGC),
 }
-INNER = [c for c in TABLE if c.takes_extras and not c.wrappers and (c.main or "freeze" in c.name)]
+INNER = [config for config in with_extras(MAIN) if not config.wrappers]
+INNER += select("sparse-lamb-freeze")
+# torch's SparseAdam takes no dense gradient, which is what a wrapper leaves.
+INNER_OF_TORCH = [config for config in INNER if config.in_torch and config.name != "sparse-adam"]
 SMALL_AND_LARGE = [*SHAPES, (2, 3, 2, 1, 2), (40, 33), (9, 11, 13), (9, 7, 5, 4), (1100,)]
 
 every_nesting = pytest.mark.parametrize("wrappers", NESTINGS.values(), ids=NESTINGS)
 
 
-@every_nesting
-@over(INNER)
-def test_eager_around_each_of_ours(config, device, wrappers, monkeypatch):
+def assert_follows_the_oracle_inside(wrappers, config, device, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     config, shapes = replace(config, wrappers=wrappers, unclipped=2), SMALL_AND_LARGE
     if config.optimizer == "Adafactor" and "AGC" in dict(wrappers):
@@ -51,9 +52,20 @@ def test_eager_around_each_of_ours(config, device, wrappers, monkeypatch):
     Pair(config, make_params(shapes, device=device), groups=config.groups).run(range(4))
 
 
+@over(INNER)
+def test_both_wrappers_around_each_of_ours(config, device, monkeypatch):
+    assert_follows_the_oracle_inside((AGC, LARS), config, device, monkeypatch)
+
+
 @every_nesting
-@over(config for config in INNER if config.in_torch and config.optimizer != "SparseAdam")
-def test_eager_around_each_of_torch(config, device, wrappers, monkeypatch):
+@over(["sgd", "adamw", "adafactor", "sparse-lamb-freeze", "muon"], exhaustive=INNER)
+def test_every_nesting_around_ours(config, device, wrappers, monkeypatch):
+    assert_follows_the_oracle_inside(wrappers, config, device, monkeypatch)
+
+
+@every_nesting
+@over(["sgd", "adamw"], exhaustive=INNER_OF_TORCH)
+def test_every_nesting_around_torchs(config, device, wrappers, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     config = replace(config, wrappers=wrappers, unclipped=2, foreign=True)
     Pair(config, make_params(SMALL_AND_LARGE, device=device), groups=config.groups).run(range(4))

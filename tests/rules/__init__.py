@@ -1,0 +1,1 @@
+"""The parts that several rules share: transforms and cautious decay."""

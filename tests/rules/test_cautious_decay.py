@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support import make_grads, make_params
-from tests.table import set_grads
+from tests.support import make_grads, make_params, set_grads
 
 
 @pytest.mark.parametrize("caution", [False, True])

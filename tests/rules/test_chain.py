@@ -6,7 +6,6 @@ import torch
 import compiled_optim as co
 from compiled_optim import transforms as t
 from tests.checkpoints.files import through_file
-from tests.compiler.test_own_rules import step
 from tests.support import (
     assert_identical,
     assert_ran_compiled,
@@ -14,6 +13,7 @@ from tests.support import (
     make_grads,
     make_params,
     snapshot,
+    take_step,
 )
 
 NUMBERS = dict(lr=0.1, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1, momentum=0.7, alpha=0.9)
@@ -47,8 +47,8 @@ def compare(name, device, compile):
     ours = co.RuleOptimizer(params, rule, NUMBERS, compile=compile)
     theirs = reference(copies := clone_params(params))
     for seed in range(4):
-        step(ours, params, seed)
-        step(theirs, copies, seed)
+        take_step(ours, params, seed)
+        take_step(theirs, copies, seed)
     torch.testing.assert_close(params, copies, rtol=0, atol=1e-12)
     return ours
 
@@ -58,6 +58,7 @@ def test_a_chain_equals_torchs_optimizer(name, device):
     compare(name, device, compile=False)
 
 
+@pytest.mark.slow
 def test_a_chain_compiles(device):
     assert_ran_compiled(compare("adamw", device, compile=True))
 
@@ -83,7 +84,7 @@ def test_stateless_transforms(transform, expected):
     params = make_params([(9, 4), (7,), (5, 8)])
     before, grads = [p.detach().clone() for p in params], make_grads(params, 0)
     total = torch.cat([g.flatten() for g in grads]).norm()
-    step(co.RuleOptimizer(params, co.chain(transform), LIMITS, compile=False), params, 0)
+    take_step(co.RuleOptimizer(params, co.chain(transform), LIMITS, compile=False), params, 0)
     for p, old, g in zip(params, before, grads, strict=True):
         torch.testing.assert_close(old - p.detach(), expected(old, g, total), rtol=0, atol=1e-5)
 
@@ -92,15 +93,15 @@ def test_each_link_has_its_own_state_and_resumes():
     rule = co.chain(t.trace, t.trace, LR, last=t.trace)
     (p,) = params = make_params([(3,)])
     opt = co.RuleOptimizer(params, rule, NUMBERS, compile=False)
-    step(opt, params, 0)
-    step(opt, params, 0)
+    take_step(opt, params, 0)
+    take_step(opt, params, 0)
     factors = {"trace": 1.7, "trace#2": 2.4, "last": 0.31}
     expected = {f"{name}/momentum_buffer": factor * p.grad for name, factor in factors.items()}
     torch.testing.assert_close(opt.state[p], expected)
     resumed = co.RuleOptimizer(copies := clone_params(params), rule, NUMBERS, compile=False)
     resumed.load_state_dict(through_file(opt.state_dict()))
-    step(opt, params, 1)
-    step(resumed, copies, 1)
+    take_step(opt, params, 1)
+    take_step(resumed, copies, 1)
     assert_identical(snapshot(resumed), snapshot(opt))
 
 
@@ -109,4 +110,4 @@ def test_what_is_no_transform_is_named():
         co.chain(t.sign, 0.1)
     params, rule = make_params(), co.chain(forgetful=lambda x, update: None)
     with pytest.raises(TypeError, match="forgetful must return the update"):
-        step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)
+        take_step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)

@@ -6,7 +6,7 @@ import torch
 
 from tests.kernels.triton_check import simulation
 from tests.support import assert_matches, make_params, run_steps
-from tests.table import BY_NAME, TABLE, Config
+from tests.table import BY_NAME, STEP_KINDS, TABLE, Config, select
 
 # Whole tiles with a tail and without, rows that are and are not a multiple of 16 long, two tensors
 # with equal rows, rows longer than a thread block, a scalar and an empty tensor.
@@ -51,6 +51,11 @@ CASES = {config.name: Case(config) for config in TABLE} | {
     "adafactor+bf16": Case(BY_NAME["adafactor"], torch.bfloat16),
     "lamb+clip": Case(BY_NAME["lamb"], extras=dict(max_grad_norm=1.0)),
 }
+
+# The configurations whose kernels the suite builds; tools/check-kernels takes all of `CASES`.
+# The three more have rows that are left out, random draws and listed elements.
+SAMPLE = [config for config in STEP_KINDS if config.main]
+SAMPLE += select("sparse-lamb", "kron", "sparse-adam")
 
 
 def three_steps(config, opt, params):

@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from tests.kernels.triton_check.cases import CASES, compare
+from tests.kernels.triton_check.cases import CASES, SAMPLE, compare
 from tests.support import make_grads, make_params
 from tests.table import BY_NAME, MAIN, over, worker_group
 
+pytestmark = pytest.mark.slow
 with_adamw = worker_group(BY_NAME["adamw"])
 VIEW_SHAPES = [(2, 1024), (1030,), (3, 700), (1024,), (5,)]
 
 
-@over(MAIN)
+@over(SAMPLE, exhaustive=MAIN)
 def test_main_configuration(config):
     compare(CASES[config.name])
 

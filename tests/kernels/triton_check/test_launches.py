@@ -9,10 +9,12 @@ import torch
 from compiled_optim.engine.storage import memory, staging
 from compiled_optim.tool.bench.shapes import SHAPE_SETS
 from tests.kernels.triton_check import simulation
-from tests.kernels.triton_check.cases import CASES
+from tests.kernels.triton_check.cases import CASES, SAMPLE
 from tests.kernels.triton_check.counting import UPLOAD, cost, count, untouched_params
 from tests.kernels.triton_check.instructions import rounds_of
 from tests.table import MAIN, over, worker_group
+
+pytestmark = pytest.mark.slow
 
 
 def case(name, *values):
@@ -35,7 +37,7 @@ def test_launches_grow_with_neither_the_tensors_nor_their_shapes(case):
     assert (len(few.triton), few.others) == (len(many.triton), many.others)
 
 
-@over(MAIN)
+@over(SAMPLE, exhaustive=MAIN)
 def test_a_step_can_run_at_the_speed_of_memory(config):
     found = cost(CASES[config.name])
     assert 0.05 < found.issue_over_memory < 1

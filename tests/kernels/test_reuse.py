@@ -9,16 +9,8 @@ from torch.optim import lr_scheduler
 from compiled_optim._torch.private import dynamo_compile_count
 from compiled_optim.kernels.loaded import kernel_count
 from tests.engine.models import large_shape, mixed_params
-from tests.support import (
-    Pair,
-    assert_identical,
-    assert_ran_compiled,
-    make_grads,
-    make_params,
-    run_steps,
-    snapshot,
-)
-from tests.table import BY_NAME, over
+from tests.support import Pair, assert_identical, make_grads, make_params, run_steps, snapshot
+from tests.table import over
 
 COMPILED = ["adamw", "lamb", "sgdlars"]
 SCHEDULERS = {
@@ -36,6 +28,7 @@ def compiling_nothing(config, device):
     assert (kernel_count(), dynamo_compile_count()) == before
 
 
+@pytest.mark.slow
 @over(COMPILED)
 @pytest.mark.parametrize("schedule", SCHEDULERS.values(), ids=SCHEDULERS)
 @pytest.mark.parametrize("form", [float, torch.tensor], ids=["float", "tensor"])
@@ -52,6 +45,7 @@ def test_schedulers_are_followed_without_compiling(config, device, schedule, for
             scheduler.step()
 
 
+@pytest.mark.slow
 @over(COMPILED)
 def test_other_models_compile_nothing(config, device):
     rows, width = large_shape(device)
@@ -65,6 +59,7 @@ def test_other_models_compile_nothing(config, device):
             pair.run(range(2, 4))
 
 
+@pytest.mark.slow
 @over(["adamw"])
 def test_twenty_optimizers_stay_compiled(config, device):
     with compiling_nothing(config, device):
@@ -109,6 +104,7 @@ def assert_unaffected(config, device, dtype, compile, surroundings):
     assert_identical(*results)
 
 
+@pytest.mark.slow
 @over(["lamb"])
 @pytest.mark.parametrize("surroundings", SURROUNDINGS.values(), ids=SURROUNDINGS)
 def test_surroundings_change_no_result_and_compile_nothing(config, device, surroundings):
@@ -123,6 +119,7 @@ def test_surroundings_change_no_eager_result(config, device, name, dtype):
     assert_unaffected(config, device, dtype, False, SURROUNDINGS[name])
 
 
+@pytest.mark.slow
 @over(["lamb"])
 def test_prepare_changes_no_value_and_runs_repeat(config, device):
     results = []
@@ -136,33 +133,3 @@ def test_prepare_changes_no_value_and_runs_repeat(config, device):
         run_steps(config, opt, params, range(4))
         results.append(snapshot(opt))
     assert_identical(*results)
-
-
-@over(["adamw"])
-@pytest.mark.parametrize(
-    ("variable", "keyword", "compiled"),
-    [
-        ("0", None, False),
-        ("1", None, True),
-        ("", None, True),
-        ("0", True, True),
-        ("1", False, False),
-    ],
-)
-def test_the_keyword_outranks_the_variable(config, monkeypatch, variable, keyword, compiled):
-    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", variable)
-    params = make_params(dtype=torch.float32)
-    opt = config.build(params, keyword)
-    run_steps(config, opt, params, [1])
-    assert opt.compiled == compiled
-    if compiled:
-        assert_ran_compiled(opt)
-    assert ("compiled by Inductor" if compiled else "eagerly") in opt.explain()
-
-
-def test_a_bad_compile_setting_is_named(monkeypatch):
-    with pytest.raises(TypeError, match="compile must be"):
-        BY_NAME["adamw"].build(make_params(), "yes")
-    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "true")
-    with pytest.raises(ValueError, match="COMPILED_OPTIM_COMPILE"):
-        BY_NAME["adamw"].build(make_params(), None)

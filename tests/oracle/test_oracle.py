@@ -14,10 +14,11 @@ from tests.support import (
     make_grads,
     make_params,
     run_steps,
+    set_grads,
     snapshot,
     step_inputs,
 )
-from tests.table import BY_NAME, TABLE, over, set_grads
+from tests.table import BY_NAME, MAIN, STATE_KINDS, STEP_KINDS, TABLE, over, with_extras
 
 
 @over(CASES)
@@ -37,7 +38,7 @@ def test_matches_torch_in_weights_and_state(config):
     assert_matches(reference, loop)
 
 
-@over(config for config in TABLE if config.takes_extras)
+@over(with_extras(STEP_KINDS), exhaustive=with_extras(TABLE))
 def test_clips_the_raw_gradient_as_torch_does(config):
     params, clipped_params = make_params(), make_params()
     loop = config.build_oracle(params, max_grad_norm=5.0)
@@ -65,7 +66,7 @@ def test_skips_a_nonfinite_step():
     assert loop.skipped_steps == 1
 
 
-@over(TABLE)
+@over(STATE_KINDS, exhaustive=MAIN)
 def test_a_copy_continues_the_run(config):
     params = make_params()
     loop = config.build_oracle(params)

@@ -16,9 +16,13 @@ from tests.support import (
     run_steps,
     snapshot,
 )
-from tests.table import MAIN, TABLE, linear_loss, over
+from tests.table import MAIN, STEP_KINDS, TABLE, TILINGS, over, select, with_extras
 
-FUSED = [config for config in TABLE if config.takes_extras]
+MOST_USED = select("adamw", "lamb")
+
+
+def without_most_used(configs):
+    return [config for config in configs if config not in MOST_USED]
 
 
 def run_pair(config, device, compile, dtype=torch.float64, shapes=SHAPES, steps=8):
@@ -34,6 +38,7 @@ def test_eager_float64(config, device):
     assert not any(torch.equal(p, q) for p, q in zip(pair.params, start, strict=True))
 
 
+@pytest.mark.slow
 @over(TABLE)
 def test_compiled_float64(config, device):
     compiled, eager = run_pair(config, device, True), run_pair(config, device, False)
@@ -47,32 +52,48 @@ def test_eager_float32(config, device):
     run_pair(config, device, False, torch.float32)
 
 
-@over(MAIN)
-def test_compiled_float32(config, device):
+@over(MOST_USED)
+def test_compiled_float32_of_the_most_used(config, device):
+    """These build kernels, but are not marked slow, so that a quick run tries the compiler too."""
     run_pair(config, device, True, torch.float32)
 
 
-@over(TABLE)
+@pytest.mark.slow
+@over(without_most_used(STEP_KINDS), exhaustive=without_most_used(MAIN))
+def test_compiled_float32(config):
+    run_pair(config, "cpu", True, torch.float32)
+
+
+@pytest.mark.cuda
+@pytest.mark.every_cuda_case
+@over(without_most_used(MAIN))
+def test_compiled_float32_on_cuda(config):
+    run_pair(config, "cuda", True, torch.float32)
+
+
+@over(STEP_KINDS, exhaustive=TABLE)
 def test_eager_mixed_dtypes_in_one_group(config, device):
     params = make_params(device=device) + make_params(dtype=torch.float32, device=device, seed=1)
     # A mean or norm over the group carries float32's error into the float64 tensors.
     Pair(config, params, tolerance=2e-5).run(range(4))
 
 
+@pytest.mark.slow
 @both_modes
-@over(TABLE)
+@over(MAIN, exhaustive=TABLE)
 def test_both_sides_of_shrunken_thresholds(config, device, compile, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     run_pair(config, device, compile, shapes=boundary_shapes(device), steps=3)
 
 
+@pytest.mark.slow
 @both_modes
-@over(MAIN)
+@over(TILINGS, exhaustive=MAIN)
 def test_both_sides_of_the_real_thresholds(config, device, compile):
     run_pair(config, device, compile, shapes=boundary_shapes(device), steps=2)
 
 
-@over(FUSED)
+@over(with_extras(MAIN), exhaustive=with_extras(TABLE))
 def test_eager_global_clipping_comes_before_everything_else(config, device):
     pair = Pair(config, make_params(device=device), groups=config.groups, max_grad_norm=5.0)
     for step in range(6):
@@ -81,7 +102,7 @@ def test_eager_global_clipping_comes_before_everything_else(config, device):
 
 
 @both_modes
-@over(TABLE)
+@over([*STEP_KINDS, "kron"], exhaustive=TABLE)
 def test_repeats_bit_for_bit(config, device, compile, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     results = []
@@ -95,7 +116,7 @@ def test_repeats_bit_for_bit(config, device, compile, monkeypatch):
 
 
 @both_modes
-@over(FUSED)
+@over(with_extras(STEP_KINDS), exhaustive=with_extras(TABLE))
 def test_leaves_gradients_as_they_were(config, device, compile, monkeypatch):
     shrink_thresholds(monkeypatch, device)
     params = make_params(boundary_shapes(device), device=device)
@@ -108,31 +129,13 @@ def test_leaves_gradients_as_they_were(config, device, compile, monkeypatch):
 
 
 @both_modes
-@over(TABLE)
+@over(STEP_KINDS, exhaustive=TABLE)
 def test_a_tensor_without_gradient_is_left_out(config, device, compile):
     pair = run_pair(config, device, compile, steps=2)
     before = snapshot(pair.ours)
     pair.step(make_grads(pair.params, seed=2, missing=[0]))
     assert_identical(snapshot(pair.ours)[0], before[0])
     pair.run([3])
-
-
-@over(config for config in TABLE if not config.in_backward)
-def test_closure_runs_once_and_first_with_autograd(config, device):
-    pair = Pair(config, make_params(device=device))
-    grads, losses = make_grads(pair.params, seed=0), []
-
-    def closure():
-        losses.append(linear_loss(pair.params, grads))
-        losses[-1].backward()
-        return losses[-1]
-
-    with torch.no_grad():
-        returned = pair.ours.step(closure)
-    assert len(losses) == 1
-    assert returned is losses[0]
-    config.step(pair.oracle, pair.oracle_params, grads, returned.item())
-    pair.check()
 
 
 class WeightArithmetic(TorchDispatchMode):
@@ -152,6 +155,7 @@ class WeightArithmetic(TorchDispatchMode):
 
 
 # The matrix functions of these two have elementwise work of their own.
+@pytest.mark.slow
 @over(config for config in TABLE if not config.foreign and config.name not in ("normuon", "kron"))
 def test_compiled_step_leaves_no_arithmetic_to_aten(config, device):
     calls = {}

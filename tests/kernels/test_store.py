@@ -1,3 +1,5 @@
+"""The folder in which kernels are kept, and the keys by which they are found."""
+
 import errno
 import fcntl
 import stat

@@ -21,9 +21,10 @@ from tests.support import (
     make_params,
     params_of,
     run_steps,
+    set_grads,
     snapshot,
 )
-from tests.table import MAIN, over, set_grads
+from tests.table import MAIN, STATE_KINDS, over
 
 
 def swap(opt, p, q, key):
@@ -195,7 +196,7 @@ def test_edits_that_keep_every_address(config, device, compile, edit):
     assert_matches(*runs)
 
 
-@over(MAIN)
+@over(STATE_KINDS, exhaustive=MAIN)
 @pytest.mark.parametrize("prepared", [False, True])
 def test_a_wrappers_own_state_comes_back_from_a_checkpoint(config, prepared):
     params = make_params()

@@ -1,12 +1,10 @@
 """Hooks and repr, as in torch.optim."""
 
 from tests.support import make_grads, make_params
-from tests.table import MAIN, over
-
-CONFIGS = [*MAIN, "lars-torch-sgd"]
+from tests.table import MAIN, STEP_KINDS, over
 
 
-@over(CONFIGS)
+@over(STEP_KINDS, exhaustive=MAIN)
 def test_step_hooks_run_once_around_the_update(config):
     params = make_params()
     opt = config.build(params)
@@ -25,7 +23,7 @@ def test_step_hooks_run_once_around_the_update(config):
     assert moved == [False, True]
 
 
-@over(CONFIGS)
+@over(STEP_KINDS, exhaustive=MAIN)
 def test_state_dict_hooks_run_in_order_and_may_replace_the_dict(config):
     opt, calls = config.build(make_params()), []
     opt.register_state_dict_pre_hook(lambda _: calls.append("second"))
@@ -39,7 +37,7 @@ def test_state_dict_hooks_run_in_order_and_may_replace_the_dict(config):
     assert calls == ["first", "second", 0.75]
 
 
-@over(CONFIGS)
+@over(STEP_KINDS, exhaustive=MAIN)
 def test_repr_shows_the_class_and_groups(config):
     opt = config.build(config.groups(make_params()))
     text = repr(opt)

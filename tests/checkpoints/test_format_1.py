@@ -1,34 +1,16 @@
-"""What the release of format 1, bitsandbytes and torchao have written; see tests/data/README.md."""
+"""What the release of format 1 has written; see tests/data/README.md."""
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import compiled_optim as co
-from tests.checkpoints.files import FORMAT_1, FORMAT_1_SHAPES, SAVED, format_1_values, widened
-from tests.engine.models import refused
+from tests.checkpoints.files import FORMAT_1, FORMAT_1_SHAPES, format_1_values, widened
+from tests.checkpoints.opening import contents, load_folder, start, step, widths
 from tests.support import assert_identical, make_grads, make_params, params_of
-from tests.table import set_grads
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-PEERS, PEER_SHAPES = SAVED.with_name("peers"), [(32, 136), (33, 130), (7,)]
-widths = pytest.mark.parametrize("bits", [32, 8])
-
-
-def start(cls, shapes, dtype=torch.float32, **extras):
-    model = torch.nn.ParameterList(make_params(shapes, dtype))
-    return model, cls(model.parameters(), compile=False, **extras)
-
-
-def step(opt, seed=3):
-    set_grads(params_of(opt), make_grads(params_of(opt), seed))
-    opt.step()
 
 
 def assert_opened(opt, entries, bits):
@@ -40,18 +22,6 @@ def assert_opened(opt, entries, bits):
             assert (found[key] - expected).norm() <= error * expected.norm(), key
     step(opt)
     assert not any(key.endswith("_scale") for entry in opt.state.values() for key in entry)
-
-
-def load_folder(model, opt, name, options=None, planner=None):
-    state = get_optimizer_state_dict(model, opt, options=options)
-    whole = {"optimizer": state} if "ranks" in str(name) else state
-    dcp.load(whole, checkpoint_id=FORMAT_1 / name, planner=planner)
-    set_optimizer_state_dict(model, opt, state, options=options)
-
-
-def contents(name, tmp_path):
-    dcp_to_torch_save(FORMAT_1 / name, tmp_path / "whole.pt")
-    return torch.load(tmp_path / "whole.pt", weights_only=False)
 
 
 @widths
@@ -128,48 +98,3 @@ def test_8_bit_state_says_its_format_even_in_one_of_torchs_classes():
     for bits, version in ((8, 2), (16, None)):
         _, opt = start(co.AdamW, [(64, 64)], state_bits=bits)
         assert opt.state_dict()["param_groups"][0].get("format_version") == version
-
-
-def saved_by(peer):
-    if peer == "torchao":  # its tensor subclass must be known to torch.load
-        pytest.importorskip("torchao.optim")
-    return torch.load(PEERS / f"{peer}.pt")
-
-
-@widths
-@pytest.mark.parametrize("peer", ["bitsandbytes", "torchao"])
-def test_a_peers_run_goes_on(peer, bits):
-    model, opt = start(co.AdamW, PEER_SHAPES, state_bits=bits)
-    opt.load_state_dict(saved_by(peer))
-    for p in model:
-        p.data.zero_()
-    step(opt)
-    for p, expected in zip(model, torch.load(PEERS / f"{peer}-next-step.pt"), strict=True):
-        # torchao has rounded a few second moments to 0, and its own step there is a leap.
-        errors = (p - expected).abs() / expected.abs().clamp(min=0.01)
-        assert errors.max() < 0.001 if bits == 32 else errors.mean() < 0.01
-        assert opt.state[p]["step"] == 4
-        assert all(key.startswith(("exp_avg", "step", "rounding")) for key in opt.state[p])
-
-
-def test_adam_goes_on_with_the_decoupled_decay_of_bitsandbytes():
-    runs = [start(cls, PEER_SHAPES) for cls in (co.Adam, co.AdamW)]
-    for _, opt in runs:
-        opt.load_state_dict(saved_by("bitsandbytes"))
-        assert opt.param_groups[0]["weight_decay"] > 0
-        step(opt)
-    assert_identical(*(params_of(opt) for _, opt in runs))
-
-
-def test_bitsandbytes_earlier_layout_opens_and_a_damaged_one_is_refused():
-    saved = saved_by("bitsandbytes")
-    for entry in saved["state"].values():
-        entry.update(entry.pop("__bnb_optimizer_quant_state__"))
-    first, second = (start(co.AdamW, PEER_SHAPES)[1] for _ in range(2))
-    first.load_state_dict(saved), second.load_state_dict(saved_by("bitsandbytes"))
-    assert_identical(widened(first), widened(second))
-    saved["state"][1]["absmax2"] = saved["state"][1]["absmax2"][1:]
-    with refused(first, ValueError, "'exp_avg_sq' has no table and scales"):
-        first.load_state_dict(saved)
-    with refused(lion := start(co.Lion, PEER_SHAPES)[1], ValueError, "from bitsandbytes"):
-        lion.load_state_dict(saved_by("bitsandbytes"))

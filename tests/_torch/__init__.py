@@ -1,0 +1,1 @@
+"""What happens where torch's private APIs are missing or differ."""
