@@ -9,13 +9,15 @@ from tests.support import make_params, params_of, run_steps
 
 SAVED = Path(__file__).parents[1] / "data" / "checkpoints"
 FORMAT_1 = SAVED.with_name("format-1")
-# There: codes by slices, rows and slices, 16 bits, and two that were too small to be narrowed.
+# At 8 bits that release coded the first three by slices, by rows and by slices. It kept the fourth
+# in 16 bits, and the last two were too small to be narrowed.
 FORMAT_1_SHAPES = [(33, 130), (2, 33, 64), (15, 32, 3, 3), (512, 8), (8, 64), (7,)]
 SAVED_SHAPES = [(3, 2), (4,), (2, 1, 2, 2)]
 # AdamW's other kinds of state, on a matrix that is just large enough to be narrowed.
 SAVED_EXTRAS = {"16-bits": dict(state_bits=16), "8-bits": dict(state_bits=8, ema_decay=0.5)}
 EXTRAS_SHAPES = [(64, 64), (4,)]
-STEPS_BEFORE, STEPS_AFTER = range(3), range(3, 5)
+STEPS_BEFORE = range(3)
+STEPS_AFTER = range(3, 5)
 
 
 def to_bytes(value):
@@ -25,6 +27,7 @@ def to_bytes(value):
 
 
 def through_file(value, map_location=None):
+    """What `torch.load` gives back after `torch.save`."""
     return torch.load(io.BytesIO(to_bytes(value)), map_location, weights_only=True)
 
 
@@ -42,7 +45,8 @@ def format_1_values(entry):
     """An entry's moments and count, by the formula in the manual of that release."""
     values = {key: entry[key].float() for key in ("step", "exp_avg", "exp_avg_sq") if key in entry}
     for name in ("exp_avg", "exp_avg_sq"):
-        if (codes := entry.get(f"{name}_codes")) is not None:
+        codes = entry.get(f"{name}_codes")
+        if codes is not None:
             values[name] = entry[f"{name}_scale"] * codes.sign() * (codes / 126) ** 4
     return values
 

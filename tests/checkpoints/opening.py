@@ -26,12 +26,15 @@ def step(opt, seed=3):
 
 
 def load_folder(model, opt, name, options=None, planner=None):
+    """`name` is that of a folder of format 1, or the whole path of any folder."""
     state = get_optimizer_state_dict(model, opt, options=options)
+    # The folder that two ranks wrote has the state under a key.
     whole = {"optimizer": state} if "ranks" in str(name) else state
     dcp.load(whole, checkpoint_id=FORMAT_1 / name, planner=planner)
     set_optimizer_state_dict(model, opt, state, options=options)
 
 
 def contents(name, tmp_path):
+    """All that such a folder holds, read without an optimizer."""
     dcp_to_torch_save(FORMAT_1 / name, tmp_path / "whole.pt")
     return torch.load(tmp_path / "whole.pt", weights_only=False)

@@ -50,7 +50,8 @@ def test_bitsandbytes_earlier_layout_opens_and_a_damaged_one_is_refused():
     for entry in saved["state"].values():
         entry.update(entry.pop("__bnb_optimizer_quant_state__"))
     first, second = (start(co.AdamW, PEER_SHAPES)[1] for _ in range(2))
-    first.load_state_dict(saved), second.load_state_dict(saved_by("bitsandbytes"))
+    first.load_state_dict(saved)
+    second.load_state_dict(saved_by("bitsandbytes"))
     assert_identical(widened(first), widened(second))
     saved["state"][1]["absmax2"] = saved["state"][1]["absmax2"][1:]
     with refused(first, ValueError, "'exp_avg_sq' has no table and scales"):

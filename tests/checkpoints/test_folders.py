@@ -80,10 +80,8 @@ def test_an_average_resumes_with_or_without_that_of_buffers(flatten, had_buffers
         with opt.ema_weights():
             return {key: value.clone() for key, value in model.state_dict().items()}
 
-    options, (model, opt) = (
-        StateDictOptions(flatten_optimizer_state_dict=flatten),
-        start(had_buffers),
-    )
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    model, opt = start(had_buffers)
     for _ in range(3):
         model(torch.randn(4, 3)).square().sum().backward()
         opt.step()

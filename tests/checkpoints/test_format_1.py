@@ -86,7 +86,8 @@ def test_a_pickled_optimizer_of_format_1():
 @pytest.mark.parametrize("bits", [(None, 8), (32, 8), (8, 16), (8, 8)], ids=str)
 def test_the_planner_changes_the_width_or_the_order_of_blocks(bits, tmp_path):
     model, saving = start(co.AdamW, FORMAT_1_SHAPES, lr=0.01, state_bits=bits[0])
-    step(saving), saving.zero_grad()
+    step(saving)
+    saving.zero_grad()
     dcp.save(get_optimizer_state_dict(model, saving), checkpoint_id=tmp_path)
     model, opt = start(co.AdamW, FORMAT_1_SHAPES, state_bits=bits[1])
     model[2].data = model[2].data.to(memory_format=torch.channels_last)

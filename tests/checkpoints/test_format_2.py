@@ -40,7 +40,8 @@ def test_create_goes_on_with_the_groups_in_which_a_gain_was_decayed():
     model = gated_model()
     opt = co.create("adamw", model, compile=False)
     assert [group["param_names"] for group in opt.param_groups] == [["weight"], ["bias", "gain"]]
-    opt.load_state_dict(saved := torch.load(FORMAT_2 / "created.pt"))
+    saved = torch.load(FORMAT_2 / "created.pt")
+    opt.load_state_dict(saved)
     assert [group["param_names"] for group in opt.param_groups] == [["weight", "gain"], ["bias"]]
     assert_identical(opt.state[model.gain], saved["state"][1])
 

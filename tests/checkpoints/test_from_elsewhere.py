@@ -16,7 +16,8 @@ def test_checkpoints_cross_with_torch(config, device, to_torch):
     first, second = builds if to_torch else builds[::-1]
     params = mixed_params(device)
     others = clone_params(params)
-    source, target = first(config.groups(params)), second(config.groups(others), lr=7.0)
+    source = first(config.groups(params))
+    target = second(config.groups(others), lr=7.0)
     run_steps(config, source, params, [0])
     for p, q in zip(params, others, strict=True):
         q.data.copy_(p)
@@ -64,7 +65,8 @@ def test_state_dict_has_the_form_of_torch(config):
 )
 def test_a_load_keeps_the_constructors_precision(config, saved, given, expected):
     params = [torch.nn.Parameter(torch.ones(512, dtype=torch.bfloat16))]
-    grads, options = [torch.ones(512)], dict(lr=1e-4, weight_decay=0)
+    grads = [torch.ones(512)]
+    options = dict(lr=1e-4, weight_decay=0)
     source = config.build(params, precision=saved, **options)
     config.step(source, params, grads)
     checkpoint = through_file(source.state_dict())
@@ -140,7 +142,8 @@ def test_checkpoints_of_the_original_code(config, device, prepared):
 
 
 def test_options_that_the_original_does_not_save_stay_as_constructed():
-    config, params = BY_NAME["sparse-lamb"], make_params()
+    config = BY_NAME["sparse-lamb"]
+    params = make_params()
     saved = as_original(config.name, config.build(params).state_dict())
     options = {"clamp_value": 3, "adam": True, "debias": True, "idle_rows": "freeze"}
     opt = config.build(params, **options)

@@ -167,7 +167,8 @@ def test_state_with_none_of_the_optimizers_keys_is_refused(kept, message):
     ("name", "key"), [("schedule-free", "k"), ("prodigy", "d"), ("adalite", "steps_taken")]
 )
 def test_state_without_its_groups_count_is_refused(name, key, checkpoints):
-    saved, opt = copy.deepcopy(checkpoints[name]), BY_NAME[name].build(make_params([(4, 3)]))
+    saved = copy.deepcopy(checkpoints[name])
+    opt = BY_NAME[name].build(make_params([(4, 3)]))
     del saved["param_groups"][0][key]
     with refused(opt, ValueError, f"has state, but its group 0 has no '{key}'"):
         opt.load_state_dict(saved)
@@ -191,7 +192,8 @@ def test_its_own_checkpoint_loads_whatever_else_it_has(config, has_stepped):
 
 def test_schedule_frees_wrapper_resumes():
     def run(build):
-        (param,), saved = make_params([(6,)]), None
+        (param,) = make_params([(6,)])
+        saved = None
         for _ in range(2):
             opt = schedulefree.ScheduleFreeWrapper(build([param]))
             if saved:
@@ -221,10 +223,8 @@ def test_a_models_state_dict_is_told_apart():
 def test_what_torchs_classes_exchange_still_loads(source, target):
     saved = stepped(getattr(torch.optim, source), make_params()).state_dict()
     runs = make_params(), make_params()
-    theirs, ours = (
-        getattr(torch.optim, target)(runs[0]),
-        getattr(co, target)(runs[1], compile=False),
-    )
+    theirs = getattr(torch.optim, target)(runs[0])
+    ours = getattr(co, target)(runs[1], compile=False)
     for opt, params in zip((theirs, ours), runs, strict=True):
         opt.load_state_dict(copy.deepcopy(saved))
         set_grads(params, make_grads(params, 1))
@@ -237,7 +237,8 @@ def test_a_subclass_that_gives_its_values_loads_as_plain_state(checkpoints):
         pass
 
     (param,) = params = make_params([(4, 3)])
-    opt, saved = co.AdamW(params, compile=False), checkpoints["adamw"]
+    opt = co.AdamW(params, compile=False)
+    saved = checkpoints["adamw"]
     opt.load_state_dict(tree_map_only(torch.Tensor, lambda t: t.as_subclass(Tagged), saved))
     assert type(opt.state[param]["exp_avg"]) is torch.Tensor
     torch.testing.assert_close(opt.state[param], saved["state"][0])

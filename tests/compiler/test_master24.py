@@ -52,7 +52,8 @@ def test_it_follows_float32_within_the_weights_own_rounding(config):
     ours, reference = config.build(params, precision="master24"), config.build(wide)
     for step in range(6):
         grads = make_grads(params, step)
-        config.step(ours, params, grads), config.step(reference, wide, grads)
+        config.step(ours, params, grads)
+        config.step(reference, wide, grads)
     for p, q in zip(params, wide, strict=True):
         assert ((p - q).abs() <= 0.5 * gap(p) + 0.05 * gap(p).max()).all()
 
@@ -90,7 +91,8 @@ def test_it_resumes_exactly(config):
     params = make_params(dtype=torch.bfloat16)
     opt = config.build(params, precision="master24")
     run_steps(config, opt, params, range(3))
-    resumed = config.build(copies := clone_params(params))
+    copies = clone_params(params)
+    resumed = config.build(copies)
     resumed.load_state_dict(through_file(opt.state_dict()))
     for each, tensors in ((opt, params), (resumed, copies)):
         run_steps(config, each, tensors, range(3, 5))
@@ -104,7 +106,8 @@ def test_loading_converts_to_and_from_master(dtype, names, has_stepped):
     params = make_params([(300, 300), ()], dtype)
     source = ADAMW.build(params, precision=names[0])
     run_steps(ADAMW, source, params, [1, 3])
-    target = ADAMW.build(copies := make_params([(300, 300), ()], dtype), precision=names[1])
+    copies = make_params([(300, 300), ()], dtype)
+    target = ADAMW.build(copies, precision=names[1])
     run_steps(ADAMW, target, copies, [5] * has_stepped)
     for p, q in zip(params, copies, strict=True):
         q.data.copy_(p)
@@ -119,7 +122,8 @@ def test_the_default_drops_a_saved_correction():
     (p,) = params = make_params([(5, 3)], torch.bfloat16)
     source = ADAMW.build(params, precision="master24")
     run_steps(ADAMW, source, params, [1])
-    (target := ADAMW.build(params, precision="native")).load_state_dict(source.state_dict())
+    target = ADAMW.build(params, precision="native")
+    target.load_state_dict(source.state_dict())
     assert "weight_correction" not in target.state[p]
 
 

@@ -35,7 +35,8 @@ def normalised_momentum(x):
 def check_normalised_momentum(device, compile):
     params = mixed_params(device, torch.float32)
     opt = co.RuleOptimizer(params, normalised_momentum, DEFAULTS, compile=compile)
-    expected, momenta = [p.detach().double() for p in params], [0] * len(params)
+    expected = [p.detach().double() for p in params]
+    momenta = [0] * len(params)
     for t in (1, 2, 3):
         set_grads(params, make_grads(params, t))
         with contextlib.ExitStack() as stack:

@@ -211,7 +211,8 @@ def test_by_default_16_bits_follow_float32_on_average(config):
 @narrow
 def test_the_default_keeps_torchs_keys_and_bytes(config, dtype):
     def layout(build):
-        opt = build(params := make_params([(6, 5), (7,)], dtype))
+        params = make_params([(6, 5), (7,)], dtype)
+        opt = build(params)
         config.step(opt, params, make_grads(params, 0))
         state = opt.state_dict()["state"]
         return {
@@ -228,7 +229,8 @@ def test_the_default_resumes_exactly(config):
     params = make_params([(9, 8), (20, 17)], torch.float32) + make_params(dtype=torch.float16)
     opt = config.build(params)
     run_steps(config, opt, params, range(3))
-    resumed = config.build(copies := clone_params(params))
+    copies = clone_params(params)
+    resumed = config.build(copies)
     resumed.load_state_dict(through_file(opt.state_dict()))
     others = [resumed] if config.in_backward else [resumed, copy.deepcopy(opt)]
     run_steps(config, opt, params, range(3, 6))
@@ -248,14 +250,18 @@ def test_a_lone_weight_beside_float32_ones_moves_under_a_steady_gradient(is_repl
     with Recording() as recording:
         opt.step()
     for _ in range(400):
-        recording.replay() if is_replayed else opt.step()
+        if is_replayed:
+            recording.replay()
+        else:
+            opt.step()
     assert params[1].item() == pytest.approx(params[0].item(), abs=0.1)
 
 
 @pytest.mark.parametrize("way", ["in-backward", "sparse-rows", "reloaded"])
 def test_the_noise_moves_on_however_a_step_is_taken(way, large_from_1024):
     p = torch.ones(64, 32, dtype=torch.bfloat16, requires_grad=True)
-    opt, grad = co.SGD([p], lr=1e-3, compile=False), torch.ones_like(p)
+    opt = co.SGD([p], lr=1e-3, compile=False)
+    grad = torch.ones_like(p)
     if way == "in-backward":
         co.step_in_backward(opt)
     elif way == "sparse-rows":
@@ -277,11 +283,13 @@ def test_the_noise_moves_on_however_a_step_is_taken(way, large_from_1024):
 def test_torchs_distributed_checkpoint_loads_with_no_argument(config, dtype, tmp_path):
     model = torch.nn.ParameterList(make_params([(6, 5), (7,)], dtype))
     eps = {"eps": 1e-3} if config.name == "adamw" else {}
-    theirs, ours = config.build_torch(list(model), **eps), config.build(list(model))
+    theirs = config.build_torch(list(model), **eps)
+    ours = config.build(list(model))
     config.step(ours, list(model), make_grads(model, 0))
     run_steps(config, theirs, list(model), [1, 3])
     dcp.save(get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path)
-    dcp.load(loaded := get_optimizer_state_dict(model, ours), checkpoint_id=tmp_path)
+    loaded = get_optimizer_state_dict(model, ours)
+    dcp.load(loaded, checkpoint_id=tmp_path)
     set_optimizer_state_dict(model, ours, loaded)
     assert ours.param_groups[0]["lr"] == theirs.param_groups[0]["lr"]
     assert_matches(ours, theirs, 2**-8)
@@ -295,7 +303,8 @@ def test_only_a_copy_of_an_fp16_weight_stays_in_fp16():
 
     (p,) = make_params([(8,)], torch.float16)
     p.grad = torch.full_like(p, 2**-20)
-    (opt := co.RuleOptimizer([p], rule, {}, compile=False)).step()
+    opt = co.RuleOptimizer([p], rule, {}, compile=False)
+    opt.step()
     assert [key for key, value in opt.state[p].items() if value.dtype == p.dtype] == ["copy"]
     assert (opt.state[p]["square"] == 2**-40).all()
 

@@ -25,7 +25,8 @@ FORMS = [
 
 def gradients(dtype, decades, steps):
     """For each step, a steady and a noisy gradient of each size, as `dtype` holds them."""
-    generator, most = torch.Generator().manual_seed(0), torch.finfo(dtype).max
+    generator = torch.Generator().manual_seed(0)
+    most = torch.finfo(dtype).max
     steady = torch.randn(SHAPE, generator=generator)
     for _ in range(steps):
         noisy = torch.randn(SHAPE, generator=generator)
@@ -36,7 +37,8 @@ def gradients(dtype, decades, steps):
 def longest_steps(config, dtype, grads, **extras):
     """For each gradient, the most that any element has moved in one step."""
     params = [torch.nn.Parameter(torch.full(SHAPE, 2.0**-3, dtype=dtype)) for _ in grads[0]]
-    opt, longest = config.build(params, **extras), torch.zeros(len(params))
+    opt = config.build(params, **extras)
+    longest = torch.zeros(len(params))
     for step in grads:
         before = torch.stack(params).detach().float()
         config.step(opt, params, step)
@@ -68,7 +70,8 @@ def test_no_step_is_ten_times_float32s(config):
     ("dtype", "bits"), [(torch.float32, 16), (torch.float32, 8), (torch.bfloat16, None)]
 )
 def test_centered_rmsprop_does_not_divide_by_a_variance_lost_in_rounding(dtype, bits):
-    config, options = BY_NAME["rmsprop"], dict(lr=1e-4, alpha=0.9, momentum=0, weight_decay=0)
+    config = BY_NAME["rmsprop"]
+    options = dict(lr=1e-4, alpha=0.9, momentum=0, weight_decay=0)
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(100, 1, *SHAPE, generator=generator)
     grads = (1 + 0.03 * noise).to(dtype)

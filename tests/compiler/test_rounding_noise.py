@@ -26,7 +26,8 @@ def fall_in_rounds(name, loop, size, spread=0.0, rounds=100, lr=3e-4):
     """How far bf16 weights fall in rounds of three steps, in each of which float32 falls by lr."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.nn.Parameter(torch.full((size,), 1.9, dtype=torch.bfloat16))
-    start, opt = weight.detach().float(), BUILDERS[name]([weight], lr)
+    start = weight.detach().float()
+    opt = BUILDERS[name]([weight], lr)
     for _ in range(rounds):
         if loop == "new model":
             weight = copy.deepcopy(weight)
@@ -67,7 +68,8 @@ def test_a_run_repeats_exactly():
 
 @pytest.mark.parametrize("lead_in, period", [(0, 1), (0, 5), (3, 1), (40, 2), (0, 50)])
 def test_a_history_finds_any_cycle_of_inputs(lead_in, period):
-    history, weights = noise.History(*torch.zeros(4, dtype=torch.int32)), torch.tensor(7)
+    history = noise.History(*torch.zeros(4, dtype=torch.int32))
+    weights = torch.tensor(7)
     seen = set()
     for step in range(600):
         inputs = -1 - step if step < lead_in else step % period
@@ -104,8 +106,9 @@ def test_a_distributed_checkpoint_resumes_exactly_with_no_keyword(config, tmp_pa
     (model, opt), (other, resumed) = start(0), start(1)
     run_steps(config, opt, list(model), range(3))
     dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=tmp_path)
+    saved = dict(zip("mo", get_state_dict(other, resumed), strict=True))
     dcp.load(
-        saved := dict(zip("mo", get_state_dict(other, resumed), strict=True)),
+        saved,
         checkpoint_id=tmp_path,
     )
     set_state_dict(other, resumed, model_state_dict=saved["m"], optim_state_dict=saved["o"])
@@ -122,9 +125,12 @@ def test_a_weight_that_stands_still_resumes_exactly(way):
         return [opt.step() or weight.item() for _ in range(40)]
 
     weight = torch.nn.Parameter(torch.full((1,), 1.9, dtype=torch.bfloat16))
-    path_of(opt := BUILDERS["sgd"]([weight], 7e-4))
+    opt = BUILDERS["sgd"]([weight], 7e-4)
+    path_of(opt)
     assert weight._rounding_history[-1] > 0
-    value, saved, resumed = weight.detach().clone(), through_file(opt.state_dict()), opt
+    value = weight.detach().clone()
+    saved = through_file(opt.state_dict())
+    resumed = opt
     if way == "copy":
         resumed = copy.deepcopy(opt)
     expected = path_of(opt)

@@ -44,7 +44,8 @@ def check_running_maximum(device, unit, compile, shapes):
         return x.weight + top
 
     params = make_params(shapes, device=device)
-    expected, tops = [p.detach().clone() for p in params], [torch.tensor(-9.0)] * len(params)
+    expected = [p.detach().clone() for p in params]
+    tops = [torch.tensor(-9.0)] * len(params)
     opt = co.RuleOptimizer(params, rule, {}, compile=compile)
     for seed in range(3):
         set_grads(params, make_grads(params, seed, missing=[seed]))
@@ -104,8 +105,11 @@ def dog_on(params, compile=False):
 @both_modes
 def test_numbers_for_a_group_and_for_the_optimizer(device, compile):
     params = make_params(device=device)
-    opt, starts = dog_on(params, compile), [p.detach().clone() for p in params]
-    weights, radius, squares = [w.clone() for w in starts], 0.1, [0.0, 0.0]
+    opt = dog_on(params, compile)
+    starts = [p.detach().clone() for p in params]
+    weights = [w.clone() for w in starts]
+    radius = 0.1
+    squares = [0.0, 0.0]
     for seed in range(4):
         take_step(opt, params, seed)
         moved = sum((w - s).square().sum() for w, s in zip(weights, starts, strict=True))
@@ -128,7 +132,8 @@ def test_such_numbers_resume_outlast_a_rebuild_and_follow_an_edit():
     opt = dog_on(params)
     for seed in range(3):
         take_step(opt, params, seed)
-    resumed = dog_on(copies := clone_params(params))
+    copies = clone_params(params)
+    resumed = dog_on(copies)
     resumed.load_state_dict(through_file(opt.state_dict()))
     opt.release_buffers()
     for each, own in ((opt, params), (resumed, copies)):
@@ -165,7 +170,8 @@ def test_each_group_has_its_rule_and_sums_only_with_its_like(device):
 
 def test_keywords_that_scale_take_hyper_parameters(device):
     def rule(x):
-        lr, g = x.hyper("lr"), x.grad
+        lr = x.hyper("lr")
+        g = x.grad
         p = torch.sub(x.weight.add(g, alpha=lr), g * g, alpha=2 * lr)
         return torch.addcmul(p.addcdiv(g, 1 + g * g, value=-lr), g, g, value=lr)
 
@@ -186,7 +192,8 @@ def test_a_changed_dataclass_gives_a_new_optimizer_a_new_program(compile):
             assert x.ndim == 1, "it is asked only about the ranks that the model has"
             return x.weight + self.by
 
-    rule, params = Shift(1.0), [torch.zeros(3, requires_grad=True)]
+    rule = Shift(1.0)
+    params = [torch.zeros(3, requires_grad=True)]
     take_step(co.RuleOptimizer(params, rule, {}, compile=compile), params, 0)
     rule.by = 10.0
     take_step(co.RuleOptimizer(params, rule, {}, compile=compile), params, 0)

@@ -45,7 +45,8 @@ def test_noise_follows_the_seed_alone_and_resumes(name):
     params, opt = build(name)
     before = torch.manual_seed(1).get_state()
     opt.step()
-    saved, expected = through_file(opt.state_dict()), draws(params, opt.step, 2)
+    saved = through_file(opt.state_dict())
+    expected = draws(params, opt.step, 2)
     assert torch.equal(torch.get_rng_state(), before)
 
     torch.manual_seed(2)

@@ -66,7 +66,8 @@ def test_a_narrow_run_stays_near_the_wide_one_and_resumes_exactly(config, device
 
     first, params = start(config, device=device, state_bits=bits)
     run_steps(config, first, params, range(3))
-    resumed = config.build(config.groups(copies := clone_params(params)), state_bits=bits)
+    copies = clone_params(params)
+    resumed = config.build(config.groups(copies), state_bits=bits)
     resumed.load_state_dict(through_file(first.state_dict()))
     run_steps(config, resumed, copies, range(3, 6))
     assert_identical(snapshot(resumed), snapshot(opt))
@@ -159,7 +160,8 @@ def test_a_tiny_second_moment_is_not_zero_and_nothing_infinite_spreads(device, c
 
 @given(st.integers(0, 99), st.integers(-20, 37), st.sampled_from(codes.POWERS))
 def test_codes_are_near_their_values_and_keep_the_sign(seed, decade, power):
-    generator, coding = torch.Generator().manual_seed(seed), codes.Coding("slice_block", power)
+    generator = torch.Generator().manual_seed(seed)
+    coding = codes.Coding("slice_block", power)
     values = torch.randn(64, generator=generator).pow(5).mul(1e-3) * 10.0**decade
 
     def stored(values, noise):
@@ -180,8 +182,11 @@ def test_codes_are_near_their_values_and_keep_the_sign(seed, decade, power):
 def test_one_large_input_does_not_stop_the_others_from_learning():
     def error(bits, steps=800):
         generator = torch.Generator().manual_seed(0)
-        truth, scale = torch.randn(16, 128, generator=generator) * 0.3, torch.ones(128)
-        truth[:, 0], scale[0], p = 0, 1e5, torch.zeros(16, 128, requires_grad=True)
+        truth = torch.randn(16, 128, generator=generator) * 0.3
+        scale = torch.ones(128)
+        truth[:, 0] = 0
+        scale[0] = 1e5
+        p = torch.zeros(16, 128, requires_grad=True)
         opt = co.AdamW([p], lr=0.01, weight_decay=0, state_bits=bits, compile=False)
         for _ in range(steps):
             p.grad = (p.detach() - truth + torch.randn(16, 128, generator=generator)) * scale
@@ -204,14 +209,16 @@ def test_a_weight_without_gradient_comes_to_rest_beside_busy_ones():
 
 def test_each_kind_of_state_of_any_rule_gets_its_codes():
     def rule(x):
-        g, m = x.grad, x.state("m")
+        g = x.grad
+        m = x.state("m")
         terms = dict(a=0.1 * g * g, b=(g - m) ** 2, c=g.square(), d=g.abs(), e=g * m.sign())
         x.store(m=m.lerp(g, 0.1), **{name: 0.9 * x.state(name) + t for name, t in terms.items()})
         return x.weight
 
     (p,) = params = make_params([(8, 64)], torch.float32)
     p.grad = torch.ones_like(p)
-    (opt := co.RuleOptimizer(params, rule, {}, state_bits=8, compile=False)).step()
+    opt = co.RuleOptimizer(params, rule, {}, state_bits=8, compile=False)
+    opt.step()
     powers = {key[0]: int(key[-1]) for key in opt.state[p] if "scale" in key}
     assert powers == dict(a=8, b=8, c=8, d=4, e=4, m=4)
 
@@ -250,7 +257,8 @@ def test_torchs_checkpoint_loads_narrow_and_there_is_a_way_back(device, bits, ha
     theirs = ADAMW.build_torch(params)
     run_steps(ADAMW, theirs, params, [1, 3])
     saved = through_file(theirs.state_dict())
-    opt = ADAMW.build(copies := clone_params(params), state_bits=bits)
+    copies = clone_params(params)
+    opt = ADAMW.build(copies, state_bits=bits)
     run_steps(ADAMW, opt, copies, [1] * has_stepped)
     opt.load_state_dict(saved)
     assert_identical(saved["state"], theirs.state_dict()["state"])
@@ -355,7 +363,8 @@ def test_a_replay_rounds_anew_and_a_skipped_step_writes_nothing(bits):
     with Recording() as recording:
         replayed.step()
     recording.replay()
-    ordinary.step(), ordinary.step()
+    ordinary.step()
+    ordinary.step()
     assert_identical(snapshot(replayed.opt), snapshot(ordinary.opt))
     replayed.grads[0][3, 3] = torch.nan
     recording.replay()
@@ -364,10 +373,12 @@ def test_a_replay_rounds_anew_and_a_skipped_step_writes_nothing(bits):
 
 @narrow
 def test_the_rows_of_a_large_sparse_table(bits):
-    config, moved = BY_NAME["sparse-adam"], []
+    config = BY_NAME["sparse-adam"]
+    moved = []
     for extras in ({}, {"state_bits": bits}):
         opt, (p,) = start(config, [(9000, 32)], **extras)
-        before, grad = p.detach().clone(), sparse_grad(p, 0, coalesce=True)
+        before = p.detach().clone()
+        grad = sparse_grad(p, 0, coalesce=True)
         rows = grad.indices()[:, :50]
         for seed in range(3):
             values = make_grads([p], seed)[0][:50]

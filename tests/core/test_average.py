@@ -77,7 +77,8 @@ def test_the_average_resumes_and_starts_afresh_from_a_checkpoint_without_one():
     params = make_params()
     opt = ADAMW.build(params, ema_decay=0.7)
     run_steps(ADAMW, opt, params, range(3))
-    resumed = ADAMW.build(copies := clone_params(params))
+    copies = clone_params(params)
+    resumed = ADAMW.build(copies)
     resumed.load_state_dict(through_file(opt.state_dict()))
     run_steps(ADAMW, opt, params, range(3, 5))
     run_steps(ADAMW, resumed, copies, range(3, 5))
@@ -100,7 +101,8 @@ def test_a_replay_advances_the_average_and_a_skipped_step_leaves_it():
     with (recording := Rehearsal()).recording():
         replayed.step()
     recording.replay()
-    ordinary.step(), ordinary.step()
+    ordinary.step()
+    ordinary.step()
     replayed.grads[0][0, 0] = torch.inf
     recording.replay()
     assert_identical(snapshot(replayed.opt), snapshot(ordinary.opt))

@@ -35,7 +35,8 @@ def named(model, **options):
 
 
 def in_backward(model):
-    co.step_in_backward(opt := named(model))
+    opt = named(model)
+    co.step_in_backward(opt)
     return opt
 
 
@@ -71,8 +72,10 @@ BUILDS = {
 
 @pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
 def test_buffers_are_averaged_as_by_torch_and_restored(build):
-    model, mean = make_model(), get_ema_multi_avg_fn(0.7)
-    opt, reference = build(model), AveragedModel(model[:2], multi_avg_fn=mean, use_buffers=True)
+    model = make_model()
+    mean = get_ema_multi_avg_fn(0.7)
+    opt = build(model)
+    reference = AveragedModel(model[:2], multi_avg_fn=mean, use_buffers=True)
     for step in range(4):
         train(model, opt, [step])
         reference.update_parameters(model[:2])
@@ -87,7 +90,8 @@ def test_buffers_are_averaged_as_by_torch_and_restored(build):
 
 
 def test_a_skipped_step_leaves_the_average_of_buffers():
-    opt = named(model := make_model(), skip_nonfinite=True)
+    model = make_model()
+    opt = named(model, skip_nonfinite=True)
     train(model, opt, range(2))
     before = averaged(model, opt)["1.running_mean"]
     (loss_of(model, 2) * torch.inf).backward()
@@ -96,7 +100,8 @@ def test_a_skipped_step_leaves_the_average_of_buffers():
 
 
 def by_checkpoint(model, opt):
-    resumed = named(other := make_model())
+    other = make_model()
+    resumed = named(other)
     # torch cannot load into the expanded buffer.
     other.load_state_dict({k: v for k, v in values(model).items() if k != "repeated"}, strict=False)
     resumed.load_state_dict(through_file(opt.state_dict()))
@@ -109,7 +114,8 @@ def by_checkpoint(model, opt):
     ids=["checkpoint", "copy", "pickle"],
 )
 def test_the_average_of_buffers_resumes(duplicate):
-    opt = named(model := make_model())
+    model = make_model()
+    opt = named(model)
     train(model, opt, range(3))
     other, resumed = duplicate(model, opt)
     train(model, opt, range(3, 5))
@@ -120,7 +126,8 @@ def test_the_average_of_buffers_resumes(duplicate):
 def test_the_average_follows_buffers_that_are_replaced():
     runs = []
     for replaces in (False, True):
-        opt = named(model := make_model())
+        model = make_model()
+        opt = named(model)
         for step in range(3):
             train(model, opt, [step])
             if replaces:
@@ -132,14 +139,18 @@ def test_the_average_follows_buffers_that_are_replaced():
 def test_a_replay_averages_the_buffers_at_the_current_decay():
     runs = []
     for replays in (False, True):
-        opt = named(model := make_model())
+        model = make_model()
+        opt = named(model)
         train(model, opt, [0])
         with (rehearsal := Rehearsal()).recording():
             opt.step()
         model[1].running_mean += 1
         opt.param_groups[0]["ema_decay"] = 0.25
         opt.sync_hyperparameters()
-        rehearsal.replay() if replays else opt.step()
+        if replays:
+            rehearsal.replay()
+        else:
+            opt.step()
         runs.append(averaged(model, opt))
     assert_identical(*runs)
 
@@ -147,21 +158,26 @@ def test_a_replay_averages_the_buffers_at_the_current_decay():
 def test_a_replay_follows_a_decay_that_is_a_tensor():
     runs = []
     for replays in (False, True):
-        params, decay = make_params(), torch.tensor(0.5)
+        params = make_params()
+        decay = torch.tensor(0.5)
         opt = ADAMW.build(params, ema_decay=decay)
         run_steps(ADAMW, opt, params, [1, 3, 2])
         with (rehearsal := Rehearsal()).recording():
             opt.step()
         for value in (0.25, 0.875, 0.5):
             decay.fill_(value)
-            rehearsal.replay() if replays else opt.step()
+            if replays:
+                rehearsal.replay()
+            else:
+                opt.step()
         runs.append([opt.state[p]["weight_ema"] for p in params])
     assert_identical(*runs)
 
 
 @pytest.mark.parametrize("wrap", [lambda opt: opt, co.LARS], ids=["plain", "wrapped"])
 def test_a_training_checkpoint_inside_the_block_is_refused(wrap):
-    opt = wrap(named(model := make_model()))
+    model = make_model()
+    opt = wrap(named(model))
     train(model, opt, range(2))
     saved = through_file(opt.state_dict())
     with opt.ema_weights():
@@ -200,13 +216,15 @@ def test_a_change_of_decay_does_not_reach_back_over_idle_steps():
     params = make_params()
     opt = ADAMW.build(params, ema_decay=0.5)
     run_steps(ADAMW, opt, params, [1, 3, 2, 2, 2])
-    before = averaged(model := nn.ParameterList(params), opt)
+    model = nn.ParameterList(params)
+    before = averaged(model, opt)
     opt.param_groups[0]["ema_decay"] = 0.999
     torch.testing.assert_close(averaged(model, opt), before)
 
 
 def test_autocast_keeps_no_copy_of_the_other_weights():
-    model, x = nn.Linear(4, 4), torch.ones(1, 4)
+    model = nn.Linear(4, 4)
+    x = torch.ones(1, 4)
     opt = co.SGD(model.parameters(), lr=1.0, ema_decay=0.9, compile=False)
     for _ in range(3):
         model(x).sum().backward()
@@ -221,7 +239,8 @@ def test_autocast_keeps_no_copy_of_the_other_weights():
 
 
 def test_a_wrapper_passes_on_a_change_of_mode():
-    opt = co.LARS(inner := co.AdamWScheduleFree(make_params(), compile=False))
+    inner = co.AdamWScheduleFree(make_params(), compile=False)
+    opt = co.LARS(inner)
     opt.train()
     assert inner.param_groups[0]["train_mode"]
     assert not hasattr(co.LARS(ADAMW.build(make_params())), "train")
@@ -231,7 +250,8 @@ def test_naming_a_model_needs_an_average_and_the_checkpoints_buffers():
     model = make_model()
     with pytest.raises(RuntimeError, match="only with ema_decay"):
         co.AdamW(model.parameters(), compile=False).average_buffers(model)
-    train(model, opt := named(model), [0])
+    opt = named(model)
+    train(model, opt, [0])
     del model.mask
     with pytest.raises(ValueError, match="averages of 4 buffers, but the model has 3"):
         named(model).load_state_dict(opt.state_dict())
@@ -239,7 +259,8 @@ def test_naming_a_model_needs_an_average_and_the_checkpoints_buffers():
 
 @pytest.mark.parametrize("way", ["step", "in-backward", "replay"])
 def test_an_edit_of_an_idle_weight_counts_from_when_it_was_made(way):
-    model = nn.ParameterList(params := make_params([(4, 3), (5,)]))
+    params = make_params([(4, 3), (5,)])
+    model = nn.ParameterList(params)
     config = BY_NAME["overlap-sgd"] if way == "in-backward" else ADAMW
     opt = config.build(params, ema_decay=0.9)
     reference = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
@@ -263,7 +284,8 @@ def test_an_edit_of_an_idle_weight_counts_from_when_it_was_made(way):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_after_a_partial_load_the_average_starts_from_the_loaded_model(planner, tmp_path):
     trained, model = make_model()[:2], make_model()[:2]
-    train(trained, theirs := torch.optim.AdamW(trained.parameters(), lr=1.0), range(3))
+    theirs = torch.optim.AdamW(trained.parameters(), lr=1.0)
+    train(trained, theirs, range(3))
     dcp.save(dict(zip("mo", get_state_dict(trained, theirs), strict=True)), checkpoint_id=tmp_path)
 
     opt = named(model, ema_decay=0.999)
@@ -272,6 +294,7 @@ def test_after_a_partial_load_the_average_starts_from_the_loaded_model(planner, 
     set_state_dict(model, opt, model_state_dict=state["m"], optim_state_dict=state["o"])
     assert_identical(averaged(model, opt), before := values(trained))
     train(model, opt, [3])
-    after, found = values(model), averaged(model, opt)
+    after = values(model)
+    found = averaged(model, opt)
     torch.testing.assert_close(found["0.weight"], before["0.weight"].lerp(after["0.weight"], 0.001))
     torch.testing.assert_close(found["1.running_mean"], after["1.running_mean"])

@@ -32,7 +32,8 @@ def params(device, monkeypatch):
 def assert_clips_like_torch(config, params, compile, limit=12.0):
     copies = clone_params(params)
     ours = config.build(config.groups(params), compile, max_grad_norm=limit)
-    plain, norms = config.build(config.groups(copies)), []
+    plain = config.build(config.groups(copies))
+    norms = []
     for step in range(4):
         grads, loss = step_inputs(params, step)
         config.step(ours, params, grads, loss)

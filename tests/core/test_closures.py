@@ -28,7 +28,8 @@ def test_a_closure_runs_once_and_first_with_autograd_on(config, device):
 @over(config for config in STEP_KINDS if not config.in_backward)
 def test_a_step_with_a_closure_follows_the_oracle(config, device):
     pair = Pair(config, make_params(device=device))
-    grads, losses = make_grads(pair.params, seed=0), []
+    grads = make_grads(pair.params, seed=0)
+    losses = []
 
     def closure():
         losses.append(linear_loss(pair.params, grads))

@@ -9,7 +9,8 @@ def test_step_hooks_run_once_around_the_update(config):
     params = make_params()
     opt = config.build(params)
     config.step(opt, params, make_grads(params, 2))  # SOAP's first step moves nothing
-    start, moved = params[0].detach().clone(), []
+    start = params[0].detach().clone()
+    moved = []
 
     def hook(optimizer, args, kwargs):
         assert optimizer is opt
@@ -25,7 +26,8 @@ def test_step_hooks_run_once_around_the_update(config):
 
 @over(STEP_KINDS, exhaustive=MAIN)
 def test_state_dict_hooks_run_in_order_and_may_replace_the_dict(config):
-    opt, calls = config.build(make_params()), []
+    opt = config.build(make_params())
+    calls = []
     opt.register_state_dict_pre_hook(lambda _: calls.append("second"))
     opt.register_state_dict_pre_hook(lambda _: calls.append("first"), prepend=True)
     opt.register_state_dict_post_hook(lambda _, saved: {"inside": saved})

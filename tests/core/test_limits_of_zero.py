@@ -22,7 +22,8 @@ def test_a_sparse_gradient_with_no_eps_spoils_no_row(config, rows):
     runs = []
     for eps in (0.0, 1e-300):
         (p,) = make_params([(rows, 4)])
-        runs.append(opt := config.build([p]))
+        opt = config.build([p])
+        runs.append(opt)
         opt.param_groups[0]["eps"] = eps
         for step in range(3):
             p.grad = sparse_grad(p[: rows // 4].detach(), step).sparse_resize_((rows, 4), 1, 1)
@@ -71,6 +72,7 @@ def test_a_wrapper_around_torchs_optimizer_refuses_a_limit():
 
 def test_a_limit_of_zero_allows_stepping_in_backward():
     p = torch.zeros(2, requires_grad=True)
-    co.step_in_backward(opt := co.SGD([p], lr=1.0, max_grad_norm=0, compile=False))
+    opt = co.SGD([p], lr=1.0, max_grad_norm=0, compile=False)
+    co.step_in_backward(opt)
     p.sum().backward()
     assert p.tolist() == [-1, -1] and opt.max_grad_norm == 0

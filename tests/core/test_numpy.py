@@ -13,7 +13,7 @@ from tests.support import assert_identical, make_params, params_of, run_steps, s
 from tests.table import MAIN, STATE_KINDS, over
 
 
-def as_numpy(options, names=None):
+def options_as_numpy(options, names=None):
     """Numbers and flags as NumPy's scalars, and tuples as arrays."""
     return {
         name: np.array(value)[()]
@@ -24,7 +24,7 @@ def as_numpy(options, names=None):
 
 
 def with_numpy(config):
-    options, second_group = as_numpy(config.options), as_numpy(config.second_group)
+    options, second_group = options_as_numpy(config.options), options_as_numpy(config.second_group)
     return replace(config, options=options, second_group=second_group)
 
 
@@ -45,7 +45,7 @@ def test_given_to_the_constructor(config):
 def test_put_into_a_live_group(config):
     opt = config.build(config.groups(make_params()))
     for group in opt.param_groups:
-        group.update(as_numpy(group, ("lr", "betas", "etas", "momentum", "weight_decay")))
+        group.update(options_as_numpy(group, ("lr", "betas", "etas", "momentum", "weight_decay")))
     assert_trains_as_with_floats(config, opt)
 
 
@@ -59,7 +59,9 @@ def test_converted_and_saved_as_plain_numbers(config):
 
 @over(["radam"])
 def test_an_array_changed_in_place_is_followed_and_checked(config):
-    opt, betas = config.build(params := make_params(), weight_decay=0), np.array([0.9, 0.999])
+    params = make_params()
+    opt = config.build(params, weight_decay=0)
+    betas = np.array([0.9, 0.999])
     opt.param_groups[0]["betas"] = betas
     run_steps(config, opt, params, [1])
     betas[0] = 0
@@ -70,7 +72,7 @@ def test_an_array_changed_in_place_is_followed_and_checked(config):
         opt.step()
 
 
-def converted(value, number):
+def value_as_numpy(value, number):
     if isinstance(value, tuple) and None not in value:
         return np.array(value)
     return number(value) if isinstance(value, bool | int | float) else value
@@ -82,13 +84,13 @@ def converted(value, number):
 def test_numpy_in_place_of_every_number(config, number, transform_numbers):
     params, others = make_params(), make_params()
     reference = config.build(config.groups(others))
-    options = {key: converted(value, number) for key, value in config.options.items()}
+    options = {key: value_as_numpy(value, number) for key, value in config.options.items()}
     opt = config.build(
         config.groups(params), **(options if transform_numbers == "constructor" else {})
     )
     for group in opt.param_groups if transform_numbers == "groups" else ():
         keys = group.keys() & opt.defaults.keys()
-        group.update({key: converted(group[key], number) for key in keys})
+        group.update({key: value_as_numpy(group[key], number) for key in keys})
     run_steps(config, opt, params, range(2))
     opt.load_state_dict(copy.deepcopy(opt.state_dict()))
     run_steps(config, opt, params, range(2, 4))
@@ -119,7 +121,8 @@ def test_an_array_that_changes_in_place_is_followed(name, tracked):
     for in_place in (True, False):
         params = make_params(dtype=torch.float32)
         limit = {"max_grad_norm": 1.0} if name == "max_grad_norm" else {}
-        runs.append(opt := co.AdamW(params, compile=tracked, **limit))
+        opt = co.AdamW(params, compile=tracked, **limit)
+        runs.append(opt)
         holder = vars(opt) if limit else opt.param_groups[0]
         array = np.array(holder[name])
         for step in range(5):

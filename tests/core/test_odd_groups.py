@@ -97,7 +97,8 @@ def test_frozen_parameters_that_could_never_be_trained(config):
         return config.build([*(nn.Parameter(x, False) for x in (*quantised, *others)), *params])
 
     params, others = make_params(), make_params()
-    opt, reference = build(params), config.build(others)
+    opt = build(params)
+    reference = config.build(others)
     run_steps(config, opt, params, range(2))
     saved, opt = through_file(opt.state_dict()), None
     opt = build(params)
@@ -132,11 +133,13 @@ def test_weight_norm_applied_after_the_optimizer_was_built(device, normalise, at
     runs = []
     for build in (lambda params: co.AdamW(params, compile=False), torch.optim.AdamW):
         model = make_model(device)
-        runs.append(opt := build(model.parameters()))
+        opt = build(model.parameters())
+        runs.append(opt)
         train(model, opt, range(at))
         old = set(model.parameters())
         # A new parameter lies in the memory of the old one, which gets no gradient any more.
-        normalise(model[0]), normalise(model[2])
+        normalise(model[0])
+        normalise(model[2])
         opt.add_param_group({"params": [p for p in model.parameters() if p not in old]})
         train(model, opt, range(at, at + 2))
     assert_matches(*runs)
@@ -147,7 +150,8 @@ def test_an_optimizer_whose_groups_have_all_been_removed(config):
     params = make_params()
     opt = config.build(params, **({"skip_nonfinite": True} if config.takes_extras else {}))
     run_steps(config, opt, params, [1])
-    opt.param_groups.clear(), opt.state.clear()
+    opt.param_groups.clear()
+    opt.state.clear()
     assert opt.state_dict() == {"state": {}, "param_groups": []}
     opt.load_state_dict(opt.state_dict())
     before = [p.detach().clone() for p in params]
@@ -185,7 +189,8 @@ def test_a_removed_group_does_not_pass_on_that_it_had_momentum():
     ):
         a, b = make_params([(2,), (2,)])
         groups = [{"params": [a]}, {"params": [b], "momentum": 0}]
-        runs.append(opt := build(groups, lr=1.0, momentum=0.9, dampening=0.5))
+        opt = build(groups, lr=1.0, momentum=0.9, dampening=0.5)
+        runs.append(opt)
         a.grad, b.grad = torch.ones_like(a), torch.ones_like(b)
         opt.step()
         del opt.param_groups[0], opt.state[a]

@@ -44,7 +44,8 @@ def test_a_scheduler_on_either_object_survives_a_load(config, device, target):
 
 def test_every_evaluation_of_lbfgs_is_clipped(device):
     params = make_params([(5,), (3,)], device=device)
-    others, calls = clone_params(params), []
+    others = clone_params(params)
+    calls = []
     opt = co.AGC(params, torch.optim.LBFGS(params, max_iter=4), 0.3, compile=False)
     reference = torch.optim.LBFGS(others, max_iter=4)
 
@@ -99,7 +100,8 @@ def test_fused_wrappers_do_not_write_gradients(config, device):
 @over(["lars-adamw", "agc-sgd"])
 def test_the_wrapped_optimizer_alone_is_not_wrapped(config, device):
     params, others = make_params(device=device), make_params(device=device)
-    opt, plain = config.build(params), config.build_inner(others)
+    opt = config.build(params)
+    plain = config.build_inner(others)
     opt.prepare()
     config.step(opt.optim, params, make_grads(params, 0))
     config.step(plain, others, make_grads(others, 0))

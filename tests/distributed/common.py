@@ -28,7 +28,7 @@ def mesh(*shape):
 
 
 def make_model(dtype=torch.float64, wide=False):
-    """Sharded by rows, its tensors are uneven and empty; if `wide`, some are large."""
+    """Some of its shards are uneven, and some are empty. If `wide`, some tensors are large."""
     width = KINDS["cpu"].large // 4 + 3 if wide else 7
     torch.manual_seed(0)
     layers = [nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3), nn.Tanh(), nn.Linear(3, 1)]
@@ -44,7 +44,8 @@ def shard_model(model, mesh_shape=(WORLD,)):
 def loss_on(model, step, split):
     """The loss of a step's batch: with `split`, of this rank's share of it."""
     data = torch.randn(4, 5, generator=torch.Generator().manual_seed(step))
-    data = data.chunk(WORLD)[dist.get_rank()] if split else data
+    if split:
+        data = data.chunk(WORLD)[dist.get_rank()]
     data = data.to(next(model.parameters()).dtype)
     return (model(data[:, :4]) - data[:, 4:]).square().mean()
 
@@ -77,16 +78,23 @@ def spread(tensor, like):
 
 
 def whole(value):
+    """A number, a tensor or a DTensor as an ordinary tensor of its own."""
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.float64)
     value = value.detach()
-    return (value.full_tensor() if isinstance(value, DTensor) else value).clone()
+    if isinstance(value, DTensor):
+        value = value.full_tensor()
+    return value.clone()
 
 
 def gather(opt):
     """`support.snapshot`, with the shards put together."""
-    entries = [{"weight": p, **opt.state.get(p, {})} for p in params_of(opt)]
-    return [{key: whole(e[key]) for key in sorted(e) if e[key] is not None} for e in entries]
+    gathered = []
+    for p in params_of(opt):
+        entry = {"weight": p, **opt.state.get(p, {})}
+        # Each tensor takes a collective, so all ranks must go in one order.
+        gathered.append({key: whole(entry[key]) for key in sorted(entry) if entry[key] is not None})
+    return gathered
 
 
 def assert_all_near(actual, expected, tolerance):

@@ -25,40 +25,50 @@ ON_RANKS = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 
 class Ranks:
+    """The processes start with the first call, and anew after a failure."""
+
     def __init__(self, directory, world=WORLD):
+        self._directory = directory
         self._world = world
-        self._directory, self._processes, self._pipes = directory, [], []
+        self._processes = []
+        self._pipes = []
 
     def run(self, function, *args, **kwargs):
-        """Call a module-level function on both ranks, and return their results in rank order."""
+        """Call a module-level function on all ranks, and return their results in rank order."""
         if not self._processes:
             self._start()
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
-        results, failures, waiting = {}, [], list(self._pipes)
         try:
-            while ready := waiting and wait(
-                waiting, TIMEOUT_AFTER_FAILURE if failures else TIMEOUT
-            ):
-                rank = self._pipes.index(ready[0])
-                results[rank], error = _receive(ready[0])
-                waiting.remove(ready[0])
-                if error:
-                    failures.append(f"rank {rank}: {error}")
-            failures += [f"rank {self._pipes.index(pipe)} gave no answer" for pipe in waiting]
-        finally:
-            if waiting or failures:
-                self.stop()
+            return self._results()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _results(self):
+        results = [None] * self._world
+        failures = []
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
+        while waiting:
+            ready = wait(list(waiting), TIMEOUT_AFTER_FAILURE if failures else TIMEOUT)
+            if not ready:
+                failures += [f"rank {rank} gave no answer" for rank in waiting.values()]
+                break
+            rank = waiting.pop(ready[0])
+            results[rank], error = _receive(ready[0])
+            if error:
+                failures.append(f"rank {rank}: {error}")
         if failures:
             pytest.fail("\n".join(failures), pytrace=False)
-        return [results[rank] for rank in range(self._world)]
+        return results
 
     def stop(self):
         for process, pipe in zip(self._processes, self._pipes, strict=True):
             process.kill()
             process.join()
             pipe.close()
-        self._processes, self._pipes = [], []
+        self._processes.clear()
+        self._pipes.clear()
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
@@ -75,6 +85,7 @@ class Ranks:
 
 
 def _receive(pipe):
+    """A result and an error, of which one is None."""
     try:
         return pickle.loads(pipe.recv_bytes())
     except (EOFError, ConnectionError):

@@ -211,7 +211,8 @@ def test_ddp_is_captured_on_a_side_stream_and_refused_on_the_default_one(ranks):
 class Collectives(TorchDispatchMode):
     def __init__(self, streams):
         super().__init__()
-        self._streams, self.before_capture = streams, set()
+        self._streams = streams
+        self.before_capture = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d" and not self._streams.captured:
@@ -248,8 +249,10 @@ def train_graphed(wrap, sizes, move_at):
     sizes, results = [pair[dist.get_rank()] for pair in sizes], []
     group = dist.group.WORLD if wrap is average_by_hooks else None
     for is_graphed in (True, False):
-        model, ran = make_model(), []
-        wrapped, opt = wrap(model), co.AdamW(model.parameters(), lr=0.01, compile=False)
+        model = make_model()
+        ran = []
+        wrapped = wrap(model)
+        opt = co.AdamW(model.parameters(), lr=0.01, compile=False)
         step = functools.partial(plain_step, functools.partial(loss_of, wrapped), opt)
         step = co.graphed(step, rehearse=True, process_group=group) if is_graphed else step
         for number, size in enumerate(sizes):

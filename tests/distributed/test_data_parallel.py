@@ -132,7 +132,8 @@ def test_fsdp_compiled(ranks, config):
 
 
 def losses_under_mixed_precision_fsdp(library):
-    config, model = BY_NAME["sgd"], make_model(torch.float32)
+    config = BY_NAME["sgd"]
+    model = make_model(torch.float32)
     fully_shard(model, mesh=mesh(2), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     opt = getattr(config, library)(list(model.parameters()), lr=0.02)
     losses = []

@@ -39,7 +39,10 @@ LAYOUTS = {
 
 
 def take_step(config, opt, loss=1.0):
-    opt.step(loss=loss) if config.needs_loss else opt.step()
+    if config.needs_loss:
+        opt.step(loss=loss)
+    else:
+        opt.step()
 
 
 def follow_the_oracle(config, layout, **extras):
@@ -54,14 +57,22 @@ def follow_the_oracle(config, layout, **extras):
         if "max_grad_norm" in extras:
             norm = math.hypot(*(grad.norm() for grad in grads if grad is not None))
             assert float(opt.grad_norm) == pytest.approx(norm, rel=1e-6)
-    assert_all_near(result := gather(opt), gather(oracle), 1e-10)
+    result = gather(opt)
+    assert_all_near(result, gather(oracle), 1e-10)
     return result
 
 
 @each(
     [
-        *("sgd", "adam-amsgrad-maximize", "adagrad", "sparse-lamb", "sparse-lamb-freeze"),
-        *("lars-adamw", "lars-torch-sgd", "agc-output-adamw", "lars-agc-sgd"),
+        "sgd",
+        "adam-amsgrad-maximize",
+        "adagrad",
+        "sparse-lamb",
+        "sparse-lamb-freeze",
+        "lars-adamw",
+        "lars-torch-sgd",
+        "agc-output-adamw",
+        "lars-agc-sgd",
     ]
 )
 def test_rules_shard_by_rows(ranks, config):
@@ -88,7 +99,8 @@ def test_clipping_counts_each_element_once(ranks, config, layout):
 
 def with_partial_gradients(config):
     originals, params = place((2,), [((5, 3), COPIES), ((4, 2), ROWS)])
-    opt, oracle = config.build(params), config.build_oracle(originals)
+    opt = config.build(params)
+    oracle = config.build_oracle(originals)
     shares = [make_grads(originals, seed) for seed in (0, 1)]
     config.step(oracle, originals, [a + b for a, b in zip(*shares, strict=True)])
     for param, share in zip(params, shares[dist.get_rank()], strict=True):

@@ -76,7 +76,8 @@ def start(config, wrapper, setting, seed=0, **changes):
     if "Muon" in config.optimizer:
         extras["ns_dtype"] = None  # torch's full state dict takes no dtype in a group
     if wrapper == "ZeRO" and "Muon" in config.optimizer:
-        cls, options = getattr(co, config.optimizer), config.options | extras
+        cls = getattr(co, config.optimizer)
+        options = config.options | extras
         opt = ZeroRedundancyOptimizer(
             config.for_constructor(params),
             lambda groups, **_: cls(groups, compile=False, **options),

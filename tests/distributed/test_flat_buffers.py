@@ -23,7 +23,8 @@ def replace_parameters(opt, tensor):
 @pytest.mark.parametrize("name", ["lamb", "soap", "adafactor", "agc-sgd", "lars-torch-sgd"])
 def test_a_rule_that_needs_whole_tensors_is_refused_before_it_writes(name):
     opt = BY_NAME[name].build(make_params([(4, 3), (4,)]))
-    replace_parameters(opt, flat := torch.ones(16, requires_grad=True))
+    flat = torch.ones(16, requires_grad=True)
+    replace_parameters(opt, flat)
     with pytest.raises(ValueError, match=r"needs whole tensors.*flat buffer"):
         opt.step()
     assert (flat == 1).all()

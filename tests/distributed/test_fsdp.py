@@ -45,7 +45,8 @@ def in_eval_mode(opt):
 
 
 def losses_around_an_evaluation(name, wrapper):
-    config, model = BY_NAME[name], WRAPPERS[wrapper](make_model())
+    config = BY_NAME[name]
+    model = WRAPPERS[wrapper](make_model())
     opt = config.build(list(model.parameters()), ema_decay=0.9)
     train(config, model, opt, range(3))
     with torch.no_grad():
@@ -65,10 +66,12 @@ def test_the_average_is_evaluated_and_training_goes_on_without_it(ranks, name, w
 
 
 def guarded_run(wrapper, scaled):
-    config, model = BY_NAME["sgd"], WRAPPERS[wrapper](make_model())
+    config = BY_NAME["sgd"]
+    model = WRAPPERS[wrapper](make_model())
     guards = dict(fused=True) if scaled else dict(skip_nonfinite=True)
     opt = config.build(list(model.parameters()), max_grad_norm=0.1, **guards)
-    scaler, norms = torch.amp.GradScaler("cpu", 16.0, enabled=scaled), []
+    scaler = torch.amp.GradScaler("cpu", 16.0, enabled=scaled)
+    norms = []
     for step in range(3):
         opt.zero_grad()
         scaler.scale(loss_on(model, step, split=False)).backward()
@@ -125,7 +128,9 @@ def test_fsdp1_takes_narrow_state(ranks, bits):
 
 
 def averaged_loss_around_a_checkpoint():
-    losses, saved, options = [], {}, dsd.StateDictOptions(full_state_dict=True)
+    losses = []
+    saved = {}
+    options = dsd.StateDictOptions(full_state_dict=True)
     for resumes in (False, True):
         model = make_model()
         model.insert(1, torch.nn.BatchNorm1d(7, dtype=torch.float64))

@@ -88,7 +88,10 @@ def wrap_after_attaching(name, wrap, passes):
     with pytest.raises(RuntimeError) as caught:
         wrapped = wrap(inner)
         loss = loss_on(wrapped, 0, split=True)
-        loss.backward() if name == "AdamW" else opt.step(loss)
+        if name == "AdamW":
+            loss.backward()
+        else:
+            opt.step(loss)
     if wrap is not flatten_keeping_parameters:  # whose constructor has cut them into shards
         assert_identical([whole(param) for param in held], before)
     return str(caught.value)
@@ -114,7 +117,8 @@ def test_refused_when_the_wrapper_comes_after_the_hooks(ranks, name, wrap, named
 
 
 def add_wrapped_parameters():
-    model, other = make_model(), DistributedDataParallel(make_model())
+    model = make_model()
+    other = DistributedDataParallel(make_model())
     opt = attach("AdamW", model)
     loss_on(model, 0, split=False).backward()
     opt.add_param_group({"params": other.parameters()})

@@ -37,7 +37,8 @@ def test_fsdp_equals_the_unsharded_run(ranks, compile):
 def counted_step(mesh_shape, tensors, missing=()):
     """Both results, the matrices that this rank orthogonalised, and its collectives."""
     originals, params = place(mesh_shape, tensors)
-    whole, grads = MUON.build(originals), make_grads(originals, 0, missing)
+    whole = MUON.build(originals)
+    grads = make_grads(originals, 0, missing)
     MUON.step(whole, originals, grads)
     with (
         mock.patch.object(newton_schulz, "on_matrix", wraps=newton_schulz.on_matrix) as iteration,

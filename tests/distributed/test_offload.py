@@ -27,7 +27,8 @@ def step_on_a_mesh_of_another_device(config):
     opt = config.build([p])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(mesh), "device_type", "meta")
-        opt.step(), opt.step()
+        opt.step()
+        opt.step()
     return local_snapshot(opt)[0]["exp_avg"]
 
 

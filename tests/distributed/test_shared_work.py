@@ -120,7 +120,8 @@ def test_replicas_with_unlike_thread_counts_stay_identical(ranks, name, options)
 
 
 def without_a_group(way):
-    (model, opt), rank = make("Muon"), dist.get_rank()
+    model, opt = make("Muon")
+    rank = dist.get_rank()
     ddp = DistributedDataParallel(model)
     backward(ddp, 0, [rank])
     if way == "ZeRO":

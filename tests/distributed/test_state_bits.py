@@ -50,7 +50,8 @@ def test_ranks_agree_and_stay_near_the_wide_run(ranks, bits, wrapper, name):
     assert {torch.bfloat16 if bits == 16 else torch.int8} < {t.dtype for t in first[2].values()}
     if name == "muon":  # it magnifies any rounding in the directions that a tiny batch lacks
         return
-    wide, before = trained(None, config)[2]["weight"], start(None)[0][2].weight.detach()
+    wide = trained(None, config)[2]["weight"]
+    before = start(None)[0][2].weight.detach()
     assert (first[2]["weight"] - wide).norm() < 0.2 * (wide - before).norm()
 
 

@@ -12,7 +12,8 @@ class Streams:
     """Stands in for torch.accelerator, and notes all waiting."""
 
     def __init__(self):
-        self.log, self.current = [], self.named("default")
+        self.log = []
+        self.current = self.named("default")
 
     def named(self, name):
         event = mock.Mock(synchronize=lambda: self.log.append(f"host waits for {name}"))

@@ -32,7 +32,9 @@ SHAPES = [(1,), (), (0,), (15,), (17,), (1025,), (2079,), (0, 3), (5, 3), (17, 1
 def between_guards(values, shift):
     """Copies of `values` in one buffer of NaN, and a mask of the elements that are not theirs."""
     buffer = values[0].new_full((sum(v.numel() + 37 for v in values) + shift,), torch.nan)
-    is_guard, views, start = torch.ones_like(buffer, dtype=torch.bool), [], shift
+    is_guard = torch.ones_like(buffer, dtype=torch.bool)
+    views = []
+    start = shift
     for value in values:
         views.append(buffer[start : start + value.numel()].view(value.shape).copy_(value))
         is_guard[start : start + value.numel()] = False
@@ -76,7 +78,8 @@ def test_tails_misaligned_views_and_empty_tensors_between_guards(config, device,
 def against_a_wall(value, at_end):
     """A copy that borders on a page which can be neither read nor written."""
     pages = mmap.mmap(-1, (value.nbytes // mmap.PAGESIZE + 3) * mmap.PAGESIZE)
-    first, last = ctypes.addressof(ctypes.c_char.from_buffer(pages)), len(pages) - mmap.PAGESIZE
+    first = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    last = len(pages) - mmap.PAGESIZE
     for wall in (first, first + last):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(wall), mmap.PAGESIZE, 0) == 0
     offset = last - value.nbytes if at_end else mmap.PAGESIZE
@@ -114,7 +117,8 @@ def test_an_idle_tensor_is_not_touched_at_all(config, compile):
     params = [nn.Parameter(idle), *make_params([(1024,)], torch.float32)]
     opt = config.build(params, compile)
     run_steps(config, opt, params, [1])
-    before, page = idle.clone(), (ctypes.c_void_p(idle.data_ptr()), mmap.PAGESIZE)
+    before = idle.clone()
+    page = (ctypes.c_void_p(idle.data_ptr()), mmap.PAGESIZE)
     ctypes.CDLL(None).mprotect(*page, 0)
     try:
         for _ in range(3):
@@ -145,7 +149,8 @@ def test_flatten_off_leaves_every_weight_where_it_is(config, device, compile, mo
     addresses = [p.data_ptr() for p in params]
     opt = config.build(params, compile, flatten=False)
     run_steps(config, opt, params, range(3))
-    reference = config.build(others := mixed_params(device, torch.float32))
+    others = mixed_params(device, torch.float32)
+    reference = config.build(others)
     run_steps(config, reference, others, range(3))
     assert_matches(opt, reference)
     assert [p.data_ptr() for p in params] == addresses

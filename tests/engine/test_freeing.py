@@ -178,7 +178,8 @@ def test_a_dropped_optimizer_frees_its_state_and_leaves_the_weights(config, devi
 @over(["adamw"])
 def test_ten_thousand_steps_do_not_grow(config, device):
     params = make_params([(5, 3), (7,)], torch.float32, device)
-    opt, grads = config.build(params, compile=True), make_grads(params, 0)
+    opt = config.build(params, compile=True)
+    grads = make_grads(params, 0)
 
     def held_after(steps):
         for step in range(steps):

@@ -18,7 +18,9 @@ def start(**options):
 
 @over(["prodigy", "schedule-free", "delta-adagrad", "adalite"])
 def test_a_logged_number_keeps_its_value(config):
-    params, logged, read = make_params(dtype=torch.float32), [], []
+    params = make_params(dtype=torch.float32)
+    logged = []
+    read = []
     opt = config.build(params)
     for step in range(4):
         config.step(opt, params, make_grads(params, 0), loss=1.0 / (step + 1))
@@ -32,14 +34,16 @@ def test_a_logged_number_keeps_its_value(config):
 @pytest.mark.parametrize("edit", [lambda g: g["k"].add_(10), lambda g: g.update(k=12)])
 def test_an_edit_is_followed(edit):
     opt = start()
-    opt.step(), opt.step()
+    opt.step()
+    opt.step()
     edit(opt.param_groups[0])
     opt.step()
     assert opt.param_groups[0]["k"] == 13
 
 
 def test_they_are_current_after_the_replay_of_a_users_own_graph():
-    opt, logged = start(), []
+    opt = start()
+    logged = []
     opt.step()
     with Recording() as graph, cuda.rehearsing(lambda launch: None):
         opt.step()

@@ -56,7 +56,8 @@ def run_traced(action, stop_at=None):
 def interrupt_everywhere(arrange, check):
     """`arrange` returns the action. A line in a loop is interrupted halfway through its runs."""
     arrange()()
-    counts, interrupted = run_traced(arrange()), 0
+    counts = run_traced(arrange())
+    interrupted = 0
     for line, count in counts.items():
         # Python lets no signal in between a block's end and the call of its `__exit__`.
         if linecache.getline(*line).lstrip().startswith(("with ", "try:")):
@@ -74,7 +75,8 @@ def values_of(opt):
     """All weights and state as one vector. No state is the same as zeros."""
     parts = []
     for p in params_of(opt):
-        entry, zeros = opt.state.get(p, {}), torch.zeros_like(p)
+        entry = opt.state.get(p, {})
+        zeros = torch.zeros_like(p)
         parts += [p, entry.get("step", torch.zeros(()))]
         parts += [entry.get("exp_avg", zeros), entry.get("exp_avg_sq", zeros)]
     return torch.cat([part.detach().flatten() for part in parts])
@@ -101,7 +103,8 @@ def change_gradients(opt, params):
     opt.state.pop(params[1])
     grad, params[1].grad = params[1].grad, None
     opt.step()
-    params[0].grad, params[1].grad = None, grad
+    params[0].grad = None
+    params[1].grad = grad
 
 
 def edit_state(opt, params):
@@ -126,8 +129,10 @@ def load(opt, params):
 @pytest.mark.parametrize("change", [change_lr, change_gradients, edit_state, reorder, load])
 def test_training_goes_on_after_an_interrupt(change, tracked):
     params = make_params(SHAPES, torch.float32)
-    opt, reference = co.AdamW(params, compile=tracked), torch.optim.AdamW(clone_params(params))
-    grads, ends = make_grads(params, 0), []
+    opt = co.AdamW(params, compile=tracked)
+    reference = torch.optim.AdamW(clone_params(params))
+    grads = make_grads(params, 0)
+    ends = []
 
     def go_on():
         opt.param_groups[0]["lr"] = 0.01
@@ -144,7 +149,10 @@ def test_training_goes_on_after_an_interrupt(change, tracked):
         opt.step()
         saved = change(opt, params)
         copy_into(reference, opt)
-        reference.load_state_dict(saved) if saved else reference.step()
+        if saved:
+            reference.load_state_dict(saved)
+        else:
+            reference.step()
         ends[:] = values_of(opt), values_of(reference)
         return (lambda: opt.load_state_dict(saved)) if saved else opt.step
 

@@ -38,7 +38,8 @@ def test_several_values_and_states_go_in_and_come_out():
         return a + 10 * b + 100 * c
 
     params = make_params([(3, 5), (4, 2), (3, 5), (3, 5)])
-    before, opt = clone_params(params), build(params, rule)
+    before = clone_params(params)
+    opt = build(params, rule)
     train(opt, params, [0], lambda _: [2])
     assert torch.equal(params[2], before[2]) and params[2] not in opt.state
     for p, old in ((params[i], before[i].detach()) for i in (0, 1, 3)):
@@ -72,7 +73,8 @@ def periodic(x):
 
 
 def test_each_tensor_has_its_own_period_which_resumes_and_restarts_with_its_state():
-    params, seen = make_params([(2, 2)] * 3), []
+    params = make_params([(2, 2)] * 3)
+    seen = []
     opt = build(params, periodic)
     for step in range(6):
         if step == 2:
@@ -125,7 +127,8 @@ def starting_at(initial):
 
 @pytest.mark.parametrize("kind", STARTS)
 def test_matrix_state_starts_and_restarts_at_any_value(kind, device):
-    (initial, expected), params = STARTS[kind], make_params([(3, 2)] * 2, device=device)
+    initial, expected = STARTS[kind]
+    params = make_params([(3, 2)] * 2, device=device)
     opt = build(params, starting_at(initial))
     train(opt, params, range(2))
     del opt.state[params[1]]
@@ -140,7 +143,8 @@ def test_a_random_start_repeats_and_leaves_the_generator_alone():
         params = make_params([(3, 2)])
         set_grads(params, make_grads(params, 0))
         before = torch.manual_seed(seed).get_state()
-        (opt := build(params, starting_at(torch.randn))).step()
+        opt = build(params, starting_at(torch.randn))
+        opt.step()
         assert torch.equal(torch.get_rng_state(), before)
         starts.append(opt.state[params[0]]["q"])
     assert torch.equal(*starts) and len(starts[0].unique()) == 9

@@ -58,7 +58,8 @@ def test_strides_are_kept(config, device):
         f[:, ::2],
     ]
     params = [nn.Parameter(value) for value in values]
-    strides, gaps = [p.stride() for p in params], [e[:, 1::2].clone(), f[:, 1::2].clone()]
+    strides = [p.stride() for p in params]
+    gaps = [e[:, 1::2].clone(), f[:, 1::2].clone()]
     del a, b, c, d, values
     pair = Pair(config, params)
     pair.run(range(2))
@@ -74,7 +75,8 @@ def test_expanded_and_offset_gradients_are_read_and_left_alone(device):
         values = torch.linspace(-1, 2, p.numel() + 1).to(p)
         p.grad = values[1:].view_as(p) if index % 2 else values[:1].expand_as(p)
         q.grad = p.grad.clone()
-    opt, reference = co.AdamW(ours, compile=False), torch.optim.AdamW(theirs)
+    opt = co.AdamW(ours, compile=False)
+    reference = torch.optim.AdamW(theirs)
     opt.step()
     reference.step()
     assert_matches(opt, reference)

@@ -67,7 +67,8 @@ def plain_copy(x):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mixture_gives_torchs_result_on_plain_copies(seed, dtype, tracked):
-    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    chance = random.Random(seed)
+    generator = torch.Generator().manual_seed(seed)
 
     def draw(kinds, shape, odd_share):
         kind = chance.choice(list(kinds)) if chance.random() < odd_share else "plain"
@@ -77,7 +78,8 @@ def test_any_mixture_gives_torchs_result_on_plain_copies(seed, dtype, tracked):
     share = (0.1, 0.6)[seed % 2]
     params = [draw(WRITABLE, shape, share).requires_grad_() for shape in SHAPES]
     copies = [plain_copy(p).requires_grad_() for p in params]
-    ours, theirs = co.AdamW(params, lr=0.1, compile=tracked), torch.optim.AdamW(copies, lr=0.1)
+    ours = co.AdamW(params, lr=0.1, compile=tracked)
+    theirs = torch.optim.AdamW(copies, lr=0.1)
     for _ in range(8):
         p, q = chance.choice([*zip(params, copies, strict=True)])
         odd = WRITABLE[chance.choice(list(WRITABLE))]
@@ -88,7 +90,8 @@ def test_any_mixture_gives_torchs_result_on_plain_copies(seed, dtype, tracked):
         for p, q in zip(params, copies, strict=True):
             p.grad = draw(READABLE, p.shape, share)
             q.grad = plain_copy(p.grad)
-        ours.step(), theirs.step()
+        ours.step()
+        theirs.step()
         for p, q in zip(params, copies, strict=True):
             torch.testing.assert_close(plain_copy(p), q.detach())
             torch.testing.assert_close(plain_copy(p.grad), q.grad, rtol=0, atol=0)
@@ -100,7 +103,8 @@ def started(compile, build=co.AdamW):
     params = make_params(SHAPES, torch.float32)
     opt = build(params, lr=0.1, **({"compile": compile} if build is co.AdamW else {}))
     set_grads(params, make_grads(params, 0))
-    opt.step(), opt.step()
+    opt.step()
+    opt.step()
     return opt, params
 
 
@@ -132,7 +136,8 @@ UNWRITABLE = {
 
 @pytest.mark.parametrize("cause", UNWRITABLE)
 def test_a_weight_that_cannot_be_written_is_refused_before_any_other_is(cause, tracked):
-    first, odd = torch.ones(3), UNWRITABLE[cause](torch.ones(3, 2))
+    first = torch.ones(3)
+    odd = UNWRITABLE[cause](torch.ones(3, 2))
     first.grad, odd.grad = torch.ones(3), torch.ones(3, 2)
     opt = co.AdamW([first, odd], compile=tracked)
     with pytest.raises((RuntimeError, TypeError), match=f"parameter 1 of group 0 .*{cause}"):
@@ -156,7 +161,8 @@ def test_real_tensors_under_a_fake_mode_are_left_alone(call, tracked):
         each.param_groups[0]["lr"] = 0.5
     with refused(opt, RuntimeError, "FakeTensorMode"), FakeTensorMode(allow_non_fake_inputs=True):
         getattr(opt, call)(*arguments)
-    opt.step(), undisturbed.step()
+    opt.step()
+    undisturbed.step()
     assert_identical(snapshot(opt), snapshot(undisturbed))
 
 
@@ -190,7 +196,8 @@ def test_a_wide_gradient_is_not_narrowed(when, declared):
     if when == "after-a-narrow-one":
         p.grad = torch.zeros_like(p)
         opt.step()
-    p.grad, p.grad_dtype = None, declared
+    p.grad = None
+    p.grad_dtype = declared
     wide = torch.full((4,), 1 + 2**-12)
     if when == "in-backward":
         co.step_in_backward(opt)

@@ -100,7 +100,8 @@ def test_a_matrix_function_keeps_its_numbers_too(device):
 
 
 def test_the_average_of_buffers_keeps_its_decay_too(device):
-    run, model = Run(device, compile=False, ema_decay=0.5), torch.nn.Module()
+    run = Run(device, compile=False, ema_decay=0.5)
+    model = torch.nn.Module()
     model.register_buffer("level", torch.zeros((), device=device))
     run.opt.average_buffers(model)
     run.opt.step()

@@ -51,7 +51,8 @@ def test_safetensors(trained, device, tmp_path, part):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_of_the_model_is_independent(trained, duplicate):
     model, opt = trained
-    frozen, expected = duplicate(model), [p.detach().clone() for p in model.parameters()]
+    frozen = duplicate(model)
+    expected = [p.detach().clone() for p in model.parameters()]
     train(model, opt, [2])
     assert_identical([p.data for p in frozen.parameters()], expected)
     assert not any(map(torch.equal, model.parameters(), expected))

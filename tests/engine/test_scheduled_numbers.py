@@ -32,8 +32,10 @@ def test_every_optimizer_takes_the_values_that_pass_unchecked(config):
 
 
 def test_a_scheduled_step_checks_nothing_and_gives_torchs_result(monkeypatch):
-    ours, theirs = co.AdamW(make_params(), compile=False), torch.optim.AdamW(make_params())
-    step(ours), step(theirs)
+    ours = co.AdamW(make_params(), compile=False)
+    theirs = torch.optim.AdamW(make_params())
+    step(ours)
+    step(theirs)
     monkeypatch.delattr(Range, "check")
     monkeypatch.delattr(Plan, "fits_options")
     for seed in range(1, 4):
@@ -71,10 +73,12 @@ def test_a_bad_edit_beside_a_scheduled_one_is_refused(edit):
 def test_an_edit_that_changes_the_program_is_followed(edit):
     results = []
     for build, options in ((co.SGD, {"compile": False}), (torch.optim.SGD, {})):
-        opt = build(params := make_params(), lr=0.1, momentum=0.0, **options)
+        params = make_params()
+        opt = build(params, lr=0.1, momentum=0.0, **options)
         step(opt)
         opt.param_groups[0].update(edit, lr=0.05)
-        step(opt, 1), step(opt, 2)
+        step(opt, 1)
+        step(opt, 2)
         results.append(params)
     torch.testing.assert_close(*results)
 

@@ -207,7 +207,8 @@ def test_a_wrappers_own_state_comes_back_from_a_checkpoint(config, prepared):
     for p in params[:2]:
         opt.state[p].update(own)
     opt.state.update({"epoch": 3, 1000: "x", "best": {"loss": torch.tensor(0.5)}})
-    saved, others = through_file(opt.state_dict()), clone_params(params)
+    saved = through_file(opt.state_dict())
+    others = clone_params(params)
     resumed = config.build(others)
     if prepared:
         resumed.prepare()
@@ -231,7 +232,10 @@ def test_state_in_shared_memory_is_updated_there(count_shape, tracked):
         opt.state[p] = {key: value.share_memory_() for key, value in entry.items()}
     held = [dict(opt.state[p]) for p in params]
     set_grads(params, make_grads(params, 0))
-    opt.step(), opt.step(), opt.release_buffers(), opt.step()
+    opt.step()
+    opt.step()
+    opt.release_buffers()
+    opt.step()
     for p, entry in zip(params, held, strict=True):
         assert all(opt.state[p][key] is value and value.is_shared() for key, value in entry.items())
         assert entry["step"] == 3
@@ -264,7 +268,8 @@ def test_a_parameter_swapped_out_of_its_group_is_freed_by_the_next_step(
         if not in_backward:
             opt.step()
 
-    step(), step()
+    step()
+    step()
     gc.disable()
     try:
         old = weakref.ref(params[0])

@@ -77,7 +77,8 @@ def test_on_a_cpu_eager_steps_move_only_equal_tensors():
 
 def test_a_weight_gives_up_its_memory_only_once_the_copy_has_run(streams):
     params = make_params([(4, 4), (7,)], torch.float32)
-    addresses, seen = [p.data_ptr() for p in params], []
+    addresses = [p.data_ptr() for p in params]
+    seen = []
     streams.current.record_event().synchronize = lambda: seen.append([p.data_ptr() for p in params])
     co.SGD(params, compile=False, flatten=True).prepare()
     assert seen == [addresses] and params[0].data_ptr() != addresses[0]
@@ -90,7 +91,8 @@ def test_a_hook_on_another_stream_waits_for_the_one_before(streams, monkeypatch)
     model, reference = make_model("cpu"), make_model("cpu")
     opt = co.AdamW(model.parameters(), compile=False)
     co.step_in_backward(opt)
-    side, run = streams.named("side"), Runner.run
+    side = streams.named("side")
+    run = Runner.run
     model[2].weight.register_hook(lambda _: setattr(streams, "current", side))
     monkeypatch.setattr(Runner, "run", lambda *args: (streams.log.append("run"), run(*args)))
     loss_of(model, 0).backward()

@@ -87,7 +87,8 @@ def test_a_wrapper_stays_in_a_step_that_outlasts_another_threads():
         shared.step(lambda: (second_inside.set(), first_done.wait(30)))
 
     at_once(first, second)
-    alone.step(), alone.step()
+    alone.step()
+    alone.step()
     assert_identical(snapshot(shared), snapshot(alone))
 
 

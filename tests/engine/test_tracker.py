@@ -92,7 +92,8 @@ def test_it_notices(change, either_tracker, monkeypatch):
 
 @pytest.mark.parametrize("change", ["nothing", "missing", "offset", "moved", "shared"])
 def test_usual_steps_take_it(change, monkeypatch):
-    calls, load = [], cohort.Cohort.load
+    calls = []
+    load = cohort.Cohort.load
     monkeypatch.setattr(cohort.Cohort, "load", lambda *args: calls.append(load(*args)))
     run(change)
     assert len(calls) == 1
@@ -100,7 +101,8 @@ def test_usual_steps_take_it(change, monkeypatch):
 
 def python_lines_of_a_step(tensors):
     params = make_params([(40, 33), (3, 5)] * tensors, torch.float32)
-    opt, lines = co.AdamW(params, compile=True), []
+    opt = co.AdamW(params, compile=True)
+    lines = []
 
     def trace(frame, event, _):
         lines.append(frame.f_code.co_name)

@@ -29,7 +29,8 @@ def by_capture_step(loss_of, model, optimizer):
 def by_loop(loss_of, model, optimizer, clip=None):
     def update(x):
         optimizer.zero_grad()
-        (loss := loss_of(model, x)).backward()
+        loss = loss_of(model, x)
+        loss.backward()
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
@@ -45,17 +46,22 @@ def by_graphed(loss_of, model, optimizer):
 def assert_trains_as_torch(route, model, loss_of, batches, tolerance, wrap=None, **extras):
     """Clipped AdamW under a schedule gives the losses of torch's fused step in a plain loop."""
     twin = copy.deepcopy(model).to(batches[0].device)  # `to` gives an RNN one buffer again
-    weights, twins = ([p for p in each.parameters() if p.requires_grad] for each in (model, twin))
+    weights = [p for p in model.parameters() if p.requires_grad]
+    twins = [p for p in twin.parameters() if p.requires_grad]
     ours = co.AdamW(weights, 3e-3, max_grad_norm=1.0, compile=batches[0].is_cuda, **extras)
     theirs = torch.optim.AdamW(twins, 3e-3, fused=True)
     updates = (
         route(loss_of, wrap(model) if wrap else model, ours),
-        by_loop(loss_of, twin, theirs, 1),
+        by_loop(loss_of, twin, theirs, clip=1.0),
     )
     curves = []
     for update, optimizer in zip(updates, (ours, theirs), strict=True):
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
-        curves.append([(update(x).item(), scheduler.step())[0] for x in batches * 3])
+        losses = []
+        for x in batches * 3:
+            losses.append(update(x).item())
+            scheduler.step()
+        curves.append(losses)
     found, expected = curves
     assert expected[-1] < expected[len(batches) - 1]
     assert found == pytest.approx(expected, rel=tolerance, abs=tolerance)

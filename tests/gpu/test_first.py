@@ -52,7 +52,8 @@ def test_a_captured_step_agrees_with_torchs():
     for lr in (0.02, 0.005):
         ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = lr
         ours.sync_hyperparameters()
-        graph.replay(), theirs.step()
+        graph.replay()
+        theirs.step()
     assert_matches(ours, theirs)
 
 

@@ -51,7 +51,8 @@ def language_loss(model, tokens):
 @one_worker
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "lora"])
 def test_a_hugging_face_model(kind, device, counts):
-    model, batches = language_model(kind).to(device), [*torch.randint(99, (3, 4, 16)).to(device)]
+    model = language_model(kind).to(device)
+    batches = [*torch.randint(99, (3, 4, 16)).to(device)]
     assert_trains_as_torch(by_graphed, model, language_loss, batches, 2e-2)
     assert counts == {"captures": 1, "replays": 5}
 
@@ -61,7 +62,8 @@ def test_a_hugging_face_model(kind, device, counts):
     "extras", [{"state_bits": 8}, {"state_bits": 16}, {"ema_decay": 0.9}], ids=str
 )
 def test_a_language_model_with_other_state(extras):
-    model, batches = language_model("llama").cuda(), [*torch.randint(99, (3, 4, 16)).cuda()]
+    model = language_model("llama").cuda()
+    batches = [*torch.randint(99, (3, 4, 16)).cuda()]
     assert_trains_as_torch(by_capture_step, model, language_loss, batches, 2e-2, **extras)
 
 
@@ -87,7 +89,8 @@ def test_cudnn_keeps_an_lstms_weights_in_one_piece():
     def loss(model, x):
         return (model(x)[0] - 0.5).square().mean()
 
-    model, batches = nn.LSTM(16, 32, 2).cuda(), [*torch.randn(3, 9, 4, 16, device="cuda")]
+    model = nn.LSTM(16, 32, 2).cuda()
+    batches = [*torch.randn(3, 9, 4, 16, device="cuda")]
     assert_trains_as_torch(by_graphed, model, loss, batches, 2e-2)
 
 

@@ -48,7 +48,8 @@ def test_a_first_step_on_a_side_stream_keeps_the_weights(options):
 
 @both_modes
 def test_record_stream_protects_a_weight_that_is_being_offloaded(compile):
-    side, params = torch.cuda.Stream(), with_gradients()
+    side = torch.cuda.Stream()
+    params = with_gradients()
     optimizer = co.SGD(params, lr=0.1, compile=compile)
     optimizer.step()
     expected = [p.detach().cpu() for p in params]
@@ -60,7 +61,8 @@ def test_record_stream_protects_a_weight_that_is_being_offloaded(compile):
         for param, copy in zip(params, copies, strict=True):
             copy.copy_(param.data, non_blocking=True)
             param.data.record_stream(side)
-            param.grad, param.data = None, copy
+            param.grad = None
+            param.data = copy
     optimizer.release_buffers()
     gc.collect()
     overwrite_free_memory()
@@ -70,7 +72,8 @@ def test_record_stream_protects_a_weight_that_is_being_offloaded(compile):
 
 @both_modes
 def test_record_stream_protects_state_that_is_being_offloaded(compile):
-    side, params = torch.cuda.Stream(), with_gradients()
+    side = torch.cuda.Stream()
+    params = with_gradients()
     optimizer = co.AdamW(params, compile=compile)
     optimizer.step()
     state = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
@@ -95,12 +98,14 @@ def test_record_stream_protects_state_that_is_being_offloaded(compile):
 def test_steps_that_are_queued_use_their_own_lr_and_gradients():
     """They are more than one block of pinned memory holds."""
     weight = torch.zeros(4, device="cuda", requires_grad=True)
-    optimizer, steps = co.SGD([weight], lr=1.0, compile=True), range(1, 300)
+    optimizer = co.SGD([weight], lr=1.0, compile=True)
+    steps = range(1, 300)
     grads = torch.tensor([[-1.0] * 4, [-2.0] * 4, [-4.0] * 4], device="cuda")
     optimizer.prepare()
     torch.cuda._sleep(CYCLES)
     for step in steps:
-        weight.grad, optimizer.param_groups[0]["lr"] = grads[step % 3], step / 512
+        weight.grad = grads[step % 3]
+        optimizer.param_groups[0]["lr"] = step / 512
         optimizer.step()
     assert weight.tolist() == [sum(step / 512 * 2 ** (step % 3) for step in steps)] * 4
 
@@ -110,7 +115,8 @@ def test_a_step_in_backward_over_two_streams_uses_its_own_lr(compile):
     late, early = (torch.zeros(1024, 1024, device="cuda", requires_grad=True) for _ in range(2))
     optimizer = co.SGD([late, early], lr=1.0, compile=compile)
     co.step_in_backward(optimizer)
-    streams, one = [torch.cuda.Stream(), torch.cuda.Stream()], torch.ones((), device="cuda")
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    one = torch.ones((), device="cuda")
     for lr, delay in [(1.0, 0), (2.0, 0), (4.0, 0), (0.25, CYCLES)]:
         optimizer.param_groups[0]["lr"] = lr
         torch.cuda.synchronize()
@@ -128,7 +134,8 @@ def test_a_step_in_backward_over_two_streams_uses_its_own_lr(compile):
 
 
 def test_a_replay_follows_the_current_stream():
-    side, total = torch.cuda.Stream(), torch.zeros((), device="cuda")
+    side = torch.cuda.Stream()
+    total = torch.zeros((), device="cuda")
     add = co.graphed(lambda x: total.add_(x) * 1)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):

@@ -57,7 +57,8 @@ def test_another_allocator_takes_record_stream_and_graphs(allocator):
 
 
 def test_a_converted_fused_optimizer_still_spares_the_scaler_its_wait():
-    param, scaler = ones(1024), torch.amp.GradScaler()
+    param = ones(1024)
+    scaler = torch.amp.GradScaler()
     optimizer = co.convert(torch.optim.AdamW([param], fused=True), compile=False)
     for device in ("cpu", "cpu", "cuda"):  # only the last step is held to it
         optimizer.zero_grad()

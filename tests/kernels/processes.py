@@ -33,7 +33,9 @@ def environment(store, **variables):
 
 
 def python(*arguments, store, input=None, **variables):
-    command, env = [sys.executable, *map(str, arguments)], environment(store, **variables)
+    """Run Python with these environment variables, and fail if it does."""
+    command = [sys.executable, *map(str, arguments)]
+    env = environment(store, **variables)
     result = subprocess.run(
         command, env=env, input=input, capture_output=True, text=True, timeout=600
     )
@@ -42,4 +44,5 @@ def python(*arguments, store, input=None, **variables):
 
 
 def run(script, store, **variables):
+    """Run a script that may use the names of `PRELUDE`."""
     return python("-c", PRELUDE + script, store=store, **variables)

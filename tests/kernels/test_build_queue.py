@@ -165,7 +165,8 @@ def test_a_failure_of_torch_gives_a_warning_and_eager_steps(
 
 
 def test_a_wait_replaces_a_worker_that_gives_way(orders, builder):
-    release, build = threading.Event(), builder.build
+    release = threading.Event()
+    build = builder.build
     builder.build = lambda what, target: release.wait(30) and build(what, target)
     orders.in_background = True
     orders.place("f" * 32, "source", TARGET, "a library")
@@ -177,7 +178,8 @@ def test_a_wait_replaces_a_worker_that_gives_way(orders, builder):
 
 def test_a_thread_that_has_built_stays_alive(orders, builder):
     """With it would go the device guard that a CUDA build of torch needs for the next build."""
-    threads, build = [], builder.build
+    threads = []
+    build = builder.build
     builder.build = lambda *request: threads.append(threading.current_thread()) or build(*request)
     orders.place("a" * 32, "source", TARGET, "a library")
     assert orders.wait(["a" * 32])

@@ -164,7 +164,8 @@ check(p, opt, steps)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_worker_goes_when_its_parent_is_killed(tmp_path):
     script = PRELUDE + "make()\nprint(build_queue._worker.process.pid, flush=True)\ntime.sleep(100)"
-    command, env = [sys.executable, "-c", script], environment(tmp_path / "s", TMPDIR=tmp_path)
+    command = [sys.executable, "-c", script]
+    env = environment(tmp_path / "s", TMPDIR=tmp_path)
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as parent:
         status = Path(f"/proc/{int(parent.stdout.readline())}/status")
         parent.kill()

@@ -14,7 +14,8 @@ from compiled_optim.kernels.build_queue import CompileError, build_queue
 from compiled_optim.kernels.store import Entry, Store
 from compiled_optim.kernels.target import Target, key_of
 
-KEY, ENTRY = "0" * 32, Entry({"label": "SGD"}, {"library": bytes(range(256))})
+KEY = "0" * 32
+ENTRY = Entry({"label": "SGD"}, {"library": bytes(range(256))})
 
 
 def test_a_new_folder_is_private(tmp_path, monkeypatch):
@@ -31,7 +32,8 @@ def test_a_folder_that_anyone_may_write_to_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_damaged_entry_is_missing_until_a_new_one_passes(tmp_path):
-    store, file = Store(tmp_path), tmp_path / f"{KEY}.zip"
+    store = Store(tmp_path)
+    file = tmp_path / f"{KEY}.zip"
     store.write(KEY, ENTRY, checked=True)
     whole = file.read_bytes()
     for damaged in (b"", whole[:-1], whole[1:], whole.replace(b"abcdef", b"abcdeg")):
@@ -65,7 +67,8 @@ def test_the_key_covers_the_machine_and_the_versions(monkeypatch):
 def test_the_key_covers_the_version_of_ptxas(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(target, "_environment", target._environment.__wrapped__)
-    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas := tmp_path / "ptxas"))
+    ptxas = tmp_path / "ptxas"
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
     keys = []
     for release in ("12.8", "13.0", "12.8"):
         ptxas.write_text(f"#!/bin/sh\necho release {release}\n")

@@ -18,8 +18,11 @@ def train(opt, params, steps):
     """Gradients with a steady part, from which Prodigy learns a rate."""
     for step in steps:
         scale_lr(opt, 1 - step / 20)
-        noises, pulls = make_grads(params, step, missing=[step]), make_grads(params, 99)
-        set_grads(params, [g if g is None else g + h for g, h in zip(noises, pulls, strict=True)])
+        grads = make_grads(params, step, missing=[step])
+        for grad, steady in zip(grads, make_grads(params, 99), strict=True):
+            if grad is not None:
+                grad += steady
+        set_grads(params, grads)
         opt.step()
 
 

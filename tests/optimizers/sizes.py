@@ -2,6 +2,7 @@
 
 from compiled_optim.devices import KINDS
 
+# The float32 elements of a cache line.
 LINE = 16
 TILE = KINDS["cpu"].tilings["flat"].size
 
@@ -31,7 +32,9 @@ def threshold_shapes(size):
 
 
 def boundary_shapes(device):
-    large, piece = KINDS[device.type].large, KINDS[device.type].piece
+    """Around a tile, a tensor that counts as large, and the piece that an eager step takes."""
+    large = KINDS[device.type].large
+    piece = KINDS[device.type].piece
     shapes = tile_shapes() + threshold_shapes(large)
     if piece <= 2**20:  # beyond that, only the tests with shrunken thresholds cut a tensor
         shapes += [(piece,), (piece + 1,), (piece // 64 + 1, 64), (piece // 63 + 1, 7, 3, 3)]

@@ -21,7 +21,9 @@ ADEMAMIX = BY_NAME["ademamix"]
 @pytest.mark.parametrize("warmup", [None, 8])
 def test_it_follows_pytorch_optimizers(warmup):
     reference = pytest.importorskip("pytorch_optimizer").AdEMAMix
-    options, params, others = dict(lr=0.01, weight_decay=0.1), make_params(), make_params()
+    options = dict(lr=0.01, weight_decay=0.1)
+    params = make_params()
+    others = make_params()
     ours = co.AdEMAMix(params, beta3_warmup=warmup, alpha_warmup=warmup, compile=False, **options)
     theirs = reference(others, alpha=2.0, t_alpha_beta3=warmup, weight_decouple=True, **options)
     # Past the end of its warm-up, the reference's formula for β₃ has a pole.

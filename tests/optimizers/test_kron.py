@@ -95,7 +95,8 @@ def final_loss(build, seed, **options):
     for step in range(150):
         opt.param_groups[0]["lr"] = 0.01 * (1 - step / 150)
         opt.zero_grad()
-        (loss := (model(inputs) - targets).square().mean()).backward()
+        loss = (model(inputs) - targets).square().mean()
+        loss.backward()
         opt.step()
     return loss.item()
 
@@ -113,7 +114,8 @@ def test_narrow_factors_and_momentum_are_kept_so_and_follow_the_wide_ones():
     moves = []
     for options in ({}, narrow):
         (p,), (start,) = (make_params([(20, 17)], torch.float32) for _ in range(2))
-        train(opt := co.Kron([p], compile=False, **options), [p], range(1, 6))
+        opt = co.Kron([p], compile=False, **options)
+        train(opt, [p], range(1, 6))
         moves.append(p - start)
     assert {opt.state[p][key].dtype for key in ("momentum_buffer", "Q_0")} == {torch.bfloat16}
     assert (moves[1] - moves[0]).norm() < 0.05 * moves[0].norm()

@@ -57,7 +57,8 @@ def test_each_iteration_takes_its_row(shape, options, rows, factor):
     assert_near(change(weight, [grad], **options), expected, 1e-9, "Muon's step")
 
     p = Parameter(torch.zeros_like(weight.mT, memory_format=torch.contiguous_format))
-    p.grad, defaults = grad.mT, options | dict(ns_dtype=torch.float64)
+    p.grad = grad.mT
+    defaults = options | dict(ns_dtype=torch.float64)
     co.RuleOptimizer([p], co.chain(transforms.orthogonalize), defaults, compile=False).step()
     assert_near(-p.mT, expected, 1e-9, "the transform's step")
 
@@ -68,7 +69,8 @@ def test_each_iteration_takes_its_row(shape, options, rows, factor):
     ("option", "sizes"), [(dict(num_heads=3), [4] * 3), (dict(split_sizes=[8, 2, 2]), [8, 2, 2])]
 )
 def test_blocks_of_rows_are_separate_matrices(option, sizes, shape, scaling):
-    (weight, grads), dim = inputs(*shape), int(len(shape) == 3)
+    weight, grads = inputs(*shape)
+    dim = int(len(shape) == 3)
     pieces = zip(*(tensor.split(sizes, dim) for tensor in (weight, *grads)), strict=True)
     expected = [change(piece, own, adjust_lr_fn=scaling) for piece, *own in pieces]
     found = change(weight, grads, adjust_lr_fn=scaling, **option)
@@ -159,7 +161,8 @@ def test_mistakes_are_named(options, message):
 
 @pytest.mark.parametrize("view", [None, "transposed"])
 def test_normuon_has_a_number_for_each_output_and_norms_for_each_block(view):
-    (weight, grads), sizes = inputs(12, 3), [8, 2, 2]
+    weight, grads = inputs(12, 3)
+    sizes = [8, 2, 2]
     pieces = zip(*(tensor.split(sizes) for tensor in (weight, *grads)), strict=True)
     expected = torch.cat([change(piece, own, co.NorMuon) for piece, *own in pieces])
     weight, *grads = (t.T.contiguous() if view else t for t in (weight, *grads))

@@ -143,7 +143,8 @@ class WeightArithmetic(TorchDispatchMode):
 
     def __init__(self, size):
         super().__init__()
-        self.size, self.calls = size, []
+        self.size = size
+        self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         arithmetic = {torch.Tag.pointwise, torch.Tag.reduction} & set(func.tags)
@@ -163,7 +164,8 @@ def test_compiled_step_leaves_no_arithmetic_to_aten(config, device):
         params = make_params([(40, 30), (1000,)], device=device)
         opt = config.build(params, compile)
         run_steps(config, opt, params, [1])
-        before, grads = snapshot(opt), make_grads(params, seed=2)
+        before = snapshot(opt)
+        grads = make_grads(params, seed=2)
         with WeightArithmetic(size=1000) as recorder:
             if config.in_backward:  # without the arithmetic of the loss itself
                 torch.autograd.backward(params, grads)

@@ -74,7 +74,8 @@ def assert_same_checkpoint(ours, theirs):
     tolerance = 1e-6 if isinstance(ours, torch.optim.NAdam | torch.optim.ASGD) else 1e-10
     for p, q in zip(params_of(ours), params_of(theirs), strict=True):
         assert_near(p, q, tolerance, "a weight")
-    found, wanted = ours.state_dict(), theirs.state_dict()
+    found = ours.state_dict()
+    wanted = theirs.state_dict()
     for number, entry in wanted["state"].items():
         for key, value in entry.items():
             if key == "exp_avg" and isinstance(ours, co.Prodigy) and not ours.defaults["betas"][0]:

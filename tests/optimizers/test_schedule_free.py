@@ -31,11 +31,13 @@ def test_eval_and_train_move_the_weights_as_the_reference_does(device):
     theirs = schedulefree.AdamWScheduleFree(make_params(device=device), **CONFIG.options)
     for steps in (range(3), range(3, 6)):
         for opt in (ours, theirs):
-            opt.train(), opt.train()
+            opt.train()
+            opt.train()
             run_steps(CONFIG, opt, params_of(opt), steps)
         trained = snapshot(ours)
         for opt in (ours, theirs):
-            opt.eval(), opt.eval()
+            opt.eval()
+            opt.eval()
         assert_matches(ours, theirs)
         assert not torch.equal(params_of(ours)[0], trained[0]["weight"])
 
@@ -47,12 +49,14 @@ def test_the_mode_is_part_of_a_checkpoint():
     for p, q in zip(params_of(source), params_of(target), strict=True):
         q.data.copy_(p)
     target.load_state_dict(through_file(source.state_dict()))
-    source.train(), target.train()
+    source.train()
+    target.train()
     assert_identical(snapshot(target), snapshot(source))
 
 
 def test_a_step_in_eval_mode_is_refused():
-    opt = co.AdamWScheduleFree(params := make_params(), compile=False)
+    params = make_params()
+    opt = co.AdamWScheduleFree(params, compile=False)
     set_grads(params, make_grads(params, 0))
     with refused(opt, RuntimeError, r"train\(\)"):
         opt.step()
@@ -66,7 +70,8 @@ def test_eval_without_momentum_is_refused():
 
 
 def test_eval_after_only_skipped_steps_moves_nothing():
-    opt = CONFIG.build(params := make_params(), skip_nonfinite=True)
+    params = make_params()
+    opt = CONFIG.build(params, skip_nonfinite=True)
     CONFIG.step(opt, params, [torch.full_like(p, torch.nan) for p in params])
     opt.eval()
     assert_identical(params, make_params())
@@ -103,13 +108,17 @@ def test_it_steps_in_backward_and_only_in_train_mode(device):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_late_group_joins_in_the_present_mode(training):
     opt = CONFIG.build(make_params())
-    opt.train() if training else opt.eval()
+    if training:
+        opt.train()
+    else:
+        opt.eval()
     opt.add_param_group({"params": make_params([(3,)])})
     assert [group["train_mode"] for group in opt.param_groups] == [training] * 2
 
 
 def test_the_mode_cannot_change_while_an_average_stands_in():
-    opt = CONFIG.build(params := make_params(), ema_decay=0.5)
+    params = make_params()
+    opt = CONFIG.build(params, ema_decay=0.5)
     run_steps(CONFIG, opt, params, range(2))
     with opt.ema_weights(), refused(opt, RuntimeError, "ema_weights"):
         opt.eval()

@@ -21,7 +21,8 @@ THEIR_NAMES = dict(max_precond_dim="max_precondition_dim", normalize_grads="norm
 
 def changes(build, shapes, steps=9, dtype=torch.float64, rounded_to=torch.float64, spoilt=()):
     params = make_params(shapes, dtype)
-    start, opt = clone_params(params), build(params)
+    start = clone_params(params)
+    opt = build(params)
     for step in range(steps):
         grads = make_params(shapes, rounded_to, seed=step + 1)
         set_grads(params, [g.detach() * (torch.inf if step in spoilt else 1) for g in grads])
@@ -53,7 +54,8 @@ def test_soap_equals_the_reference(shapes, options):
 
 
 def test_soap_equals_the_float64_loop_with_every_dimension_rotated():
-    shapes, options = [(8, 8), (4, 3, 5), (2,), ()], dict(precondition_1d=True)
+    shapes = [(8, 8), (4, 3, 5), (2,), ()]
+    options = dict(precondition_1d=True)
     expected, _ = changes(lambda p: oracle.SOAP(p, precondition_frequency=3, **options), shapes)
     found, opt = changes(soap(**options), shapes)
     for ours, theirs in zip(found, expected, strict=True):
@@ -104,7 +106,8 @@ def test_soap_names_a_bad_option(options):
 
 
 def test_normuon_equals_the_reference():
-    shapes, options = [(24, 8), (8, 24), (8, 2, 3, 3)], dict(lr=0.02, beta2=0.8, weight_decay=0.1)
+    shapes = [(24, 8), (8, 24), (8, 2, 3, 3)]
+    options = dict(lr=0.02, beta2=0.8, weight_decay=0.1)
     found, _ = changes(lambda p: co.NorMuon(p, compile=False, **options), shapes)
     expected, _ = changes(
         lambda p: pytorch_optimizer.NorMuon([{"params": p, "use_muon": True}], **options), shapes

@@ -28,7 +28,8 @@ def listing(p, indices, values):
 @over(["sparse-adam"])
 def test_repeated_zero_cancelling_and_no_rows(config, device, compile):
     pair = Pair(config, make_params(SHAPES, device=device), compile)
-    theirs = config.build_torch(copies := make_params(SHAPES, device=device))
+    copies = make_params(SHAPES, device=device)
+    theirs = config.build_torch(copies)
     for make in (
         lambda p: listing(p, [0, 1, 2, 3], [1.0, 2.0, 3.0, 4.0]),
         lambda p: listing(p, [0, 1, 2, 2], [0.0, -0.0, 1.0, -1.0]),
@@ -43,7 +44,8 @@ def test_repeated_zero_cancelling_and_no_rows(config, device, compile):
 
 @over(["sparse-adam"])
 def test_a_row_listed_with_zeros_moves_and_an_unlisted_one_stays(config, device):
-    opt = config.build(params := make_params(SHAPES, device=device))
+    params = make_params(SHAPES, device=device)
+    opt = config.build(params)
     config.step(opt, params, [listing(p.detach(), [0, 1], [1.0, 1.0]) for p in params])
     before = [p.detach().clone() for p in params]
     config.step(opt, params, [listing(p.detach(), [0], [0.0]) for p in params])

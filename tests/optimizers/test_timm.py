@@ -73,7 +73,8 @@ def test_timms_checkpoint_goes_on_as_timm_would(case, steps):
 @pytest.mark.parametrize(("saver", "loader"), [("ADOPT", "AdamW"), ("MARS", "AdamW")])
 def test_adams_moments_do_not_make_a_checkpoint_adams(saver, loader):
     for source, target in ((THEIRS[saver], loader), (getattr(torch.optim, loader), saver)):
-        train(opt := source(start()), params_of(opt), range(2))
+        opt = source(start())
+        train(opt, params_of(opt), range(2))
         with pytest.raises(ValueError, match="cannot load"):
             getattr(co, target)(start(), compile=False).load_state_dict(opt.state_dict())
 

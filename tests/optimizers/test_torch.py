@@ -103,7 +103,8 @@ def test_complex_parameters_beside_real_ones(config, device, dtype, compile, mon
         return [value.detach() for value in (*values, values[0].T, parts[0][0])]
 
     params, torch_params = clone_params(tensors(0)), clone_params(tensors(0))
-    opt, reference = config.build(params, compile), config.build_torch(torch_params)
+    opt = config.build(params, compile)
+    reference = config.build_torch(torch_params)
     for seed in range(1, 4):
         config.step(opt, params, tensors(seed))
         config.step(reference, torch_params, tensors(seed))
@@ -139,7 +140,8 @@ def test_sparse_gradients_beside_dense_ones(config, device, compile, monkeypatch
 @over(["sgd"])
 def test_momentum_switched_on_and_off_in_mid_run(config, device):
     params, torch_params = make_params(device=device), make_params(device=device)
-    opt, reference = config.build(params, momentum=0), config.build_torch(torch_params, momentum=0)
+    opt = config.build(params, momentum=0)
+    reference = config.build_torch(torch_params, momentum=0)
     for step, momentum in enumerate([0, 0, 0.9, 0.8, 0, 0.5]):
         opt.param_groups[0]["momentum"] = reference.param_groups[0]["momentum"] = momentum
         run_steps(config, opt, params, [step])

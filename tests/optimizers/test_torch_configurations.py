@@ -49,7 +49,8 @@ def start(name):
 
 
 def trained(name, cls, options):
-    opt = cls(params := start(name), **options)
+    params = start(name)
+    opt = cls(params, **options)
     for step in range(7):
         sparse = name == "SparseAdam"
         set_grads(

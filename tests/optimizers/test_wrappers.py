@@ -119,7 +119,8 @@ def test_lars_does_not_decay_under_a_zero_gradient(config, device, compile):
 @over(["agc-sgd", "agc-torch-adamw"])
 def test_agc_leaves_parameters_outside_its_list_unclipped(config, device, compile):
     params, bare_params = (make_params([(5, 3), (5, 3)], device=device) for _ in range(2))
-    pair, bare = Pair(config, params, compile), config.build_inner(bare_params)
+    pair = Pair(config, params, compile)
+    bare = config.build_inner(bare_params)
     for step in range(2):
         grads = [100 * g for g in make_grads(params, step)]
         pair.step(grads)
@@ -142,5 +143,6 @@ def test_agc_has_its_own_eps_and_a_floor_under_the_gradient_norm(device, foreign
 @pytest.mark.parametrize("rank", range(6))
 def test_unitwise_norm(device, rank, units):
     [x] = make_params([(3, 4, 2, 5, 2)[:rank]], device=device)
-    norms, expected = co.unitwise_norm(x, **units), oracle.unitwise_norm(x, **units)
+    norms = co.unitwise_norm(x, **units)
+    expected = oracle.unitwise_norm(x, **units)
     torch.testing.assert_close(norms.expand_as(x), expected.expand_as(x))

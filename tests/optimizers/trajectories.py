@@ -12,9 +12,16 @@ RECORD = json.loads((Path(__file__).parents[1] / "data" / "trajectories.json").r
 
 
 def _config(name, case):
-    inner = case["wraps"] or case
-    options = {k: tuple(v) if isinstance(v, list) else v for k, v in inner["kwargs"].items()}
-    wrappers = ((case["optimizer"], case["kwargs"]),) if case["wraps"] else ()
+    inner = case
+    wrappers = ()
+    if case["wraps"]:
+        inner = case["wraps"]
+        wrappers = ((case["optimizer"], case["kwargs"]),)
+    # JSON has turned the tuples into lists.
+    options = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in inner["kwargs"].items()
+    }
     return Config(name, inner["optimizer"], options, wrappers)
 
 

@@ -45,7 +45,8 @@ def compare(name, device, compile):
     rule, reference = CHAINS[name]
     params = make_params(device=device)
     ours = co.RuleOptimizer(params, rule, NUMBERS, compile=compile)
-    theirs = reference(copies := clone_params(params))
+    copies = clone_params(params)
+    theirs = reference(copies)
     for seed in range(4):
         take_step(ours, params, seed)
         take_step(theirs, copies, seed)
@@ -82,7 +83,8 @@ def orthogonal(g):
 )
 def test_stateless_transforms(transform, expected):
     params = make_params([(9, 4), (7,), (5, 8)])
-    before, grads = [p.detach().clone() for p in params], make_grads(params, 0)
+    before = [p.detach().clone() for p in params]
+    grads = make_grads(params, 0)
     total = torch.cat([g.flatten() for g in grads]).norm()
     take_step(co.RuleOptimizer(params, co.chain(transform), LIMITS, compile=False), params, 0)
     for p, old, g in zip(params, before, grads, strict=True):
@@ -98,7 +100,8 @@ def test_each_link_has_its_own_state_and_resumes():
     factors = {"trace": 1.7, "trace#2": 2.4, "last": 0.31}
     expected = {f"{name}/momentum_buffer": factor * p.grad for name, factor in factors.items()}
     torch.testing.assert_close(opt.state[p], expected)
-    resumed = co.RuleOptimizer(copies := clone_params(params), rule, NUMBERS, compile=False)
+    copies = clone_params(params)
+    resumed = co.RuleOptimizer(copies, rule, NUMBERS, compile=False)
     resumed.load_state_dict(through_file(opt.state_dict()))
     take_step(opt, params, 1)
     take_step(resumed, copies, 1)
@@ -108,6 +111,7 @@ def test_each_link_has_its_own_state_and_resumes():
 def test_what_is_no_transform_is_named():
     with pytest.raises(TypeError, match=r"not 0\.1"):
         co.chain(t.sign, 0.1)
-    params, rule = make_params(), co.chain(forgetful=lambda x, update: None)
+    params = make_params()
+    rule = co.chain(forgetful=lambda x, update: None)
     with pytest.raises(TypeError, match="forgetful must return the update"):
         take_step(co.RuleOptimizer(params, rule, {}, compile=False), params, 0)

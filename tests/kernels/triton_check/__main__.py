@@ -33,7 +33,8 @@ def check(name):
 
 def check_cost(name):
     """Only main configurations must stay under their memory time."""
-    found, case = cost(CASES[name]), CASES[name]
+    found = cost(CASES[name])
+    case = CASES[name]
     is_held = case.config.main and name == case.config.name
     fits = not found.spilled_bytes and found.resident_warps >= 16
     passed = fits and (found.issue_over_memory < 1 or not is_held)
@@ -89,8 +90,11 @@ def main():
         if options.count and (CASES[name].config.in_backward or CASES[name].config.needs_loss):
             parser.error(f"{name} cannot be counted, as its step needs a loss")
     if options.count:
-        return print_counts(options.cases or _COUNTED)
-    return not all([*map(check_cost if options.cost else check, options.cases or CASES)])
+        print_counts(options.cases or _COUNTED)
+        return 0
+    check_one = check_cost if options.cost else check
+    failed = [name for name in options.cases or CASES if not check_one(name)]
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

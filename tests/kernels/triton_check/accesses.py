@@ -21,7 +21,7 @@ def live_extents():
     """
     tensors = [item for item in gc.get_objects() if type(item) in _PLAIN and item.is_cpu]
     tensors = [t for t in tensors if t.layout == torch.strided and t.numel()]
-    buffers = {id(buffer) for t in tensors if (buffer := memory._buffer_of(t)) is not t}
+    buffers = {id(memory._buffer_of(t)) for t in tensors if memory._buffer_of(t) is not t}
     extents = [[0, 0]]
     for start, end in sorted(_extent(tensor) for tensor in tensors if id(tensor) not in buffers):
         if start < extents[-1][1]:
@@ -38,7 +38,8 @@ def _extent(tensor):
 
 class Accesses:
     def __init__(self, name):
-        self._name, (self._starts, self._ends) = name, live_extents()
+        self._name = name
+        self._starts, self._ends = live_extents()
         self._seen = {"load": [], "store": []}
 
     def note(self, kind, addresses, itemsize, block):

@@ -32,7 +32,8 @@ class Case(NamedTuple):
     extras: dict = {}  # noqa: RUF012
 
 
-_ADAMW, _GUARDS = BY_NAME["adamw"], dict(max_grad_norm=1.0, skip_nonfinite=True)
+_ADAMW = BY_NAME["adamw"]
+_GUARDS = dict(max_grad_norm=1.0, skip_nonfinite=True)
 CASES = {config.name: Case(config) for config in TABLE} | {
     "adamw+clip": Case(_ADAMW, extras=dict(max_grad_norm=1.0)),
     "adamw+clip+skip": Case(_ADAMW, extras=_GUARDS),
@@ -53,7 +54,7 @@ CASES = {config.name: Case(config) for config in TABLE} | {
 }
 
 # The configurations whose kernels the suite builds; tools/check-kernels takes all of `CASES`.
-# The three more have rows that are left out, random draws and listed elements.
+# The last three add rows that are left out, random draws and sparse gradients.
 SAMPLE = [config for config in STEP_KINDS if config.main]
 SAMPLE += select("sparse-lamb", "kron", "sparse-adam")
 

@@ -1,5 +1,6 @@
 """What a CUDA step launches. No kernel runs."""
 
+import functools
 import re
 from typing import NamedTuple
 from unittest import mock
@@ -65,7 +66,7 @@ def count(case, shapes, architecture="90"):
         step = opt.step
         if config.in_backward or config.needs_loss:
             grads = [param.grad for param in params]
-            step = lambda: config.step(opt, params, grads)  # noqa: E731
+            step = functools.partial(config.step, opt, params, grads)
         step()
         launches.clear()
         with (

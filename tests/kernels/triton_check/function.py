@@ -22,7 +22,9 @@ class Launched(NamedTuple):
 
 class Function:
     def __init__(self, source, entry, launches, is_interpreted):
-        self._source, self._entry, self._launches = source, entry, launches
+        self._source = source
+        self._entry = entry
+        self._launches = launches
         self._is_interpreted = is_interpreted
 
     def bind(self, grid, values):
@@ -35,9 +37,16 @@ class Function:
         if self._is_interpreted:
             interpret(_load(self._entry.meta["name"], self._entry.meta["source"]), values, tiles)
 
-    def _cuts(self, tiles, owners, cuts):
+    def _cuts(self, tiles, owners, table):
+        """The cut of each tensor in a launch, read from the addresses that the kernel gets.
+
+        `owners` has the number of each tile's tensor. In a tensor's row of `table`, the three
+        fields of its `Cut` follow one other number.
+        """
         rank = len(self._source.loops.axes)
-        row = ctypes.c_int64 * (1 + 3 * rank)
-        tensors = sorted({*(ctypes.c_int32 * tiles).from_address(owners)})
-        rows = (row.from_address(cuts + tensor * ctypes.sizeof(row))[1:] for tensor in tensors)
-        return [Cut(*(tuple(row[i * rank :][:rank]) for i in range(3))) for row in rows]
+        row_type = ctypes.c_int64 * (1 + 3 * rank)
+        cuts = []
+        for tensor in sorted(set((ctypes.c_int32 * tiles).from_address(owners))):
+            row = row_type.from_address(table + tensor * ctypes.sizeof(row_type))[1:]
+            cuts.append(Cut(tuple(row[:rank]), tuple(row[rank : 2 * rank]), tuple(row[2 * rank :])))
+        return cuts

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 import triton
 
-# Clocks a second over its 132 multiprocessors, and bytes a second.
-_CLOCKS, _BANDWIDTH = 132 * 1.755e9, 3.0e12
+# Clocks a second, over its 132 multiprocessors.
+_CLOCKS = 132 * 1.755e9
+# Bytes a second.
+_BANDWIDTH = 3.0e12
 # A multiprocessor issues for 128 threads in a clock, but has fewer lanes for some work.
 _ISSUED = 128
 _LANES = {
@@ -64,76 +66,107 @@ class Cost(NamedTuple):
     @property
     def resident_warps(self):
         """How many a multiprocessor has registers for. It hands those out in eights."""
-        return _REGISTERS // (32 * 8 * -(-self.registers // 8))
+        return _REGISTERS // (32 * 8 * math.ceil(self.registers / 8))
 
     def _count(self, pattern):
         return sum(n for name, n in self.instructions.items() if re.fullmatch(pattern, name))
 
 
+class _Line(NamedTuple):
+    address: int
+    name: str
+    operands: str
+
+
 @functools.cache
 def read_code(cubin):
-    with tempfile.NamedTemporaryFile(buffering=0) as file:
-        file.write(cubin)
-        command = [_TOOLS / "cuobjdump", "-sass", "-res-usage", file.name]
-        listing = subprocess.check_output(
-            command, text=True, env={"PATH": str(_TOOLS)}, stderr=subprocess.DEVNULL
-        )
-    lines = [(int(at, 16), name, rest) for at, name, rest in _INSTRUCTION.findall(listing)]
-
-    def jumps(kind):
-        found = ((at, re.search(r"0x(\w+)", rest)) for at, name, rest in lines if kind in name)
-        return [(at, int(to[1], 16)) for at, to in found if to]
-
+    listing = _disassemble(cubin)
+    lines = [_Line(int(at, 16), name, rest) for at, name, rest in _INSTRUCTION.findall(listing)]
     # The rare slow paths of divisions and roots are functions after the kernel's end.
-    end = min((to for _, to in jumps("CALL")), default=math.inf)
-    loops = []
-    for first, last in sorted((to, at) for at, to in jumps("BRA") if to < at < end):
-        if loops and first <= loops[-1][1]:
-            loops[-1][1] = max(last, loops[-1][1])
-        else:
-            loops.append([first, last])
-    once, bodies = Counter(), [Counter() for _ in loops]
-    for at, name, _ in lines:
-        inside = (body for body, (a, b) in zip(bodies, loops, strict=True) if a <= at <= b)
-        next(inside, once)[name] += at < end
+    end = min((target for _, target in _jumps(lines, "CALL")), default=math.inf)
+    lines = [line for line in lines if line.address < end]
+
+    loops = _outermost_loops(lines)
+    bodies = [Counter(line.name for line in lines if line.address in loop) for loop in loops]
+    once = Counter(line.name for line in lines) - sum(bodies, Counter())
     # Each loop is there a second time without vectors, for tiles that are not aligned.
     vectors = [body for body in bodies if any(re.match(r"LDG.*\.128", name) for name in body)]
+
     usage = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", listing)}
     spilled = usage["STACK"] + usage["LOCAL"]
     return Code(once, sum(vectors or bodies, Counter()), usage["REG"], spilled)
 
 
+def _disassemble(cubin):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(cubin)
+        command = [_TOOLS / "cuobjdump", "-sass", "-res-usage", file.name]
+        return subprocess.check_output(
+            command, text=True, env={"PATH": str(_TOOLS)}, stderr=subprocess.DEVNULL
+        )
+
+
+def _jumps(lines, kind):
+    """The address and the target of each jump of this kind."""
+    for line in lines:
+        target = re.search(r"0x(\w+)", line.operands)
+        if kind in line.name and target:
+            yield line.address, int(target[1], 16)
+
+
+def _outermost_loops(lines):
+    """The addresses that each jump backwards spans, with those that overlap joined."""
+    spans = [(target, address) for address, target in _jumps(lines, "BRA") if target < address]
+    loops = []
+    for first, last in sorted(spans):
+        if loops and first in loops[-1]:
+            loops[-1] = range(loops[-1].start, max(last + 1, loops[-1].stop))
+        else:
+            loops.append(range(first, last + 1))
+    return loops
+
+
 def rounds_of(loops, lengths):
     """How often a thread block goes round along each of Inductor's axes, for one tile."""
-    blocks, whole = dict(loops.tiling.blocks), math.prod(lengths)
+    blocks = dict(loops.tiling.blocks)
+    whole = math.prod(lengths)
     if "R0_BLOCK" in blocks:
-        terms = math.prod(lengths[axis] for axis in loops.summed) if loops.summed else whole
-        terms = terms if loops.summed or len(lengths) == 1 else lengths[-1]  # a block's maximum
+        # Without a sum, what is reduced is the maximum of each block of 8-bit state.
+        terms = math.prod(lengths[axis] for axis in loops.summed or [-1])
         numbers = {"XBLOCK": whole // terms, "R0_BLOCK": terms}
     elif "YBLOCK" in blocks:
         numbers = {"XBLOCK": lengths[-1], "YBLOCK": whole // lengths[-1]}
     else:
         numbers = {"XBLOCK": whole}
-    return {axis: -(-number // blocks[axis]) for axis, number in numbers.items()}
+    return {axis: math.ceil(number / blocks[axis]) for axis, number in numbers.items()}
 
 
 def cost_of(launches):
     """Its bytes are those of the operands that have a value for each element of a launch."""
-    instructions, moved, codes = Counter(), 0, []
+    instructions = Counter()
+    moved = 0
+    codes = []
     for source, entry, cuts in launches:
-        codes.append(code := read_code(entry.binaries["cubin"]))
-        threads, copies = entry.meta["threads"], _copies(source, code, entry.meta["threads"])
+        code = read_code(entry.binaries["cubin"])
+        codes.append(code)
+        threads = entry.meta["threads"]
+        copies = _copies(source, code, threads)
         for cut in cuts:
             tiles = math.prod(cut.counts)
             rounds = tiles * math.prod(rounds_of(source.loops, cut.lengths).values())
             for counter, times in ((code.once, tiles), (code.looped, rounds / copies)):
                 instructions.update({name: n * times * threads for name, n in counter.items()})
-            whole = (p.dtype.itemsize for p in source.pointers if _is_whole(source, p))
-            # The tiles of a fingerprint cover only a sample of the elements.
-            elements = min(math.prod(cut.extents), tiles * math.prod(cut.lengths))
-            moved += elements * sum(whole) * (not source.is_per_tensor)
-    most = max(code.registers for code in codes), max(code.spilled_bytes for code in codes)
-    return Cost(instructions, moved, *most)
+            if not source.is_per_tensor:
+                moved += _bytes_moved(source, cut)
+    registers = max(code.registers for code in codes)
+    spilled_bytes = max(code.spilled_bytes for code in codes)
+    return Cost(instructions, moved, registers, spilled_bytes)
+
+
+def _bytes_moved(source, cut):
+    # The tiles of a fingerprint cover only a sample of the elements.
+    elements = min(math.prod(cut.extents), math.prod(cut.counts) * math.prod(cut.lengths))
+    return elements * sum(p.dtype.itemsize for p in source.pointers if _is_whole(source, p))
 
 
 def _copies(source, code, threads):
@@ -146,6 +179,7 @@ def _copies(source, code, threads):
 
 
 def _is_whole(source, pointer):
+    """Whether the operand has a value for each element."""
     address = dict(source.lookups)[f"at{pointer.operand}"]
     return all(f"start{axis}" in address for axis in range(len(source.loops.axes)))
 

@@ -18,7 +18,8 @@ from tests.kernels.triton_check.accesses import Accesses, Fault
 def interpret(function, values, blocks):
     """Every parameter has 64 bits."""
     arguments = [tl.tensor(TensorHandle(np.array([n]), tl.int64), tl.int64) for n in values]
-    accesses, builder = Accesses(function.__name__), interpreter.interpreter_builder
+    accesses = Accesses(function.__name__)
+    builder = interpreter.interpreter_builder
 
     def note(kind, pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape) != 0]
@@ -35,7 +36,8 @@ def interpret(function, values, blocks):
 
 @contextlib.contextmanager
 def _interpreting(function, note):
-    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    load = InterpreterBuilder.create_masked_load
+    store = InterpreterBuilder.create_masked_store
 
     def checked_load(builder, pointers, mask, *rest):
         note("load", pointers, mask)

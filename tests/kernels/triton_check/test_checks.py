@@ -35,7 +35,8 @@ def copy(source, target, count, distance=4, aligned=False):
 
 
 def test_a_sound_launch_passes():
-    source, target = torch.arange(7.0), torch.zeros(7)
+    source = torch.arange(7.0)
+    target = torch.zeros(7)
     copy(source.data_ptr(), target.data_ptr(), 7, aligned=True)
     assert torch.equal(source, target)
 
