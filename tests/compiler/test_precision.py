@@ -239,6 +239,7 @@ def test_the_default_resumes_exactly(config):
         assert_identical(snapshot(other), snapshot(opt))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_replayed", [False, True])
 @pytest.mark.parametrize("order", [-1, 1])
 def test_a_lone_weight_beside_float32_ones_moves_under_a_steady_gradient(is_replayed, order):

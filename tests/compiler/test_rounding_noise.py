@@ -45,6 +45,7 @@ def fall_in_rounds(name, loop, size, spread=0.0, rounds=100, lr=3e-4):
     return start - weight.detach().float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [0.0, 0.1], ids=["constant", "noisy"])
 @pytest.mark.parametrize(
     "name, loop",
@@ -57,11 +58,13 @@ def test_each_weight_follows_float32(name, loop, spread):
     assert fall.std() < 1.1 * (0.036 * GAP) ** 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, loop", [("sgd", "new optimizer"), ("adam", "cleared")])
 def test_a_lone_weight_that_stands_still_for_many_rounds_goes_on(name, loop):
     assert fall_in_rounds(name, loop, 1, lr=1e-3).item() == pytest.approx(0.3, abs=0.12)
 
 
+@pytest.mark.slow
 def test_a_run_repeats_exactly():
     assert_identical(*(fall_in_rounds("sgd", "new optimizer", 8, rounds=10) for _ in range(2)))
 

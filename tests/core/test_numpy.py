@@ -10,7 +10,11 @@ import torch
 import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.support import assert_identical, make_params, params_of, run_steps, snapshot
-from tests.table import MAIN, STATE_KINDS, over
+from tests.table import (
+    MAIN,
+    STATE_KINDS,
+    over,
+)
 
 
 def options_as_numpy(options, names=None):
@@ -78,7 +82,7 @@ def value_as_numpy(value, number):
     return number(value) if isinstance(value, bool | int | float) else value
 
 
-@over(STATE_KINDS, exhaustive=MAIN)
+@over(["adamw", "adafactor", "kron", "prodigy"], exhaustive=MAIN)
 @pytest.mark.parametrize("number", [np.array, lambda x: np.array(x)[()]], ids=["array", "scalar"])
 @pytest.mark.parametrize("transform_numbers", ["constructor", "groups"])
 def test_numpy_in_place_of_every_number(config, number, transform_numbers):

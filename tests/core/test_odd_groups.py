@@ -11,7 +11,11 @@ import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.engine.models import make_model, train
 from tests.support import Pair, assert_identical, assert_matches, make_params, run_steps, snapshot
-from tests.table import MAIN, STATE_KINDS, over
+from tests.table import (
+    MAIN,
+    STATE_KINDS,
+    over,
+)
 
 
 @over(["adamw", "sgdlars", "delta-adagrad", "lars-torch-sgd"])
@@ -89,7 +93,12 @@ def test_conversions_that_swap_tensors(device, swapping_conversions):
     assert_matches(*runs)
 
 
-@over(config for config in MAIN if config.name != "kron")  # its noise follows a tensor's place
+def without_kron(configs):
+    """Its noise follows a tensor's place among the parameters."""
+    return [config for config in configs if config.name != "kron"]
+
+
+@over(without_kron(STATE_KINDS), exhaustive=without_kron(MAIN))
 def test_frozen_parameters_that_could_never_be_trained(config):
     def build(params):
         quantised = (torch.ones(2, 2, dtype=dtype) for dtype in (torch.int8, torch.float8_e4m3fn))

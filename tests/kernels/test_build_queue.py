@@ -46,15 +46,16 @@ def builder(monkeypatch):
 
 
 @pytest.fixture
-def orders(builder, monkeypatch, tmp_path):
+def queue(builder, monkeypatch, tmp_path):
     """A process that has loaded nothing, and an empty store."""
     fresh = BuildQueue()
     monkeypatch.setenv("COMPILED_OPTIM_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("COMPILED_OPTIM_COMPILE", raising=False)
     monkeypatch.setattr(queue_module, "Worker", ThreadWorker)
     monkeypatch.setattr(native, "_is_settled", True)
-    for name, value in {"build_queue": fresh, "_loaded": {}, "_by_key": {}}.items():
-        monkeypatch.setattr(kernels, name, value)
+    monkeypatch.setattr(kernels, "build_queue", fresh)
+    monkeypatch.setattr(kernels, "_loaded", {})
+    monkeypatch.setattr(kernels, "_by_key", {})
     monkeypatch.setattr(compile_mode, "build_queue", fresh)
     warn_once.cache_clear()
     yield fresh
@@ -71,18 +72,18 @@ def parameter():
     return p
 
 
-def test_builds_go_on_while_the_parent_reads_nothing(orders, tmp_path):
+def test_builds_go_on_while_the_parent_reads_nothing(queue, tmp_path):
     for key in "abcdef":
-        orders.place(key, "source", TARGET, "SGD")
+        queue.submit(key, "source", TARGET, "SGD")
     deadline = time.monotonic() + 30
     while len(list(tmp_path.glob("*.zip"))) < 6:
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert orders.wait("abcdef")
+    assert queue.wait("abcdef")
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS], ids=["full", "read-only"])
-def test_an_entry_that_cannot_be_kept_still_arrives(orders, code, monkeypatch, tmp_path):
+def test_an_entry_that_cannot_be_kept_still_arrives(queue, code, monkeypatch, tmp_path):
     def write_half(file, data):
         file.write_text("half")
         raise OSError(code, os.strerror(code), str(file))
@@ -90,17 +91,17 @@ def test_an_entry_that_cannot_be_kept_still_arrives(orders, code, monkeypatch, t
     monkeypatch.setattr(Path, "write_bytes", write_half)
     with pytest.warns(UserWarning, match=f"cannot keep.*{os.strerror(code)}") as caught:
         for key in "ab":
-            orders.place(key, "source", TARGET, "SGD")
-            orders.wait()
-    assert len(caught) == 1 and orders.take("b")[0].binaries["library"]
+            queue.submit(key, "source", TARGET, "SGD")
+            queue.wait()
+    assert len(caught) == 1 and queue.take("b")[0].binaries["library"]
     assert {file.suffix for file in tmp_path.iterdir()} <= {".lock"}
 
 
-def test_ctrl_c_in_the_middle_of_a_reply(orders, builder):
+def test_ctrl_c_in_the_middle_of_a_reply(queue, builder):
     go = threading.Event()
     builder.build = lambda *_: go.wait() and Entry({}, {"library": b"code"})
-    orders.place("a", "source", TARGET, "SGD")
-    connection = orders._worker.connection
+    queue.submit("a", "source", TARGET, "SGD")
+    connection = queue._worker.connection
 
     def interrupted():
         os.read(connection.fileno(), 2)
@@ -109,41 +110,40 @@ def test_ctrl_c_in_the_middle_of_a_reply(orders, builder):
     connection.recv = interrupted
     go.set()
     with pytest.raises(KeyboardInterrupt):
-        orders.wait(["a"])
-    assert orders.wait(["a"]) and orders.take("a")[0].binaries["library"] == b"code"
+        queue.wait(["a"])
+    assert queue.wait(["a"]) and queue.take("a")[0].binaries["library"] == b"code"
 
 
-def test_a_worker_that_keeps_ending_is_an_error_and_a_later_order_tries_again(orders, monkeypatch):
+def test_a_worker_that_keeps_ending_is_an_error_and_a_later_order_tries_again(queue, monkeypatch):
     monkeypatch.setattr(queue_module, "Worker", fail)
-    orders.place("a", "source", TARGET, "SGD")
+    queue.submit("a", "source", TARGET, "SGD")
     with pytest.raises(CompileError, match="keeps ending"):
-        orders.take("a")
+        queue.take("a")
     monkeypatch.setattr(queue_module, "Worker", ThreadWorker)
-    orders.place("a", "source", TARGET, "SGD")
-    assert orders.wait(["a"]) and orders.take("a")
+    queue.submit("a", "source", TARGET, "SGD")
+    assert queue.wait(["a"]) and queue.take("a")
 
 
 @pytest.mark.parametrize("compile", [None, True])
-def test_only_what_the_outermost_optimizer_needs_stays_ordered(orders, compile, monkeypatch):
-    monkeypatch.setattr(orders, "_catch_up", lambda: None)
+def test_only_what_the_outermost_optimizer_needs_stays_ordered(queue, compile, monkeypatch):
+    monkeypatch.setattr(queue, "_catch_up", lambda: None)
     inner = co.SGD([parameter()])
-    unwrapped = set(orders._pending)
+    unwrapped = set(queue._pending)
     co.LARS(inner, compile=compile)
-    assert set(orders._pending) == set(inner._engine.planner.mode._keys) and unwrapped - {
-        *orders._pending
-    }
+    assert set(queue._pending) == set(inner._engine.planner.mode._keys)
+    assert not unwrapped <= set(queue._pending)
 
 
-def test_convert_orders_nothing_for_its_stand_in(orders, monkeypatch):
-    monkeypatch.setattr(orders, "_catch_up", lambda: None)
+def test_convert_orders_nothing_for_its_stand_in(queue, monkeypatch):
+    monkeypatch.setattr(queue, "_catch_up", lambda: None)
     opt = co.convert(torch.optim.SGD([torch.nn.Parameter(torch.zeros(3, dtype=torch.float64))]))
-    assert set(orders._pending) == set(opt._engine.planner.mode._keys)
+    assert set(queue._pending) == set(opt._engine.planner.mode._keys)
 
 
 @pytest.mark.parametrize("compile", [None, "background"])
 @pytest.mark.parametrize("where", ["worker", "loading", "key", "ranks"])
 def test_a_failure_of_torch_gives_a_warning_and_eager_steps(
-    orders, builder, where, compile, monkeypatch
+    queue, builder, where, compile, monkeypatch
 ):
     owner, name = {
         "worker": (builder, "build"),
@@ -157,31 +157,31 @@ def test_a_failure_of_torch_gives_a_warning_and_eager_steps(
         monkeypatch.setattr(kernels, "order", lambda *_: [])
     p = parameter()
     opt = co.SGD([p], lr=1.0, compile=compile)
-    orders.wait()
+    queue.wait()
     with pytest.warns(UserWarning, match="runs eagerly.*torch has changed"):
         opt.step()
     opt.step()
-    assert p.tolist() == [-2] * 3 and not opt.compiled and not orders._pending
+    assert p.tolist() == [-2] * 3 and not opt.compiled and not queue._pending
 
 
-def test_a_wait_replaces_a_worker_that_gives_way(orders, builder):
+def test_a_wait_replaces_a_worker_that_gives_way(queue, builder):
     release = threading.Event()
     build = builder.build
     builder.build = lambda what, target: release.wait(30) and build(what, target)
-    orders.in_background = True
-    orders.place("f" * 32, "source", TARGET, "a library")
-    assert orders._worker.gives_way
+    queue.in_background = True
+    queue.submit("f" * 32, "source", TARGET, "a library")
+    assert queue._worker.gives_way
     threading.Timer(0.2, release.set).start()
-    assert orders.wait(["f" * 32])
-    assert not orders._worker.gives_way
+    assert queue.wait(["f" * 32])
+    assert not queue._worker.gives_way
 
 
-def test_a_thread_that_has_built_stays_alive(orders, builder):
+def test_a_thread_that_has_built_stays_alive(queue, builder):
     """With it would go the device guard that a CUDA build of torch needs for the next build."""
     threads = []
     build = builder.build
     builder.build = lambda *request: threads.append(threading.current_thread()) or build(*request)
-    orders.place("a" * 32, "source", TARGET, "a library")
-    assert orders.wait(["a" * 32])
+    queue.submit("a" * 32, "source", TARGET, "a library")
+    assert queue.wait(["a" * 32])
     threads[0].join(0.2)
     assert threads[0].is_alive()

@@ -112,6 +112,7 @@ def test_surroundings_change_no_result_and_compile_nothing(config, device, surro
         assert_unaffected(config, device, torch.float32, True, surroundings)
 
 
+@pytest.mark.slow
 @over(["sgd", "sparse-lamb", "agc-sgd", "delta-adagrad"])
 @pytest.mark.parametrize("name", ["autocast", "inference-mode", "default-device"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

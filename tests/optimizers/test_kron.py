@@ -45,6 +45,7 @@ def test_arguments_and_defaults(timms):
     assert ours[:-1] == [(name, None if name == "flatten" else value) for name, value in theirs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 def test_on_given_probes_it_is_timms(timms, options, monkeypatch):
     def probe(shape, **_):
@@ -131,6 +132,7 @@ def test_stochastic_decay_has_the_mean_of_the_plain_one():
     assert decays.mean() == pytest.approx(0.1, abs=0.01) and decays.std() > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("probability", "replays"), [(1.0, 10), (0.3, 7)])
 def test_graphed_steps_equal_plain_ones(probability, replays, device, counts):
     def run(wrap):

@@ -101,6 +101,7 @@ def test_eager_global_clipping_comes_before_everything_else(config, device):
         assert float(pair.ours.grad_norm) == pytest.approx(pair.oracle.grad_norm, rel=1e-6)
 
 
+@pytest.mark.slow
 @both_modes
 @over([*STEP_KINDS, "kron"], exhaustive=TABLE)
 def test_repeats_bit_for_bit(config, device, compile, monkeypatch):
