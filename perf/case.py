@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_optim.tool.bench.bandwidth import Bandwidth
 from compiled_optim.tool.bench.report import format_figure
-from compiled_optim.tool.bench.rules import RULES, Rule
+from compiled_optim.tool.bench.rules import RULES, BenchRule
 from compiled_optim.tool.bench.shapes import SHAPE_SETS, Workload, parse_shapes, shape_set
 from compiled_optim.tool.bench.timing import Contender, Timing, measure
 
@@ -96,7 +96,7 @@ class Case:
     rehearsal: bool = False
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> BenchRule:
         return RULES[self.rule_name]
 
     @property
@@ -128,7 +128,7 @@ class Case:
         contenders: Mapping[str, Contender],
         target: float | None,
         ours: str = "ours",
-        rule: Rule | None = None,
+        rule: BenchRule | None = None,
     ) -> tuple[dict[str, Timing], list[Row]]:
         """Also the share of the bandwidth floor, on the one set that no cache can hold."""
         if self.set != "gpt2":

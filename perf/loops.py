@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from compiled_optim.tool.bench.rules import Rule
+from compiled_optim.tool.bench.rules import BenchRule
 
 
 def _zeros(state: dict, key: str, like: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ UPDATES = {
 }
 
 
-def loop_step(rule: Rule, params: Sequence[Tensor]) -> Callable[[], None]:
+def loop_step(rule: BenchRule, params: Sequence[Tensor]) -> Callable[[], None]:
     if rule.name == "DeltaAdaGrad":
         return torch.no_grad()(_delta_adagrad_step(params, **rule.options))
     update, states = partial(UPDATES[rule.name], **rule.options), [{} for _ in params]
@@ -168,7 +168,7 @@ def loop_step(rule: Rule, params: Sequence[Tensor]) -> Callable[[], None]:
     return step
 
 
-def attach_loop_hooks(rule: Rule, params: Sequence[Tensor]) -> None:
+def attach_loop_hooks(rule: BenchRule, params: Sequence[Tensor]) -> None:
     update = partial(UPDATES[rule.name], **rule.options)
 
     def hook(state: dict, p: Tensor) -> None:  # autograd is already off inside backward

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from compiled_optim.tool.bench.errors import BenchError
-from compiled_optim.tool.bench.rules import Rule
+from compiled_optim.tool.bench.rules import BenchRule
 
 Factory = Callable[..., torch.optim.Optimizer]
 
@@ -41,11 +41,11 @@ def _both_forms(name: str, factory: Factory) -> dict[str, Factory]:
     }
 
 
-def _lars_options(rule: Rule) -> dict[str, float]:
+def _lars_options(rule: BenchRule) -> dict[str, float]:
     return {key: rule.options[key] for key in ("lr", "momentum", "weight_decay")}
 
 
-def timm_peers(rule: Rule) -> dict[str, Factory]:
+def timm_peers(rule: BenchRule) -> dict[str, Factory]:
     if rule.name == "Lamb":
         options = rule.options | {"bias_correction": False, "max_grad_norm": None}
         return _both_forms("timm", partial(_timm_class("Lamb"), **options))
@@ -56,7 +56,7 @@ def timm_peers(rule: Rule) -> dict[str, Factory]:
     )
 
 
-def pytorch_optimizer_peers(rule: Rule) -> dict[str, Factory]:
+def pytorch_optimizer_peers(rule: BenchRule) -> dict[str, Factory]:
     import pytorch_optimizer
 
     if rule.name == "Lamb":
@@ -68,7 +68,7 @@ def pytorch_optimizer_peers(rule: Rule) -> dict[str, Factory]:
     return _both_forms("pytorch_optimizer", factory)
 
 
-def both_packages(rule: Rule) -> dict[str, Factory]:
+def both_packages(rule: BenchRule) -> dict[str, Factory]:
     """For ADOPT, MARS and Adan. timm's MARS has only a loop."""
     import pytorch_optimizer
 
@@ -78,7 +78,7 @@ def both_packages(rule: Rule) -> dict[str, Factory]:
     return forms | _both_forms("pytorch_optimizer", others)
 
 
-def kron_peers(rule: Rule) -> dict[str, Factory]:
+def kron_peers(rule: BenchRule) -> dict[str, Factory]:
     """timm's passes its products to torch.compile, which is not always the faster way."""
     import pytorch_optimizer
 
@@ -97,34 +97,34 @@ def kron_peers(rule: Rule) -> dict[str, Factory]:
     }
 
 
-def torch_default(rule: Rule) -> Factory:
+def torch_default(rule: BenchRule) -> Factory:
     return partial(getattr(torch.optim, rule.name), **rule.options)
 
 
-def torch_fused(rule: Rule, **keywords: bool) -> Factory:
+def torch_fused(rule: BenchRule, **keywords: bool) -> Factory:
     return partial(getattr(torch.optim, rule.name), **rule.options, fused=True, **keywords)
 
 
-def heavyball_adamw(rule: Rule) -> Factory:
+def heavyball_adamw(rule: BenchRule) -> Factory:
     import heavyball
 
     return partial(heavyball.AdamW, **rule.options, betas=(0.9, 0.999))
 
 
-def heavyball_soap(rule: Rule) -> Factory:
+def heavyball_soap(rule: BenchRule) -> Factory:
     import heavyball
 
     same = dict(betas=(0.95, 0.95), max_precond_dim=10000, merge_dims=False)
     return partial(heavyball.SOAP, **rule.options, precondition_frequency=rule.period, **same)
 
 
-def adamw_8_bit(rule: Rule) -> dict[str, Factory]:
+def adamw_8_bit(rule: BenchRule) -> dict[str, Factory]:
     def construct(package: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
         return importlib.import_module(f"{package}.optim").AdamW8bit(params, **rule.options)
 
     return {package: partial(construct, package) for package in ("torchao", "bitsandbytes")}
 
 
-def torch_compiled_step(rule: Rule, params: list[torch.Tensor]) -> Callable[[], object]:
+def torch_compiled_step(rule: BenchRule, params: list[torch.Tensor]) -> Callable[[], object]:
     optimizer = getattr(torch.optim, rule.name)(params, **rule.options)
     return torch.compile(optimizer.step)

@@ -6,13 +6,13 @@ from torch import Tensor
 
 import compiled_optim as co
 from compiled_optim.tool.bench.backward import backward_stepping
-from compiled_optim.tool.bench.rules import IN_BACKWARD, Rule
+from compiled_optim.tool.bench.rules import IN_BACKWARD, BenchRule
 from perf.case import Case, Row, Suite, speedup
 from perf.loops import attach_loop_hooks
 from perf.suites.steps import FLOOR_TARGET
 
 
-def step_in_backward(rule: Rule, params: Sequence[Tensor]) -> Callable[[Tensor], object]:
+def step_in_backward(rule: BenchRule, params: Sequence[Tensor]) -> Callable[[Tensor], object]:
     optimizer = rule.optimizer(params)
     if rule.name in IN_BACKWARD:
         return optimizer.step

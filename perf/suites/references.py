@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from compiled_optim.tool.bench.references import references
-from compiled_optim.tool.bench.rules import Rule
+from compiled_optim.tool.bench.rules import BenchRule
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.suites.steps import peer_contender
@@ -17,7 +17,7 @@ DENSE += ("Lion", "AdamWScheduleFree", "Prodigy", "AdEMAMix")
 CAUTIOUS_TRANSFERS = {"AdamW": 9, "Lamb": 11, "Lion": 7}
 
 
-def _compare(case: Case, rule: Rule, factories: Mapping[str, peers.Factory]) -> Iterator[Row]:
+def _compare(case: Case, rule: BenchRule, factories: Mapping[str, peers.Factory]) -> Iterator[Row]:
     # The target on gpt2 is the floor, and a loop's step there would take seconds to say nothing.
     factories = {} if case.set == "gpt2" else factories
     rivals = {name: peer_contender(case, make) for name, make in factories.items()}

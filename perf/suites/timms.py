@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from compiled_optim.tool.bench.rules import Rule
+from compiled_optim.tool.bench.rules import BenchRule
 from perf import peers
 from perf.case import Case, Row, Suite, speedup
 from perf.suites.steps import peer_contender
@@ -37,7 +37,7 @@ def kron(case: Case) -> Iterator[Row]:
 
 def _kron_row(case: Case, probability: float, period: int, label: str) -> Row:
     options = case.rule.options | {"preconditioner_update_probability": probability}
-    rule: Rule = replace(case.rule, options=options, period=period)
+    rule: BenchRule = replace(case.rule, options=options, period=period)
     rivals = {
         name: replace(peer_contender(case, factory, compiles=True), period=period)
         for name, factory in peers.kron_peers(rule).items()

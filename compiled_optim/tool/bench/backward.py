@@ -19,7 +19,8 @@ class _HandOver(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *unused: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd copies a gradient that anything else still refers to.
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         return (None, *gradients)
 
 

@@ -6,14 +6,15 @@ import torch
 
 from .timing import Contender, Timing
 
-# Of each of two buffers: far more than the caches hold.
+# The size of each of the two buffers, which is far more than the caches hold.
 PROBE_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}
 
 
 class Bandwidth:
     def __init__(self, device: torch.device) -> None:
         self.buffer_bytes = PROBE_BYTES[device.type]
-        source, target = (torch.ones(self.buffer_bytes // 4, device=device) for _ in range(2))
+        source = torch.ones(self.buffer_bytes // 4, device=device)
+        target = torch.ones_like(source)
         on_cuda = device.type == "cuda"
         self.contenders = {"copy": Contender(lambda: target.copy_(source), device_time=on_cuda)}
         if not on_cuda:

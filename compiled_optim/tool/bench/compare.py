@@ -1,4 +1,7 @@
-"""One rule on one set of shapes: our paths beside the optimizer that they reproduce."""
+"""Times one rule on one set of shapes, beside the optimizer that it reproduces.
+
+A path is one way to take the step: ours compiled, eager or captured, or a reference's.
+"""
 
 import math
 import time
@@ -16,21 +19,24 @@ from . import memory
 from .bandwidth import PROBE_BYTES, Bandwidth
 from .errors import BenchError
 from .graphs import replaying
-from .references import PACKAGES, Factory, references
-from .rules import IN_BACKWARD, Rule
+from .references import PACKAGES, ReferenceFactory, references
+from .rules import IN_BACKWARD, BenchRule
 from .shapes import Workload, byte_count, element_count
 from .timing import Contender, measure, synchronize
 
 PATHS = ("compiled", "eager", "captured", "torch")
 COMPILED_PATHS = ("compiled", "captured")
-Builder = Callable[[Sequence[Tensor], Workload], Contender]
+ContenderBuilder = Callable[[Sequence[Tensor], Workload], Contender]
 
 
 @dataclass(frozen=True)
 class Result:
+    """The figures of one path."""
+
     path: str
     median_ms: float
     spread_ms: float
+    # The shortest time that the memory's bandwidth allows, divided by the median.
     floor_share: float
     peak_bytes: int | None
     compile_seconds: float | None
@@ -50,18 +56,20 @@ class Comparison:
     results: list[Result]
 
 
-def reference_builder(rule: Rule, factory: Factory) -> Builder:
+def reference_builder(rule: BenchRule, factory: ReferenceFactory) -> ContenderBuilder:
     return lambda params, workload: rule.stepping(factory(params).step, params, workload)
 
 
-def captured_torch_builder(rule: Rule) -> Builder:
+def captured_torch_builder(rule: BenchRule) -> ContenderBuilder:
     make = partial(getattr(torch.optim, rule.name), **rule.options, fused=True, capturable=True)
     return lambda params, workload: replaying(make(params).step, params, workload)
 
 
-def builders(rule: Rule, paths: Collection[str], device: torch.device) -> dict[str, Builder]:
+def builders(
+    rule: BenchRule, paths: Collection[str], device: torch.device
+) -> dict[str, ContenderBuilder]:
     """Those of `paths` that exist for this rule on this device."""
-    found: dict[str, Builder] = {}
+    found: dict[str, ContenderBuilder] = {}
     on_cuda = device.type == "cuda"
     if "compiled" in paths:
         found["compiled"] = partial(rule.contender, compile=True)
@@ -86,9 +94,10 @@ def earn_back_steps(compile_seconds: float, step: float, other_step: float | Non
     return math.ceil(compile_seconds / (other_step - step))
 
 
-def _start(build: Builder, workload: Workload) -> tuple[Contender, float, int | None]:
+def _start(build: ContenderBuilder, workload: Workload) -> tuple[Contender, float, int | None]:
     """A contender after its first steps, the seconds that those took, and its peak memory."""
-    device, params = workload.device, workload.parameters()
+    device = workload.device
+    params = workload.parameters()
     baseline = memory.reset_peak(device) if memory.can_track_peak(device) else None
     start = time.perf_counter()
     contender = build(params, workload)
@@ -112,7 +121,7 @@ class Bench:
     # Kernels serve every model, so a rule's compile time is all that it has cost in this run.
     _compile_seconds: dict[str, float] = field(default_factory=dict)
 
-    def check(self, rule: Rule, set_name: str, specs: Sequence[Tensor]) -> None:
+    def check(self, rule: BenchRule, set_name: str, specs: Sequence[Tensor]) -> None:
         """Refuse, before anything is allocated, a comparison that cannot run."""
         found = builders(rule, self.paths, self.device)
         if not found:
@@ -123,17 +132,23 @@ class Bench:
         if not specs:
             raise BenchError(f"{rule.name} is measured on matrices, and {set_name} has none")
         # Each path has weights and state. Gradients, their template and temporaries come on top.
-        copies = len(found) * (1 + rule.state_tensors) + sum("captured" in n for n in found) + 5
+        static_gradients = sum("captured" in path for path in found)
+        copies = len(found) * (1 + rule.state_tensors) + static_gradients + 5
         needed = copies * byte_count(specs) + 2 * PROBE_BYTES[self.device.type]
         memory.require_memory(needed, self.device, f"comparing {rule.name} on {set_name}")
         if found.keys() & set(COMPILED_PATHS) and (cause := compiler_problem(self.device)):
             raise BenchError(f"cannot compile: {cause}. To go without, pass --paths eager torch")
 
     def compare(
-        self, rule: Rule, set_name: str, specs: Sequence[Tensor], status: Callable[[str], object]
+        self,
+        rule: BenchRule,
+        set_name: str,
+        specs: Sequence[Tensor],
+        status: Callable[[str], object],
     ) -> Comparison:
         workload = Workload(specs, self.device)
-        contenders, peaks = {}, {}
+        contenders = {}
+        peaks = {}
         for path, build in builders(rule, self.paths, self.device).items():
             status(f"{'compiling' if path in COMPILED_PATHS else 'starting'} {path}")
             contenders[path], peaks[path] = self._start_without_compiler(rule, build, workload)
@@ -146,25 +161,46 @@ class Bench:
             warmup=rule.warmup,
             progress=lambda fraction: status(f"timing, {fraction:.0%}"),
         )
-        rate, floor = bandwidth.bytes_per_second(timings), rule.floor_bytes(specs)
-        rival = min(
-            (timings[p].median for p in contenders if p not in COMPILED_PATHS), default=None
-        )
+        bytes_per_second = bandwidth.bytes_per_second(timings)
+        floor_bytes = rule.floor_bytes(specs)
+        uncompiled = [timings[path].median for path in contenders if path not in COMPILED_PATHS]
+        fastest_uncompiled = min(uncompiled, default=None)
         results = []
         for path in contenders:
             timing = timings[path]
-            cost = self._compile_seconds.get(rule.name, 0.0) if path in COMPILED_PATHS else None
-            steps = None if cost is None else earn_back_steps(cost, timing.median, rival)
-            share = floor / rate / timing.median
-            median, spread = 1e3 * timing.median, 1e3 * timing.spread
-            results.append(Result(path, median, spread, share, peaks[path], cost, steps))
-        size, rounds = element_count(specs), len(timing.samples)
-        return Comparison(rule.name, set_name, len(specs), size, floor, rate, rounds, results)
+            compile_seconds = None
+            steps = None
+            if path in COMPILED_PATHS:
+                compile_seconds = self._compile_seconds.get(rule.name, 0.0)
+                steps = earn_back_steps(compile_seconds, timing.median, fastest_uncompiled)
+            result = Result(
+                path=path,
+                median_ms=1e3 * timing.median,
+                spread_ms=1e3 * timing.spread,
+                floor_share=floor_bytes / bytes_per_second / timing.median,
+                peak_bytes=peaks[path],
+                compile_seconds=compile_seconds,
+                earn_back_steps=steps,
+            )
+            results.append(result)
+        return Comparison(
+            rule=rule.name,
+            set=set_name,
+            tensors=len(specs),
+            elements=element_count(specs),
+            floor_bytes=floor_bytes,
+            bandwidth_bytes_per_second=bytes_per_second,
+            rounds=len(timing.samples),
+            results=results,
+        )
 
     def _start_without_compiler(
-        self, rule: Rule, build: Builder, workload: Workload
+        self, rule: BenchRule, build: ContenderBuilder, workload: Workload
     ) -> tuple[Contender, int | None]:
-        """If a start compiles, start again: the difference in time is the compiler's."""
+        """Return a started contender and its peak memory, without the compiler's share of that.
+
+        If the start compiles, it is repeated, and the difference in time counts as compile time.
+        """
         kernels = kernel_count()
         contender, first, peak = _start(build, workload)
         if kernel_count() > kernels:

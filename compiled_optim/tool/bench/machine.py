@@ -17,7 +17,8 @@ def find_device(name: str) -> torch.device:
         raise BenchError(f"unknown device {name!r}; choose from cpu, cuda, cuda:N")
     if name == "cpu":
         return torch.device("cpu")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
+    index = int(match[1] or 0)
+    count = torch.cuda.device_count()
     if index >= count:
         raise BenchError(f"there is no device {name!r}: torch sees {count} CUDA devices")
     return torch.device("cuda", index)

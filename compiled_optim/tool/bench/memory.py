@@ -1,4 +1,4 @@
-"""Peak and free memory. On a CPU these are the kernel's figures, so mapped buffers count too."""
+"""Peak and free memory. On a CPU these are the operating system's, so mapped buffers count too."""
 
 import ctypes
 import gc
@@ -49,7 +49,7 @@ def reset_peak(device: torch.device) -> int:
         # Freed memory that glibc keeps would be reused without showing up as growth.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
     return bytes_in_use(device)
 
 

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rules import Rule, for_training
+from .rules import BenchRule, for_training
 
-Factory = Callable[[Sequence[Tensor]], Any]
+ReferenceFactory = Callable[[Sequence[Tensor]], Any]
+# One implementation of an optimizer: the module that has its class, and the keywords that pick it.
+_Form = tuple[str, dict[str, Any]]
 
 FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
 ONE_FORM = ("Muon", "SparseAdam")
-# None of these is a dependency.
+# The packages that have the optimizers which torch lacks. None of them is a dependency.
 PACKAGES = {
     "Lion": "lion_pytorch",
     "AdamWScheduleFree": "schedulefree",
     "Prodigy": "prodigyopt",
-    **dict.fromkeys(("AdEMAMix", "NorMuon", "SOAP"), "pytorch_optimizer"),
+    "AdEMAMix": "pytorch_optimizer",
+    "NorMuon": "pytorch_optimizer",
+    "SOAP": "pytorch_optimizer",
 }
 
 
-def references(rule: Rule, device: torch.device) -> dict[str, Factory]:
+def references(rule: BenchRule, device: torch.device) -> dict[str, ReferenceFactory]:
     """By the name of each form. Empty if the rule has no reference, or it is not installed."""
     return {
         name: partial(_construct, module, rule.name, rule.options | keywords)
@@ -32,31 +36,31 @@ def references(rule: Rule, device: torch.device) -> dict[str, Factory]:
     }
 
 
-def _forms(name: str, device: torch.device) -> dict[str, tuple[str, dict[str, Any]]]:
-    if package := PACKAGES.get(name):
-        if find_spec(package) is None:
-            return {}
-        if name == "AdEMAMix":
-            return _loop_and_foreach(package, package, alpha=2.0, weight_decouple=True)
-        if name == "Lion":
-            return {package: (package, {}), f"{package} foreach": (f"{package}.foreach", {})}
-        return (
-            {package: (package, {})}
-            if name in ("Prodigy", "SOAP")
-            else _loop_and_foreach(package, package)
-        )
+def _forms(name: str, device: torch.device) -> dict[str, _Form]:
+    if name in PACKAGES:
+        return _forms_in_package(name, PACKAGES[name])
     if not hasattr(torch.optim, name):
         return {}
-    if name in ONE_FORM or (name, device.type) == ("Adagrad", "cuda"):
+    if name in ONE_FORM or (name == "Adagrad" and device.type == "cuda"):
         return {"torch": ("torch.optim", {})}
     if name in FUSED:
         return {"torch": ("torch.optim", {}), "torch fused": ("torch.optim", {"fused": True})}
     return _loop_and_foreach("torch", "torch.optim")
 
 
-def _loop_and_foreach(
-    label: str, module: str, **more: Any
-) -> dict[str, tuple[str, dict[str, Any]]]:
+def _forms_in_package(name: str, package: str) -> dict[str, _Form]:
+    if find_spec(package) is None:
+        return {}
+    if name == "AdEMAMix":
+        return _loop_and_foreach(package, package, alpha=2.0, weight_decouple=True)
+    if name == "Lion":
+        return {package: (package, {}), f"{package} foreach": (f"{package}.foreach", {})}
+    if name in ("Prodigy", "SOAP"):
+        return {package: (package, {})}
+    return _loop_and_foreach(package, package)
+
+
+def _loop_and_foreach(label: str, module: str, **more: Any) -> dict[str, _Form]:
     return {
         label: (module, {"foreach": False, **more}),
         f"{label} foreach": (module, {"foreach": True, **more}),

@@ -28,14 +28,17 @@ def for_training(optimizer: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Rule:
-    """`transfers` counts the reads and writes of each element that no implementation can avoid,
-    if a row fits in cache but a tensor does not, and no sum is carried over from the last step."""
+class BenchRule:
+    """How one of our optimizers is built and stepped in a benchmark."""
 
     name: str
     options: dict[str, Any]
+    # The size of its state, as a multiple of that of the weights.
     state_tensors: int
+    # The reads and writes of each element that no implementation can avoid, assuming that a row
+    # fits in cache but a tensor does not, and that no sum is carried over from the last step.
     transfers: int
+    # Which reads and writes those are.
     reason: str
     # The first steps, which differ from all later ones and are not timed.
     warmup: int = 1
@@ -50,7 +53,7 @@ class Rule:
         if self.name == "SparseAdam":
             specs = [spec[: listed_rows(spec)] for spec in specs]
         total = self.transfers * byte_count(specs)
-        if self.name == "Adalite":
+        if self.name == "Adalite":  # only its matrices have a factored second moment
             total += 3 * byte_count(spec for spec in specs if spec.dim() != 2)
         return total
 
@@ -97,48 +100,58 @@ _MOMENTUM = _DECAYED | {"momentum": 0.9}
 # p is the weight, g the gradient, and m, v and S are state. "then" starts a new pass, which has
 # to wait for a sum over the whole tensor.
 _TABLE = (
-    Rule("SGD", _MOMENTUM, 1, 5, "read p g m, write p m"),
-    Rule("Adam", _DECAYED, 2, 7, "read p g m v, write p m v"),
-    Rule("AdamW", _DECAYED, 2, 7, "read p g m v, write p m v"),
-    Rule("Adagrad", {"lr": 1e-3}, 1, 5, "read p g S, write p S"),
-    Rule("Lamb", _DECAYED, 2, 10, "read p g m v, write m v for ‖p‖, ‖u‖; then read p m v, write p"),
-    Rule("SparseLamb", _DECAYED | {"sparse": True}, 2, 10, "as Lamb, with every row active"),
-    Rule("SGDLARS", _MOMENTUM | {"clip": False}, 1, 7, "read p g for their norms; then as SGD"),
-    Rule("LARS", _DECAYED, 2, 9, "around AdamW: read p g for their norms; then as AdamW"),
-    Rule("AGC", _MOMENTUM, 1, 7, "around SGD: read p g for column norms; then as SGD"),
-    Rule("DeltaAdaGrad", {"lr": 1e-3}, 1, 7, "read g S for ‖g‖, ΣS; then as Adagrad"),
-    Rule("RescaleAdam", {"min_scale": 0.01}, 0, 4, "read p g for ‖p‖, ⟨g,p⟩; then read, write p"),
-    Rule("OverlapSGD", {"lr": 1e-3}, 0, 3, "read p g, write p"),
-    Rule(
+    BenchRule("SGD", _MOMENTUM, 1, 5, "read p g m, write p m"),
+    BenchRule("Adam", _DECAYED, 2, 7, "read p g m v, write p m v"),
+    BenchRule("AdamW", _DECAYED, 2, 7, "read p g m v, write p m v"),
+    BenchRule("Adagrad", {"lr": 1e-3}, 1, 5, "read p g S, write p S"),
+    BenchRule(
+        "Lamb", _DECAYED, 2, 10, "read p g m v, write m v for ‖p‖, ‖u‖; then read p m v, write p"
+    ),
+    BenchRule("SparseLamb", _DECAYED | {"sparse": True}, 2, 10, "as Lamb, with every row active"),
+    BenchRule(
+        "SGDLARS", _MOMENTUM | {"clip": False}, 1, 7, "read p g for their norms; then as SGD"
+    ),
+    BenchRule("LARS", _DECAYED, 2, 9, "around AdamW: read p g for their norms; then as AdamW"),
+    BenchRule("AGC", _MOMENTUM, 1, 7, "around SGD: read p g for column norms; then as SGD"),
+    BenchRule("DeltaAdaGrad", {"lr": 1e-3}, 1, 7, "read g S for ‖g‖, ΣS; then as Adagrad"),
+    BenchRule(
+        "RescaleAdam", {"min_scale": 0.01}, 0, 4, "read p g for ‖p‖, ⟨g,p⟩; then read, write p"
+    ),
+    BenchRule("OverlapSGD", {"lr": 1e-3}, 0, 3, "read p g, write p"),
+    BenchRule(
         "Adalite",
         {"lr": 1e-4},
         1,
         5,
         "read p g for all sums; then read p g, write p (3 more for v, except in a matrix)",
     ),
-    Rule("RMSprop", {"lr": 1e-3}, 1, 5, "read p g v, write p v"),
-    Rule("RAdam", {"lr": 1e-3}, 2, 7, "as Adam, from its sixth step", warmup=6),
-    Rule("NAdam", {"lr": 1e-3}, 2, 7, "as Adam"),
-    Rule("Adamax", {"lr": 1e-3}, 2, 7, "as Adam"),
-    Rule("Adadelta", {"lr": 1.0}, 2, 7, "read p g and two averages, write p and both"),
-    Rule("ASGD", {"lr": 1e-3, "t0": 0.0}, 1, 5, "read p g and the average, write p and it", 3),
-    Rule("Rprop", {"lr": 1e-3}, 2, 7, "read p g, the last g and the step size; write all but g"),
+    BenchRule("RMSprop", {"lr": 1e-3}, 1, 5, "read p g v, write p v"),
+    BenchRule("RAdam", {"lr": 1e-3}, 2, 7, "as Adam, from its sixth step", warmup=6),
+    BenchRule("NAdam", {"lr": 1e-3}, 2, 7, "as Adam"),
+    BenchRule("Adamax", {"lr": 1e-3}, 2, 7, "as Adam"),
+    BenchRule("Adadelta", {"lr": 1.0}, 2, 7, "read p g and two averages, write p and both"),
+    BenchRule("ASGD", {"lr": 1e-3, "t0": 0.0}, 1, 5, "read p g and the average, write p and it", 3),
+    BenchRule(
+        "Rprop", {"lr": 1e-3}, 2, 7, "read p g, the last g and the step size; write all but g"
+    ),
     # The row and column factors of a 1 x 1 convolution are each as large as it is.
-    Rule("Adafactor", {"lr": 1e-2}, 2, 6, "read p g for sums; then g for ‖u‖; then p g, write p"),
-    Rule("SparseAdam", {"lr": 1e-3}, 2, 7, "as Adam, in the rows that the gradient lists"),
-    Rule("Muon", _DECAYED, 1, 5, "as SGD; its matrix products take far longer than that"),
-    Rule("NorMuon", _DECAYED, 1, 5, "as Muon"),
+    BenchRule(
+        "Adafactor", {"lr": 1e-2}, 2, 6, "read p g for sums; then g for ‖u‖; then p g, write p"
+    ),
+    BenchRule("SparseAdam", {"lr": 1e-3}, 2, 7, "as Adam, in the rows that the gradient lists"),
+    BenchRule("Muon", _DECAYED, 1, 5, "as SGD; its matrix products take far longer than that"),
+    BenchRule("NorMuon", _DECAYED, 1, 5, "as Muon"),
     # A transformer's factors and bases are about eight times as large as its matrices.
-    Rule("SOAP", _DECAYED, 10, 7, "as Adam; its matrix products take far longer", period=10),
-    Rule("Kron", _DECAYED, 5, 5, "as SGD; its matrix products take far longer than that"),
-    Rule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
-    Rule("AdEMAMix", _DECAYED, 3, 9, "read p g m z v, write p m z v"),
-    Rule("ADOPT", _DECAYED, 2, 7, "as Adam, from its second step", warmup=2),
-    Rule("MARS", _DECAYED, 3, 11, "read g and its last value for ‖c‖; then as Adam, and that"),
-    Rule("Adan", _DECAYED, 4, 11, "read p g m d v and the last g, write all but g"),
-    Rule("AdamWScheduleFree", _DECAYED, 2, 7, "read p g z v, write p z v"),
+    BenchRule("SOAP", _DECAYED, 10, 7, "as Adam; its matrix products take far longer", period=10),
+    BenchRule("Kron", _DECAYED, 5, 5, "as SGD; its matrix products take far longer than that"),
+    BenchRule("Lion", _DECAYED, 1, 5, "read p g m, write p m"),
+    BenchRule("AdEMAMix", _DECAYED, 3, 9, "read p g m z v, write p m z v"),
+    BenchRule("ADOPT", _DECAYED, 2, 7, "as Adam, from its second step", warmup=2),
+    BenchRule("MARS", _DECAYED, 3, 11, "read g and its last value for ‖c‖; then as Adam, and that"),
+    BenchRule("Adan", _DECAYED, 4, 11, "read p g m d v and the last g, write all but g"),
+    BenchRule("AdamWScheduleFree", _DECAYED, 2, 7, "read p g z v, write p z v"),
     # The gradients never change, so without a limit its step size would overflow.
-    Rule(
+    BenchRule(
         "Prodigy",
         {"lr": 1.0, "growth_rate": 1.001},
         4,
@@ -149,7 +162,7 @@ _TABLE = (
 RULES = {rule.name: rule for rule in _TABLE}
 
 
-def find_rule(name: str) -> Rule:
+def find_rule(name: str) -> BenchRule:
     name = next((known for known in RULES if known.lower() == name.lower()), name)
     require_known("rule", name, RULES)
     return RULES[name]

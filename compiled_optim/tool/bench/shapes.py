@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from compiled_optim.kernels.tiles import Shape
+
 from .errors import BenchError, require_known
 
-Shape = tuple[int, ...]
+# On a CPU, the memory of gradients with at least this many elements is reused.
+_RECYCLED_FROM = 2**16
 
 
 def _small() -> list[Shape]:
@@ -22,7 +25,8 @@ def _resnet50() -> list[Shape]:
     def conv_and_norm(inputs: int, outputs: int, kernel: int) -> list[Shape]:
         return [(outputs, inputs, kernel, kernel), (outputs,), (outputs,)]
 
-    shapes, inputs = conv_and_norm(3, 64, 7), 64
+    shapes = conv_and_norm(3, 64, 7)
+    inputs = 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(blocks):
             shapes += conv_and_norm(inputs, width, 1)
@@ -38,7 +42,9 @@ def _gpt(tokens: int, context: int, width: int, layers: int) -> list[Shape]:
     norm: list[Shape] = [(width,), (width,)]
     attention: list[Shape] = [(width, 3 * width), (3 * width,), (width, width), (width,)]
     mlp: list[Shape] = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
-    return [(tokens, width), (context, width), *(norm + attention + norm + mlp) * layers, *norm]
+    embeddings: list[Shape] = [(tokens, width), (context, width)]
+    block = norm + attention + norm + mlp
+    return embeddings + block * layers + norm
 
 
 def _ppo() -> list[Shape]:
@@ -98,7 +104,8 @@ class Workload:
     """
 
     def __init__(self, specs: Sequence[Tensor], device: torch.device) -> None:
-        self.specs, self.device = specs, device
+        self.specs = specs
+        self.device = device
         generator = torch.Generator(device).manual_seed(0)
         longest = max(spec.numel() for spec in specs)
         noise = torch.randn(longest + 1, generator=generator, device=device).mul_(0.02)
@@ -106,9 +113,11 @@ class Workload:
         # The offset of one element keeps a gradient from being parallel to its weight.
         self._weights = [templates[s.dtype].as_strided(s.shape, s.stride(), 1) for s in specs]
         self.gradients = [templates[s.dtype].as_strided(s.shape, s.stride(), 0) for s in specs]
-        # New CPU pages cost several steps' time to touch, so large gradients reuse theirs.
+        # Touching new pages on a CPU costs as much as several steps.
         self._recycled = [
-            gradient.clone() if device.type == "cpu" and gradient.numel() >= 1 << 16 else None
+            gradient.clone()
+            if device.type == "cpu" and gradient.numel() >= _RECYCLED_FROM
+            else None
             for gradient in self.gradients
         ]
         self.recycled_bytes = byte_count(kept for kept in self._recycled if kept is not None)

@@ -22,7 +22,7 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Contender:
-    """`run` is timed; `before` and `after` surround each run and are not."""
+    """One side of a comparison. `run` is timed, and `before` and `after` are not."""
 
     run: Action
     before: Action = _nothing
@@ -127,6 +127,7 @@ def measure(
             for name in names[first:] + names[:first]:
                 samples[name].append(time_once(contenders[name], device))
             time_used = (time.perf_counter() - start) / seconds if seconds > 0 else 1.0
+            # It ends after `max_rounds`, or once both `min_rounds` and `seconds` are reached.
             fraction = max(done / max_rounds, min(done / min_rounds, time_used, 1.0))
             progress(fraction)
             if fraction >= 1:

@@ -8,7 +8,7 @@ from importlib import import_module
 from compiled_optim.tool.bench.errors import BenchError
 
 from .errors import UsageError
-from .run import ours_first
+from .run import separate_options
 
 COMMANDS = {
     "run": "run a training script with its torch.optim optimizers switched to ours",
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = argv[0] if argv else None
     try:
         if command == "run":
-            argv = [command, *ours_first(argv[1:])]
+            argv = [command, *separate_options(argv[1:])]
         args = build_parser(command).parse_args(argv)
         return args.run(args)
     except (UsageError, BenchError) as error:

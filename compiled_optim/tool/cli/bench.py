@@ -1,4 +1,4 @@
-"""`compiled-optim bench`: our paths beside their references, on shape sets or a user's model."""
+"""`compiled-optim bench`: times our steps and their references, on shape sets or a model."""
 
 import argparse
 import math
@@ -14,7 +14,7 @@ from compiled_optim.tool.bench.compare import COMPILED_PATHS, PATHS, Bench, Comp
 from compiled_optim.tool.bench.errors import require_known
 from compiled_optim.tool.bench.machine import describe_machine, find_device, machine_line
 from compiled_optim.tool.bench.models import model_specs
-from compiled_optim.tool.bench.rules import RULES, Rule, find_rule
+from compiled_optim.tool.bench.rules import RULES, BenchRule, find_rule
 from compiled_optim.tool.bench.shapes import SHAPE_SETS, parse_shapes, shape_set
 
 from .arguments import add_device_option, require_writable
@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
     for case in cases:
         bench.check(*case)
 
-    console, machine = make_console(), describe_machine(bench.device)
+    console = make_console()
+    machine = describe_machine(bench.device)
     console.print(machine_line(machine), soft_wrap=True)
     comparisons = []
     for number, case in enumerate(cases, 1):
@@ -88,8 +89,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _chosen_sets(args: argparse.Namespace) -> dict[str, list[Tensor]]:
-    has_own = args.model is not None or args.shapes is not None
-    sets = {name: shape_set(name) for name in args.sets or ([] if has_own else DEFAULT_SETS)}
+    names = args.sets or []
+    if not names and args.model is None and args.shapes is None:
+        names = DEFAULT_SETS
+    sets = {name: shape_set(name) for name in names}
     if args.shapes is not None:
         sets[args.shapes] = parse_shapes(args.shapes)
     if args.model is not None:
@@ -100,7 +103,9 @@ def _chosen_sets(args: argparse.Namespace) -> dict[str, list[Tensor]]:
     return {name: [spec.to(dtype) for spec in specs] for name, specs in sets.items()}
 
 
-def _compare(bench: Bench, rule: Rule, name: str, specs: list[Tensor], position: str) -> Comparison:
+def _compare(
+    bench: Bench, rule: BenchRule, name: str, specs: list[Tensor], position: str
+) -> Comparison:
     label = f"[{position}] {rule.name} on {name}"
     with progress() as show:
         show(label)

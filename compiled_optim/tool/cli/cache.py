@@ -1,3 +1,5 @@
+"""`compiled-optim cache`: lists, clears or fills the store of built kernels."""
+
 import argparse
 import ast
 import contextlib
@@ -5,7 +7,6 @@ import dataclasses
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,20 +19,30 @@ from compiled_optim.engine import native
 from compiled_optim.kernels.build_queue import CompileError
 from compiled_optim.kernels.store import Store, location, make_private, unpack
 from compiled_optim.tool.bench.machine import find_device
-from compiled_optim.tool.bench.rules import RULES, Rule, find_rule
+from compiled_optim.tool.bench.rules import RULES, BenchRule, find_rule
 
 from .arguments import add_device_option
 from .bench import DTYPES
 from .console import make_console, make_table, progress
 from .errors import UsageError
 
-# Kernels depend on the number of dimensions, on those of size one, on whether rows are short or a
-# multiple of 16 long, and for narrow state on whether the tensor and its blocks are large enough.
-_MATRICES = [(rows, last) for rows in (1, 5, 16) for last in (1, 3, 7, 16, 31, 64, 65)]
-_MATRICES += CPU.unrolled
-_SMALL = [(1027,), (1040,), *((*stack, *m) for stack in ((), (5,), (5, 3)) for m in _MATRICES)]
-_LARGE = [(NARROW_FROM // math.prod(shape[1:]) + 19, *shape[1:]) for shape in _SMALL]
-SHAPES = [(), (1,), *_SMALL, *_LARGE, (1, NARROW_FROM), (1, NARROW_FROM + 1)]
+
+def _shapes_for_all_kernels() -> list[tuple[int, ...]]:
+    """Shapes that between them need every kernel that any model could.
+
+    Kernels depend on the number of dimensions, on those of size one, on whether rows are short or
+    a multiple of 16 long, and for narrow state on whether the tensor and its blocks are large.
+    """
+    matrices = [(rows, columns) for rows in (1, 5, 16) for columns in (1, 3, 7, 16, 31, 64, 65)]
+    matrices += CPU.unrolled
+    small: list[tuple[int, ...]] = [(1027,), (1040,)]
+    for stack in ((), (5,), (5, 3)):
+        small += [(*stack, *matrix) for matrix in matrices]
+    large = [(NARROW_FROM // math.prod(shape[1:]) + 19, *shape[1:]) for shape in small]
+    return [(), (1,), *small, *large, (1, NARROW_FROM), (1, NARROW_FROM + 1)]
+
+
+SHAPES = _shapes_for_all_kernels()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +81,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.action == "clear":
             return _clear(folder)
-        return _build(folder, args) if args.action == "build" else _list(folder)
+        if args.action == "build":
+            return _build(folder, args)
+        return _list(folder)
     except OSError as error:
         raise UsageError(f"cannot use the kernel store: {error}") from error
 
@@ -89,7 +102,7 @@ def _list(folder: Path) -> int:
             name = str(meta["label"]), str(meta["target"])
         except Exception:
             name = "damaged", ""
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):  # another process may have removed it
             size = file.stat().st_size
             sizes.setdefault(name, []).append(size)
     console = make_console()
@@ -111,27 +124,32 @@ def _clear(folder: Path) -> int:
     count = len(_entries(folder))
     for file in Store(folder).files():
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(file) if file.is_dir() else file.unlink()
+            if file.is_dir():
+                shutil.rmtree(file)
+            else:
+                file.unlink()
     make_console().print(f"Entries deleted from {folder}: {count}", soft_wrap=True)
     return 0
 
 
 def _build(folder: Path, args: argparse.Namespace) -> int:
-    rules, device = [find_rule(name) for name in args.rules], find_device(args.device)
+    rules = [find_rule(name) for name in args.rules]
+    device = find_device(args.device)
     make_private(folder)
-    tempfile.TemporaryFile(dir=folder).close()
+    tempfile.TemporaryFile(dir=folder).close()  # fails early if the folder is not writable
     keywords = {"precision": args.precision, "max_grad_norm": 1.0 if args.clip else None}
     keywords |= dict(args.option)
-    dtype, errors = getattr(torch, args.dtype), make_console(stderr=True)
+    dtype = getattr(torch, args.dtype)
+    errors = make_console(stderr=True)
     try:
-        with progress(len(rules)) as report:
+        with progress(len(rules)) as show:
             # Constructing them all first lets the worker build several kernels at a time.
-            made = [(rule.name, [*_optimizers(rule, device, dtype, keywords)]) for rule in rules]
-            for name, optimizers in made:
-                report(f"building: {name}")
+            made = [_optimizers(rule, device, dtype, keywords) for rule in rules]
+            for rule, optimizers in zip(rules, made, strict=True):
+                show(f"building: {rule.name}")
                 for optimizer in optimizers:
                     optimizer.prepare()
-                report("", 1, log=False)
+                show("", 1, log=False)
     except RuntimeError as error:
         errors.print(f"compiled-optim: error: {error.__cause__ or error}", soft_wrap=True)
         return 1
@@ -143,20 +161,22 @@ def _build(folder: Path, args: argparse.Namespace) -> int:
 
 
 def _optimizers(
-    rule: Rule, device: torch.device, dtype: torch.dtype, keywords: dict[str, Any]
-) -> Iterator[Any]:
+    rule: BenchRule, device: torch.device, dtype: torch.dtype, keywords: dict[str, Any]
+) -> list[Any]:
     """With the class's defaults and with bench's options, each with and without weight decay."""
     variants: list[dict[str, Any]] = [{"lr": 1e-3}, rule.options]
     variants += [own | {"weight_decay": decay} for own in variants for decay in (0.0, 0.01)]
-    made, problem = 0, None
+    optimizers = []
+    errors = []
     for options in variants:
-        params = [torch.nn.Parameter(torch.ones(s, dtype=dtype, device=device)) for s in SHAPES]
+        params = [
+            torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device)) for shape in SHAPES
+        ]
+        variant = dataclasses.replace(rule, options=options)
         try:
-            yield dataclasses.replace(rule, options=options).optimizer(
-                params, compile=True, **keywords
-            )
-            made += 1
+            optimizers.append(variant.optimizer(params, compile=True, **keywords))
         except (TypeError, ValueError) as error:  # nesterov needs momentum; Rprop has no decay
-            problem = problem or error
-    if not made:
-        raise UsageError(f"{rule.name}: {problem}")
+            errors.append(error)
+    if not optimizers:
+        raise UsageError(f"{rule.name}: {errors[0]}")
+    return optimizers

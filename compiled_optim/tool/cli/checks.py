@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from compiled_optim.kernels.target import compiler_problem
 from compiled_optim.optimizers import AdamW, Lamb
 
-Factory = Callable[[list[nn.Parameter]], Optimizer]
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
 # A CPU keeps small tensors' state in a flat buffer and large ones' apart, so both kinds are here.
 SHAPES: list[tuple[int, ...]] = [(), (7,), (33, 31), (4, 3, 5, 5), (1500, 1500)]
@@ -20,13 +20,15 @@ TOLERANCE = 1e-4
 
 
 class CheckFailed(Exception):
-    pass
+    """The message says what is wrong with the machine."""
 
 
 def checks_for(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
-    adamw, lamb = partial(AdamW, compile=True), partial(Lamb, compile=True)
+    adamw = partial(AdamW, compile=True)
+    lamb = partial(Lamb, compile=True)
     yield "device", partial(check_device, device)
-    yield "Triton" if device.type == "cuda" else "C++ compiler", partial(check_compiler, device)
+    compiler = "Triton" if device.type == "cuda" else "C++ compiler"
+    yield compiler, partial(check_compiler, device)
     yield "AdamW against torch's", partial(check_parity, device, adamw, torch.optim.AdamW)
     yield "Lamb against eager", partial(check_parity, device, lamb, partial(Lamb, compile=False))
     if device.type == "cuda":
@@ -49,16 +51,18 @@ def check_compiler(device: torch.device) -> str:
 
 
 def check_parity(
-    device: torch.device, subject: Factory, reference: Factory, *, capture: bool = False
+    device: torch.device, subject: MakeOptimizer, reference: MakeOptimizer, *, capture: bool = False
 ) -> str:
-    pairs = zip(movement(device, subject, capture), movement(device, reference, False), strict=True)
-    error = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max().item()
-    if not error <= TOLERANCE:
+    found = movement(device, subject, capture)
+    expected = movement(device, reference, capture=False)
+    errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]
+    error = torch.stack(errors).max().item()
+    if not error <= TOLERANCE:  # this also catches NaN
         raise CheckFailed(f"updates differ by {error:.1e} of their size; the limit is {TOLERANCE}")
     return f"{STEPS} scheduled steps, relative difference {error:.1e}"
 
 
-def movement(device: torch.device, factory: Factory, capture: bool) -> list[Tensor]:
+def movement(device: torch.device, factory: MakeOptimizer, capture: bool) -> list[Tensor]:
     """How far each weight moves in a few steps, with lr and beta1 changing at every one."""
     generator = torch.Generator().manual_seed(1)
 

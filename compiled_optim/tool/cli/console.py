@@ -33,13 +33,13 @@ def make_table(console: Console, *headers: str, title: str | None = None, left: 
     return table
 
 
-class Report(Protocol):
+class ShowProgress(Protocol):
     def __call__(self, text: str, advance: int = 0, *, log: bool = True) -> None: ...
 
 
 @contextmanager
-def progress(total: int | None = None) -> Iterator[Report]:
-    """Yield `report(text, advance=0, log=True)`, which shows progress on standard error.
+def progress(total: int | None = None) -> Iterator[ShowProgress]:
+    """Yield `show(text, advance=0, log=True)`, which shows progress on standard error.
 
     A terminal gets one live bar. A pipe gets a line for each call with `log=True`.
     """
@@ -59,10 +59,10 @@ def progress(total: int | None = None) -> Iterator[Report]:
     )
     task = bar.add_task("", total=total)
 
-    def report(text: str, advance: int = 0, *, log: bool = True) -> None:
+    def show(text: str, advance: int = 0, *, log: bool = True) -> None:
         bar.update(task, description=text, advance=advance)
         if log and not live:
             console.print(text, soft_wrap=True)
 
     with bar:
-        yield report
+        yield show

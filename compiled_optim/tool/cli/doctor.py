@@ -1,3 +1,5 @@
+"""`compiled-optim doctor`: checks that this machine compiles and gets the right results."""
+
 import argparse
 import platform
 
@@ -39,18 +41,16 @@ def run_checks(device: torch.device) -> list[tuple[str, str, str]]:
     """Each check's name, result and detail. Each needs the ones before it to have passed."""
     checks = list(checks_for(device))
     rows = []
-    with progress(len(checks)) as report:
+    with progress(len(checks)) as show:
         for name, check in checks:
-            report(f"checking: {name}")
+            show(f"checking: {name}")
             try:
                 rows.append((name, "ok", check()))
-            except Exception as error:
-                detail = (
-                    str(error)
-                    if isinstance(error, CheckFailed)
-                    else f"{type(error).__name__}: {error}"
-                )
-                rows.append((name, "FAILED", detail))
+            except CheckFailed as failure:
+                rows.append((name, "FAILED", str(failure)))
                 break
-            report("", 1, log=False)
+            except Exception as error:
+                rows.append((name, "FAILED", f"{type(error).__name__}: {error}"))
+                break
+            show("", 1, log=False)
     return rows + [(name, "skipped", "an earlier check failed") for name, _ in checks[len(rows) :]]

@@ -1,3 +1,5 @@
+"""`compiled-optim profile`: runs a script under the profiler and prints the report."""
+
 import argparse
 import json
 import shlex
@@ -9,7 +11,7 @@ from compiled_optim.tool.profiler.advice import conclusion, remarks
 from .arguments import at_least, require_writable
 from .console import make_console, make_table
 from .errors import UsageError
-from .script import file_program, module_program, run_script
+from .script import main_of_file, main_of_module, run_script
 from .streams import kept_streams
 
 
@@ -35,16 +37,18 @@ def run(args: argparse.Namespace) -> int:
     argv = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not argv:
         raise UsageError("name a script: compiled-optim profile [options] script.py [args]")
-    program = module_program(argv[0]) if args.is_module else file_program(argv[0])
-    for path in filter(None, (args.json, args.trace)):
-        require_writable(path)
+    main = main_of_module(argv[0]) if args.is_module else main_of_file(argv[0])
+    for path in (args.json, args.trace):
+        if path is not None:
+            require_writable(path)
 
     exit_code = 0
     with kept_streams() as reclaim_streams:
         with profile(steps=args.steps, trace=args.trace, compare=not args.no_compare) as report:
-            exit_code = run_script(program, argv)
+            exit_code = run_script(main, argv)
         reclaim_streams()
-        report.replacement = shlex.join(["compiled-optim", "run", *["-m"] * args.is_module, *argv])
+        target = ["-m", *argv] if args.is_module else argv
+        report.replacement = shlex.join(["compiled-optim", "run", *target])
         if args.json:
             args.json.write_text(json.dumps(report.to_dict() | {"exit_code": exit_code}, indent=2))
         if report.optimizers or exit_code == 0:

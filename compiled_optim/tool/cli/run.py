@@ -20,7 +20,7 @@ from .errors import UsageError
 
 # Python's flags may come in one word, as in -uB. The last may take a value, as in -um or -Werror.
 _PYTHONS_FLAGS = re.compile(r"-([bBdEiIOPqRsSuvVx]*)(?:([cmWX])(.*))?", re.DOTALL)
-_TAKE_A_VALUE = ("--state-bits", "--precision")
+_OUR_OPTIONS_WITH_VALUES = ("--state-bits", "--precision")
 _NAME_A_SCRIPT = "name a script: compiled-optim run [options] script.py [args]"
 
 
@@ -51,10 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def ours_first(argv: Sequence[str]) -> list[str]:
-    """Our options, then "--", then the rest, in which argparse would refuse Python's options."""
+def separate_options(argv: Sequence[str]) -> list[str]:
+    """Put our options first and "--" after them, or argparse would refuse Python's options."""
     ours, flags, rest = _split(argv)
-    return [*ours, "--", *(word for flag in flags for word in flag.words), *rest]
+    pythons = [word for flag in flags for word in flag.words]
+    return [*ours, "--", *pythons, *rest]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -73,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def command_for(argv: list[str]) -> list[str]:
+    """The command line that runs `argv`, which names either a script or a program."""
     _, flags, rest = _split(argv)
     if not (flags and flags[-1].is_final):
         if not rest:
@@ -86,12 +88,14 @@ def command_for(argv: list[str]) -> list[str]:
             "python -E, -I and -S skip the sitecustomize module by which a script is switched: "
             "leave them out, or call compiled_optim.enable() in the script"
         )
-    return [sys.executable, *_our_own_flags(), *argv]
+    return [sys.executable, *_flags_of_this_process(), *argv]
 
 
 def _split(argv: Sequence[str]) -> tuple[list[str], list[_Flag], list[str]]:
     """Our options, Python's, and the script with its arguments."""
-    ours, flags, rest = list[str](), list[_Flag](), list(argv)
+    ours: list[str] = []
+    flags: list[_Flag] = []
+    rest = list(argv)
     while rest and rest[0].startswith("-") and rest[0] != "-":
         if rest[0] == "--":
             return ours, flags, rest[1:]
@@ -101,7 +105,7 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[_Flag], list[str]]:
             if flag.is_final:
                 break
         else:
-            count = 2 if rest[0] in _TAKE_A_VALUE else 1
+            count = 2 if rest[0] in _OUR_OPTIONS_WITH_VALUES else 1
             ours += rest[:count]
             del rest[:count]
     return ours, flags, rest
@@ -132,9 +136,9 @@ def _program(name: str) -> str | None:
     return program
 
 
-def _our_own_flags() -> list[str]:
-    """Those that this process got, such as the -u that torchrun gives."""
+def _flags_of_this_process() -> list[str]:
+    """Python's options that this process got, such as the -u that torchrun gives."""
     flags = sys.orig_argv[1 : -len(sys.argv)]
     if flags and flags[-1].endswith("m") and sys.modules["__main__"].__spec__:
-        flags[-1] = flags[-1].removesuffix("m")
+        flags[-1] = flags[-1].removesuffix("m")  # the -m that started us, perhaps as in -um
     return [flag for flag in flags if flag != "-"]

@@ -14,11 +14,12 @@ from compiled_optim.tool.profiler.origins import is_user_code
 
 from .errors import UsageError
 
-Program = Callable[[], object]
+# Runs the script as `__main__`.
+ScriptMain = Callable[[], object]
 _POLL_SECONDS = 0.05
 
 
-def file_program(name: str) -> Program:
+def main_of_file(name: str) -> ScriptMain:
     path = Path(name).absolute()
     try:
         source = path.read_bytes()
@@ -34,7 +35,7 @@ def file_program(name: str) -> Program:
     return run
 
 
-def module_program(name: str) -> Program:
+def main_of_module(name: str) -> ScriptMain:
     def run() -> None:
         sys.path.insert(0, str(Path.cwd()))
         try:
@@ -47,14 +48,15 @@ def module_program(name: str) -> Program:
     return run
 
 
-def run_script(program: Program, argv: list[str]) -> int:
+def run_script(main: ScriptMain, argv: list[str]) -> int:
     """The script's exit code. What it raises is printed as Python would print it."""
     saved = sys.argv, sys.path[:], sys.modules["__main__"]
-    sys.argv, earlier = list(argv), set(threading.enumerate())
+    sys.argv = list(argv)
+    earlier = set(threading.enumerate())
     try:
         with chdir("."):  # undoes the script's own changes of directory
             try:
-                return _exit_code(program)
+                return _exit_code(main)
             finally:
                 if not isinstance(sys.exception(), KeyboardInterrupt):
                     _wait_for_threads(earlier)
@@ -64,9 +66,9 @@ def run_script(program: Program, argv: list[str]) -> int:
         sys.argv, sys.path[:], sys.modules["__main__"] = saved
 
 
-def _exit_code(program: Program) -> int:
+def _exit_code(main: ScriptMain) -> int:
     try:
-        program()
+        main()
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
@@ -83,6 +85,7 @@ def _exit_code(program: Program) -> int:
 
 
 def _scripts_frames(error: Exception) -> TracebackType | None:
+    """The traceback without the frames that started the script."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next

@@ -21,7 +21,8 @@ def kept_streams() -> Iterator[Callable[[], None]]:
         def reclaim() -> None:
             for name, original in originals.items():
                 theirs = getattr(sys, name)
-                _scripts_streams.extend([theirs] * (theirs is not original))
+                if theirs is not original:
+                    _scripts_streams.append(theirs)
                 # Python flushes whichever is in place at exit, and fails on a detached one.
                 stack.callback(setattr, sys, name, original if _flush(original) else theirs)
                 _flush(theirs)
@@ -37,10 +38,13 @@ def _duplicate(stream: Any, stack: ExitStack) -> Any:
     except (AttributeError, OSError, ValueError):
         return stream
     encoding = getattr(stream, "encoding", None)
-    return stack.enter_context(open(descriptor, "w", 1, encoding, "backslashreplace"))
+    return stack.enter_context(
+        open(descriptor, "w", buffering=1, encoding=encoding, errors="backslashreplace")
+    )
 
 
 def _flush(stream: Any) -> bool:
+    """Flush the stream if it is still usable, and return whether it is."""
     with suppress(Exception):  # the script's stream may be any object, in any state
         stream.flush()
         return True
