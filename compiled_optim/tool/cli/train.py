@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a text file of up to {MAX_BYTES >> 30} GiB (default: Python's documentation)",
     )
     parser.add_argument("--encoding", default="utf-8", help="the file's encoding (default: utf-8)")
-    parser.add_argument("--steps", type=at_least(2), default=120, help="default: %(default)s")
+    parser.add_argument("--steps", type=at_least(2), default=100, help="default: %(default)s")
     add_device_option(parser)
     parser.add_argument(
         "--precision",

@@ -14,7 +14,7 @@ from .model import Transformer
 from .recipes import Recipe
 from .text import sample_windows
 
-BATCH = 16
+BATCH = 8
 RECENT_STEPS = 10
 
 
