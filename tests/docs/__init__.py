@@ -1,0 +1,1 @@
+"""Tests that run the manual, its examples and the docstrings."""

@@ -4,15 +4,12 @@ import pytest
 import torch
 
 from tests.docs.test_examples import load
-from tests.support import clone_params, make_grads, make_params
-from tests.table import set_grads
+from tests.support import clone_params, make_grads, make_params, set_grads
+
+pytestmark = pytest.mark.usefixtures("eager")
 
 
-@pytest.fixture(autouse=True)
-def eagerly(monkeypatch):
-    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
-
-
+@pytest.mark.slow
 def test_dion_fits_a_line(capsys):
     load("dion", run_name="__main__")
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())

@@ -1,5 +1,6 @@
 """What `help` and the reference show of each public name."""
 
+import doctest
 import inspect
 import re
 
@@ -7,6 +8,7 @@ import pytest
 
 import compiled_optim as co
 from compiled_optim.core.keywords import Extras
+from compiled_optim.integrations.switch.status import is_on
 from tests.docs.pages import ROOT
 
 PUBLIC = {name: getattr(co, name) for name in co.__all__}
@@ -33,6 +35,15 @@ def test_every_argument_is_explained(name):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_shared_keywords_are_described_once(name):
     assert {len(explanations(name, keyword)) for keyword in Extras.__annotations__} == {1}
+
+
+@pytest.mark.parametrize("name", ["graphed", "enable", "create", "chain"])
+def test_the_example_runs_and_prints_what_it_shows(name):
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted, f"the docstring of {name} has no example"
+    assert not failed
+    assert not is_on()
 
 
 def test_the_reference_has_every_name():

@@ -15,9 +15,9 @@ from tests.support import (
     clone_params,
     make_grads,
     make_params,
+    set_grads,
     snapshot,
 )
-from tests.table import set_grads
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 OPTIMIZERS = [
@@ -28,10 +28,7 @@ OPTIMIZERS = [
     and cls is not co.RuleOptimizer
 ]
 
-
-@pytest.fixture(autouse=True)
-def eagerly(monkeypatch):
-    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
+pytestmark = pytest.mark.usefixtures("eager")
 
 
 def load(name, **options):
@@ -44,6 +41,7 @@ def test_ademamix_fits_a_line(capsys):
     assert last < first / 20
 
 
+@pytest.mark.slow
 def test_ademamix_compiles_matches_a_plain_loop_and_resumes(device):
     def start():
         params = make_params([(5, 3), (), (300, 300)], torch.float32, device)
@@ -77,25 +75,42 @@ def test_ademamix_compiles_matches_a_plain_loop_and_resumes(device):
     assert_identical(snapshot(resumed), snapshot(opt))
 
 
+@pytest.mark.slow
 def test_rescaling_repairs_the_initialisation():
     without, rescaled = load("rescale_init")["main"]()
     assert rescaled[0] < 6 < 1000 < without[0]
     assert fmean(rescaled[-30:]) < 0.8 * min(rescaled[0], fmean(without[-30:]))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_lowers_the_loss(name):
+def test_the_example_builds_every_optimizer():
     example = load("every_optimizer")
-    assert type(example["OPTIMIZERS"][name](example["Transformer"](8, 1))) is getattr(co, name)
+    for name in OPTIMIZERS:
+        optimizer = example["OPTIMIZERS"][name](example["Transformer"](8, 1))
+        assert type(optimizer) is getattr(co, name)
+
+
+# The example sets each of these up, or steps it, in a way of its own.
+DISTINCT = ["AdamW", "AGC", "Muon", "DeltaAdaGrad", "Adalite", "RescaleAdam", "AdamWScheduleFree"]
+OTHERS = [
+    pytest.param(name, marks=pytest.mark.exhaustive) for name in OPTIMIZERS if name not in DISTINCT
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DISTINCT + OTHERS)
+def test_each_optimizer_lowers_the_loss(name):
+    example = load("every_optimizer")
     before, after = example["train"](name)
     assert after < before - (0.1 if name == "RescaleAdam" else 1.5)
 
 
+@pytest.mark.slow
 def test_a_captured_step_trains(device):
     losses = load("cuda_graph")["main"](device)
     assert losses[-1] < losses[0] - 2
 
 
+@pytest.mark.slow
 @one_worker
 def test_distilgpt2_follows_torchs_loss_curve():
     theirs, ours = load("finetune_distilgpt2")["main"](batches=2, epochs=2)
@@ -135,6 +150,7 @@ def test_shampoo_matches_a_float64_loop():
         torch.testing.assert_close(param, shampoo_by_hand(first, own), rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_shampoo_fits_a_line(capsys):
     load("shampoo", run_name="__main__")
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import assert_identical
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 

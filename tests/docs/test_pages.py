@@ -19,6 +19,7 @@ def eagerly_in_a_new_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PLAIN, ids=lambda page: page.name)
 def test_the_code_steps_and_leaves_finite_weights(page):
     names = run(page)
@@ -26,6 +27,7 @@ def test_the_code_steps_and_leaves_finite_weights(page):
     assert all(torch.isfinite(p).all() for p in names["model"].parameters())
 
 
+@pytest.mark.slow
 @one_worker
 def test_trainer_trains_adapters_with_muon_at_its_own_rate():
     from accelerate.state import AcceleratorState, GradientState

@@ -1,0 +1,1 @@
+"""Tests of `create`, `convert` and `enable`, and of training with other frameworks."""

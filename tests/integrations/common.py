@@ -4,15 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.table import BY_NAME
-
 # transformers and lightning are slow to import, so one xdist worker runs all that need them.
 one_worker = pytest.mark.xdist_group("frameworks")
-
-
-def each(names):
-    """Like `table.over`, but leaves the choice of xdist worker to the module."""
-    return pytest.mark.parametrize("config", [BY_NAME[name] for name in names], ids=names)
 
 
 def make_mlp(seed=0, dtype=torch.float64):

@@ -9,8 +9,8 @@ from torch import nn
 import compiled_optim as co
 from compiled_optim.tool.demo.model import Transformer
 from tests.checkpoints.files import through_file
-from tests.support import assert_identical, assert_near, make_grads, snapshot
-from tests.table import MAIN, set_grads
+from tests.support import assert_identical, assert_near, make_grads, set_grads, snapshot
+from tests.table import MAIN
 
 
 def names_by_group(opt):

@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import compiled_optim as co
 from compiled_optim.engine.gradient_rule import Tables
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [(5, 7), (3,), (), (70, 90), (2, 3, 4, 5)]
 
 

@@ -7,12 +7,12 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.tool.demo.text import python_documentation, tokenize
-from tests.integrations.common import each, make_batch, make_mlp, one_worker, weights
+from tests.integrations.common import make_batch, make_mlp, one_worker, weights
 from tests.integrations.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled
-from tests.table import BY_NAME
+from tests.table import BY_NAME, over
 
-pytestmark = one_worker
+pytestmark = [one_worker, pytest.mark.slow]
 STEPS, PAUSE = 6, 3
 # None is anybody's default. This eps keeps Adam from magnifying the noise in attention's key bias.
 RATE, BETAS, EPS, DECAY = 0.004, (0.7, 0.8), 1e-4, 0.3
@@ -216,7 +216,10 @@ def accelerate(config, steps, save=None, load=None, build=None):
     return weights(model)
 
 
-@each(["adagrad", "sparse-lamb", "sgdlars", "agc-sgd", "lars-torch-sgd", "delta-adagrad"])
+@over(
+    ["adagrad", "sparse-lamb", "sgdlars", "agc-sgd", "lars-torch-sgd", "delta-adagrad"],
+    grouped=False,
+)
 def test_accelerate_resumes(config, tmp_path):
     paused = accelerate(config, range(PAUSE), save=tmp_path)
     resumed = accelerate(config, range(PAUSE, STEPS), load=tmp_path)

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.integrations.common import each, one_worker, weights
+from tests.integrations.common import one_worker, weights
 from tests.integrations.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled, snapshot
-from tests.table import BY_NAME, MAIN
+from tests.table import BY_NAME, MAIN, STEP_KINDS, over
 
 pytestmark = [
     one_worker,
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:.*does not have many workers"),
     pytest.mark.filterwarnings("error:Detected call of `lr_scheduler.step"),
 ]
@@ -37,12 +38,16 @@ def assert_resumes(fit, build, path, **options):
     return full
 
 
-@each([config.name for config in MAIN if not config.in_backward] + ["lars-torch-sgd"])
+def after_backward(configs):
+    return [config for config in configs if not config.in_backward]
+
+
+@over(after_backward(STEP_KINDS), exhaustive=after_backward(MAIN), grouped=False)
 def test_mixed_precision_with_clipping_resumes(fit, config, tmp_path):
     assert assert_resumes(fit, config.build, tmp_path, **MIXED).output_dtype == torch.bfloat16
 
 
-@each(["overlap-sgd", "adalite"])
+@over(["overlap-sgd", "adalite"], grouped=False)
 def test_stepping_in_backward_resumes(fit, config, tmp_path):
     assert_resumes(fit, config.build, tmp_path, precision="bf16-mixed")
 
@@ -54,7 +59,7 @@ def test_a_compiled_wrapper_resumes(fit, tmp_path):
     assert full.losses == pytest.approx(fit(config.build, **MIXED).losses, rel=2e-2)
 
 
-@each(["adamw", "sgd"])
+@over(["adamw", "sgd"], grouped=False)
 def test_matches_torch(fit, config):
     ours, theirs = (
         fit(build, gradient_clip_val=0.1) for build in (config.build, config.build_torch)
@@ -70,7 +75,7 @@ def test_enable_switches_it_and_torch_resumes(fit, tmp_path):
     torch.testing.assert_close(weights(run(resume=tmp_path / "pause.ckpt")), weights(run()))
 
 
-@each(["sgdlars", "agc-sgd"])
+@over(["sgdlars", "agc-sgd"], grouped=False)
 def test_a_wrapper_sees_the_gradient_that_lightning_has_clipped(fit, config):
     outside = fit(config.build, gradient_clip_val=0.1)
     inside = fit(partial(config.build, max_grad_norm=0.1))

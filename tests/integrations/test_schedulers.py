@@ -54,7 +54,10 @@ class Run:
         for step in steps:
             self.lrs.append(float(self.opt.param_groups[0]["lr"]))
             self.config.step(self.opt, self.params, make_grads(self.params, step))
-            self.scheduler.step(*[1.0] * isinstance(self.scheduler, lrs.ReduceLROnPlateau))
+            if isinstance(self.scheduler, lrs.ReduceLROnPlateau):
+                self.scheduler.step(1.0)
+            else:
+                self.scheduler.step()
         return self
 
 

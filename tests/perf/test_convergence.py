@@ -28,6 +28,7 @@ def task(monkeypatch):
     return tiny
 
 
+@pytest.mark.slow
 def test_parts_share_the_runs_and_none_is_made_twice(task, tmp_path, capsys):
     def made(part):
         assert main(["--tasks=scratch", "--seeds=1", f"--part={part}", f"--out={tmp_path}"]) == 0
@@ -67,6 +68,7 @@ def test_runs_with_other_settings_are_not_mixed_in(task, tmp_path, monkeypatch):
     assert [run["bits"] for run in json.loads((tmp_path / "convergence.json").read_text())] == [8]
 
 
+@pytest.mark.slow
 def test_the_race_gives_each_optimizers_first_evaluation_at_the_goal(task, tmp_path, monkeypatch):
     for name, value in dict(RATES=(1e-9, 1e-2), STEPS=4, WARMUP=1, EVALUATE_EVERY=2).items():
         monkeypatch.setattr(race, name, value)

@@ -114,6 +114,7 @@ def test_every_rule_is_in_a_suite():
     assert {rule for suite in SUITES.values() for rule in suite.rules} == set(RULES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "rule", "shapes", "targets"),
     [
@@ -148,6 +149,7 @@ def test_a_suite_gives_its_rows(suite, rule, shapes, targets):
     assert all(row.value > 0 and len(row.times) >= 2 for row in rows)
 
 
+@pytest.mark.slow
 def test_narrow_state_is_weighed_and_timed_beside_the_peers_that_run(monkeypatch, capsys):
     def refuse(params):
         raise NotImplementedError("needs a GPU")
@@ -217,6 +219,7 @@ def test_host_time_is_held_to_torchs(rule, device):
     assert row.target == "≤ 1x" and row.value > 0
 
 
+@pytest.mark.slow
 def test_capture_steps_python_is_timed_on_replays_without_a_gpu(monkeypatch):
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))
     model(torch.empty(2, 3, 32, 32))
@@ -225,12 +228,14 @@ def test_capture_steps_python_is_timed_on_replays_without_a_gpu(monkeypatch):
     assert row.target == "≤ 0.3 ms" and row.value > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", SUITES["odd-shapes"].rules)
 def test_what_is_hard_on_a_gpu_is_held_to_torchs_time(rule):
     (row,) = SUITES["odd-shapes"].run(Case(rule, SHAPES, seconds=0))
     assert row.target == "≥ 1x" and row.value > 0
 
 
+@pytest.mark.slow
 def test_whole_updates_are_timed_beside_their_rivals_with_stand_ins_for_cuda(monkeypatch):
     simulate_graphs(monkeypatch)
     case = Case("AdamW", "sac", seconds=0, rehearsal=True)
@@ -238,6 +243,7 @@ def test_whole_updates_are_timed_beside_their_rivals_with_stand_ins_for_cuda(mon
     assert [row.target for row in rows] == ["≥ 3x", "≥ 0.95x", "", "≤ 50 µs"]
 
 
+@pytest.mark.slow
 def test_first_steps_are_timed_in_a_new_process(tmp_path):
     assert startup.first_steps(Case("AdamW", SHAPES), tmp_path, tmp_path / "store") > 0
 
@@ -270,6 +276,7 @@ def test_a_missing_baseline_is_explained(missing, monkeypatch, tmp_path, capsys)
     assert "needs git and a clone" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_track_peak(torch.device("cpu")), reason="needs Linux's /proc")
 def test_live_gradients_are_all_there_unless_stepping_in_backward():
     case = Case("AdamW", "small")
@@ -279,6 +286,7 @@ def test_live_gradients_are_all_there_unless_stepping_in_backward():
     assert 0 < memory.training_peaks(case, in_backward=True)["live"] <= total
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_track_peak(torch.device("cpu")), reason="needs /proc")
 @pytest.mark.parametrize(("rule", "state"), [("Adafactor", 6 + 5 + 7 + 2), ("Muon", 30 + 14 + 1)])
 def test_scratch_is_counted_beyond_the_state_that_the_rule_really_keeps(rule, state):
@@ -319,6 +327,7 @@ def test_results_merge_by_case_and_never_across_machines(tmp_path):
     assert "Lamb" not in save("C", "AdamW", 7.0)
 
 
+@pytest.mark.slow
 def test_the_command_runs_only_the_chosen_cases(tmp_path, capsys):
     assert main(["clipping", "--sets", "small", "--seconds", "0", "--out", str(tmp_path)]) == 0
     document = json.loads((tmp_path / "cpu.json").read_text())

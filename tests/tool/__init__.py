@@ -1,0 +1,1 @@
+"""Tests of the command line tool and of what it is made of."""

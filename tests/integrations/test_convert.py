@@ -11,10 +11,10 @@ from torch.optim.lr_scheduler import OneCycleLR
 import compiled_optim as co
 from tests.engine.models import large_shape, mixed_params, refused
 from tests.support import assert_matches, make_grads, make_params, params_of, run_steps
-from tests.table import BY_NAME, TABLE, over
+from tests.table import BY_NAME, IN_TORCH, over
 
 
-@over([config for config in TABLE if config.in_torch])
+@over([config for config in IN_TORCH if config.main], exhaustive=IN_TORCH)
 @pytest.mark.parametrize("at", [0, 3])
 @pytest.mark.filterwarnings("error:.*optimizer.step")
 def test_converting_keeps_groups_state_hooks_and_scheduler(config, device, at):

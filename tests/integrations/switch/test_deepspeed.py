@@ -8,6 +8,7 @@ import pytest
 
 pytestmark = [
     pytest.mark.deepspeed,
+    pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed"),
 ]
 

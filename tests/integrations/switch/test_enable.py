@@ -1,4 +1,4 @@
-"""`enable`, in this process. tests/tool/test_cli_run.py has the command and child processes."""
+"""`enable`, in this process. tests/tool/cli/test_run.py has the command and child processes."""
 
 import copy
 import gc
@@ -32,11 +32,7 @@ from tests.integrations.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled
 
 SWITCHED = "compiled_optim: torch.optim.AdamW is switched to compiled_optim.AdamW"
-
-
-@pytest.fixture(autouse=True)
-def eager(monkeypatch):
-    monkeypatch.setenv("COMPILED_OPTIM_COMPILE", "0")
+pytestmark = pytest.mark.usefixtures("eager")
 
 
 def make_weights(shape=(5, 4), dtype=torch.float32):
@@ -116,6 +112,7 @@ def test_each_class_stays_torchs_and_takes_our_step(cls, capsys):
     torch.testing.assert_close(train(unswitched, range(3, 5)), expected, **tolerance)
 
 
+@pytest.mark.slow
 def test_it_runs_compiled_and_is_freed_like_torchs():
     with co.enable(compile=True):
         optimizer = AdamW(make_weights())
@@ -265,7 +262,10 @@ def test_short_lived_optimizers_keep_torchs_step_and_runs_repeat():
     assert_identical(first, second)
 
 
-def test_optimizers_that_cannot_wait_take_over_their_forerunners_tables(monkeypatch):
+def test_optimizers_that_cannot_wait_take_over_their_forerunners_tables(monkeypatch, request):
+    gc.freeze()  # so that each collection below looks only at new objects
+    request.addfinalizer(gc.unfreeze)
+
     def script():
         weights, engines = make_weights(dtype=torch.bfloat16), []
         with co.enable():
@@ -373,6 +373,7 @@ def test_a_differentiable_step_keeps_its_graph(capsys):
     assert "SGD is not switched: differentiable=True" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eager_steps", [0, 2])
 def test_a_step_that_the_script_gives_to_dynamo_is_torchs(eager_steps, capsys):
     def script():
@@ -396,6 +397,7 @@ def test_a_step_that_the_script_gives_to_dynamo_is_torchs(eager_steps, capsys):
     assert len(lines) == 1 + bool(eager_steps)
 
 
+@pytest.mark.slow
 def test_a_whole_graph_around_the_step_finds_state_in_torchs_form():
     def script():
         torch.compiler.reset()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = str(Path(__file__).parents[2])
+ROOT = str(Path(__file__).parents[3])
 TOOL = [sys.executable, "-m", "compiled_optim", "run"]
 NOTHING = "compiled_optim: nothing was switched, as no optimizer took our step\n"
 SHOW_FLAGS = "import sys; print(sys.argv, sys.flags, sys.warnoptions, sys.stdout.write_through)"
@@ -39,6 +39,7 @@ sys.exit(7) if sys.argv[1] == "exit" else {}["key"]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [["job/__main__.py"], ["-m", "job"], ["job"]], ids=" ".join)
 @pytest.mark.parametrize("ending", ["exit", "raise"])
 def test_a_script_cannot_tell_it_from_python(start, name, ending):
@@ -51,6 +52,7 @@ def test_a_script_cannot_tell_it_from_python(start, name, ending):
     assert start(command, files, input="typed") == (*expected[:2], expected[2] + NOTHING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "argv",
     [
@@ -71,11 +73,13 @@ def test_it_takes_what_python_takes(start, tmp_path, argv):
     assert start([*TOOL, "--state-bits=8", *argv], files) == (*expected[:2], NOTHING)
 
 
+@pytest.mark.slow
 def test_a_program_gets_its_usual_signals(start):
     command = ["bash", "-c", "yes | head -1; echo ${PIPESTATUS[0]}; trap -p"]
     assert start([*TOOL, *command], {}) == start(command, {})
 
 
+@pytest.mark.slow
 def test_a_program_gets_the_options_from_a_command_that_never_imports_torch(start):
     files = {"site/torch.py": "raise SystemExit('torch was imported')"}
     options = ["--state-bits", "8", "--precision", "master", "--background"]
@@ -128,6 +132,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=1
 ACCELERATE = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [[sys.executable, *TORCHRUN, *ON_FILES, *TOOL[1:], *BITS], [*TOOL, *BITS, *ACCELERATE]],

@@ -1,10 +1,11 @@
 """`compiled-optim bench`, run as a user would on tiny shapes."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from compiled_optim.tool.bench import compare, references
+from compiled_optim.tool.bench import compare, memory, references
 from compiled_optim.tool.bench.bandwidth import PROBE_BYTES
 from compiled_optim.tool.bench.rules import RULES
 
@@ -30,6 +31,8 @@ def broken(): raise KeyError("[/oops]")
 @pytest.fixture
 def bench(cli, monkeypatch, tmp_path):
     monkeypatch.setitem(PROBE_BYTES, "cpu", 1 << 20)
+    # A collection over all that pytest holds takes longer than a whole comparison.
+    monkeypatch.setattr(memory, "gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bench_models.py").write_text(MODELS)
 
@@ -43,6 +46,7 @@ def bench(cli, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_all_paths_are_compared_and_written(bench, tmp_path, launched):
     code, out, err, (found,) = bench("--rules sgd --shapes 3*8x8,8 --markdown out.md")
     assert code == 0 and set(launched) == {"SGD"}
@@ -67,6 +71,7 @@ def test_a_terminal_gets_coloured_bars(bench, monkeypatch):
     assert "\x1b[34m█" in out
 
 
+@pytest.mark.slow
 def test_every_rule_can_be_measured(bench):
     code, _, _, found = bench(f"--rules {' '.join(RULES)} --shapes 4x4,4 --paths eager")
     assert code == 0 and [comparison["rule"] for comparison in found] == list(RULES)

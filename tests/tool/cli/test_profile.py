@@ -53,6 +53,7 @@ def test_the_report_names_the_optimizer_and_the_command_that_switches_it(
     assert "\x1b" not in out + err
 
 
+@pytest.mark.slow
 def test_a_sweep_has_equal_optimizers_in_one_row(profile_script):
     ending = """
 for trial in range(1, 301):
@@ -118,6 +119,7 @@ def test_a_crash_shows_only_the_scripts_own_frames(profile_script, ending, error
     assert 'run.py", line 10' in err
 
 
+@pytest.mark.slow
 def test_steps_stops_an_endless_script_that_catches_exceptions(profile_script):
     ending = """
 try:
@@ -153,6 +155,7 @@ def test_a_module_runs_as_under_python_m(cli, tmp_path, monkeypatch):
     assert f"__main__ {[main, '--steps', '1']}" in out
 
 
+@pytest.mark.slow
 def test_threads_that_outlive_the_script_are_waited_for(profile_script):
     ending = """
 import threading, time
@@ -173,6 +176,7 @@ def test_steps_stops_an_endless_thread_quietly(profile_script):
     assert "cut short" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "meddling",
     [
@@ -186,7 +190,7 @@ def test_the_report_survives_what_a_script_does_to_its_streams(tmp_path, meddlin
     script = tmp_path / "job.py"
     script.write_text(f"{TRAINING}import io\n{meddling}\ntrain(2)")
     command = [sys.executable, "-m", "compiled_optim", "profile", script]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert done.returncode == 0, done.stderr
     assert done.stdout.index("theirs") < done.stdout.index("torch.optim.AdamW")
     assert done.stderr == ""

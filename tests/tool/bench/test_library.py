@@ -158,6 +158,7 @@ def test_steps_to_earn_back_compilation(other, steps):
     assert earn_back_steps(11.0, 1.0, other) == steps
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not memory.can_track_peak(CPU), reason="needs Linux's /proc")
 def test_peak_memory_sees_a_mapping_that_is_gone_and_can_be_reset():
     size = 64 << 20

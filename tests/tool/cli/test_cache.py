@@ -69,6 +69,7 @@ def test_list_and_clear(cli, folder):
     assert [file.name for file in folder.iterdir()] == ["notes.zip"]
 
 
+@pytest.mark.slow
 def test_a_built_store_serves_a_machine_with_no_compiler(folder):
     command = ("-m", "compiled_optim", "cache", "build", "sgd", "--device", "cpu")
     out = python(*command, store=folder).stdout
@@ -82,10 +83,26 @@ for options in ({}, {"momentum": 0.5}):
     run(script, folder, CXX=folder / "nowhere")
 
 
-@pytest.mark.parametrize(
-    ("name", "bits"),
-    [*((name, None) for name in RULES), ("AdamW", 16), ("AdamW", 8), ("SparseLamb", 8)],
-)
+# One for each way in which kernels depend on shapes: not at all, on rows, on slices, on rows and
+# columns, on whole matrices, and on the blocks of narrow state.
+BY_SHAPE = [
+    ("AdamW", None),
+    ("SparseLamb", None),
+    ("AGC", None),
+    ("Adalite", None),
+    ("Muon", None),
+    ("AdamW", 16),
+    ("AdamW", 8),
+]
+OTHERS = [
+    pytest.param(*case, marks=pytest.mark.exhaustive)
+    for case in [("SparseLamb", 8), *((name, None) for name in RULES)]
+    if case not in BY_SHAPE
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "bits"), BY_SHAPE + OTHERS)
 def test_build_covers_any_model(name, bits, cli, asked, device):
     flags = ["--device", device, "--option", f"state_bits={bits}"]
     assert cli("cache", "build", name.upper(), *flags).code == 0
@@ -97,6 +114,7 @@ def test_build_covers_any_model(name, bits, cli, asked, device):
     assert asked == built and built
 
 
+@pytest.mark.slow
 def test_build_matches_a_run(cli, asked):
     flags = ["--dtype", "bfloat16", "--precision", "master", "--clip", "--option", "nesterov=True"]
     assert cli("cache", "build", "sgd", "--device", "cpu", *flags).code == 0
@@ -130,6 +148,7 @@ def test_a_folder_that_cannot_be_used(cli, folder):
         assert code == 2 and "anyone may write" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sgd", "overlapsgd"])
 def test_a_failed_build(name, cli, asked, monkeypatch):
     def fail(needs, label):

@@ -233,6 +233,7 @@ def test_the_step_limit_lets_a_wrapper_finish_and_leaves_no_hooks(clock):
     assert torch.optim.Optimizer.__init__ is original
 
 
+@pytest.mark.slow
 def test_recompiles_are_counted_in_the_step_but_not_in_its_closure(clock):
     class Recompiling(Slow):
         def step(self, closure):
@@ -247,6 +248,7 @@ def test_recompiles_are_counted_in_the_step_but_not_in_its_closure(clock):
     assert report.optimizers[0].recompiles == 2
 
 
+@pytest.mark.slow
 def test_a_compiled_torch_step_is_seen():
     model = nn.Linear(4, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -278,6 +280,7 @@ def test_profiling_changes_only_the_rounding():
     torch.testing.assert_close(outcome(model, optimizer), expected)
 
 
+@pytest.mark.slow
 def test_a_dropped_optimizer_is_freed_and_still_compared():
     with co.profile() as report:
         model = nn.Linear(4, 2)

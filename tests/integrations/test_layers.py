@@ -5,11 +5,12 @@ import re
 import pytest
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 import compiled_optim as co
-from tests.integrations.architectures import ARCHITECTURES
+from tests.integrations.common import one_worker
 from tests.support import assert_near, make_grads
+
+pytestmark = [one_worker, pytest.mark.slow]
 
 _LLAMA = r"layers\.0\.(self_attn|mlp)\.\w+_proj\.weight"
 _ATTENTION = r"\.[qkvo](ut)?_proj\.weight"
@@ -45,12 +46,15 @@ HIDDEN = {
 
 
 def groups_of(name):
+    # Imported late, so that collecting the tests stays quick.
+    from tests.integrations.architectures import ARCHITECTURES
+
     with torch.device("meta"):
         model = ARCHITECTURES[name]()
     return model, co.create("muon", model, lr=0.02, compile=False).param_groups
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", HIDDEN)
 def test_muon_gets_the_hidden_matrices(name):
     (pattern, count, view), (model, (muon, *adamw)) = HIDDEN[name], groups_of(name)
     trainable = {key for key, param in model.named_parameters() if param.requires_grad}
@@ -71,6 +75,8 @@ def test_stacked_biases_and_gains_do_not_decay(name, key):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(8, 32), (32, 8)])
 def test_gpt2s_layer_steps_as_the_equal_linear_one(inputs, outputs):
+    from transformers.pytorch_utils import Conv1D
+
     linear, transposed = nn.Linear(inputs, outputs), Conv1D(outputs, inputs)
     (grad,) = make_grads([linear.weight], 0)
     for layer, own in ((linear, grad), (transposed, grad.T.contiguous())):

@@ -11,6 +11,7 @@ import torch
 from compiled_optim.tool.cli.checks import CheckFailed, check_parity
 
 
+@pytest.mark.slow
 def test_a_working_machine_passes_whatever_the_default_mode(cli, eager, launched):
     code, out, _ = cli("doctor", "--device", "cpu")
     assert code == 0, out
@@ -18,6 +19,7 @@ def test_a_working_machine_passes_whatever_the_default_mode(cli, eager, launched
     assert set(launched) == {"Lamb", "AdamW"}
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_cuda_adds_triton_and_capture(cli):
     code, out, _ = cli("doctor")
@@ -26,11 +28,12 @@ def test_cuda_adds_triton_and_capture(cli):
         assert re.search(rf"{check} +ok", out)
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_fails_and_says_so(tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "compiled_optim", "doctor", "--device", "cpu"],
         env=os.environ | {"CXX": str(tmp_path / "missing")},
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
     )
@@ -40,6 +43,7 @@ def test_a_missing_compiler_fails_and_says_so(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_parity_check_notices_a_slightly_wrong_optimizer():
     wrong = partial(torch.optim.AdamW, eps=1e-3)
     with pytest.raises(CheckFailed, match="updates differ"):

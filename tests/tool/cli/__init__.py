@@ -1,0 +1,1 @@
+"""Tests of each command, run as a user would run it."""
