@@ -33,6 +33,7 @@ METHODS = {
     "Adalite": ["init", "step", "accumulating", "remove_hooks"],
 }
 SHARED = "The [keywords that every optimizer takes](keywords.md)."
+EXAMPLE = r'<details class="example".*?</summary>\s*(.*?)\s*</details>'
 STYLE = {
     "show_root_full_path": False,
     "show_root_members_full_path": False,
@@ -63,6 +64,8 @@ def render(item, level, heading=None):
     text = re.sub(r"^#.*", f"{'#' * level} `{heading or item.name}`", text.strip(), count=1)
     # Attributes have no headings that their links could lead to.
     text = re.sub(r"\[(\S+)\]\(#\S+\)", r"\1", text)
+    # griffe takes "Example:" for a note in Markdown, in which each ">>>" would begin a quotation.
+    text = re.sub(EXAMPLE, r"**Example:**\n\n```pycon\n\1\n```", text, flags=re.DOTALL)
     return re.sub(r"```python\n(.*)\n+```", _wrapped, text)
 
 

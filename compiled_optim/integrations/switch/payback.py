@@ -6,7 +6,6 @@ start with torch's. All of this is counted and nothing is timed, so that runs re
 """
 
 from collections import Counter
-from collections.abc import Hashable
 from typing import Any
 
 # After this many of our steps, an optimizer has repaid what was built for it.
@@ -14,12 +13,12 @@ PAYBACK_STEPS = 100
 _MAX_TRUSTED = 4
 
 # For each kind, how many optimizers have got our step on trust and have not yet repaid it.
-_debts: Counter[Hashable] = Counter()
+_debts: Counter[object] = Counter()
 # For each kind, the delegate of the last short-lived optimizer, which the next one can reuse.
-_spares: dict[Hashable, Any] = {}
+_spares: dict[object, Any] = {}
 
 
-def ask_for_trust(kind: Hashable) -> bool:
+def ask_for_trust(kind: object) -> bool:
     """Return whether one more optimizer of this kind may have our step from the start."""
     if _debts[kind] >= _MAX_TRUSTED:
         return False
@@ -27,7 +26,7 @@ def ask_for_trust(kind: Hashable) -> bool:
     return True
 
 
-def repay(kind: Hashable) -> None:
+def repay(kind: object) -> None:
     if _debts[kind] > 0:
         _debts[kind] -= 1
 
@@ -36,11 +35,11 @@ def forget_debts() -> None:
     _debts.clear()
 
 
-def keep_spare(kind: Hashable, delegate: Any) -> None:
+def keep_spare(kind: object, delegate: Any) -> None:
     _spares[kind] = delegate
 
 
-def take_spare(kind: Hashable) -> Any:
+def take_spare(kind: object) -> Any:
     """Return the spare delegate of this kind, or None."""
     return _spares.pop(kind, None)
 

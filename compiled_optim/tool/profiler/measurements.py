@@ -108,7 +108,7 @@ class IterationStats:
         return self._plain_costs[part].value if part in self._plain_costs else None
 
 
-def kind_of(optimizer: Optimizer) -> Hashable:
+def kind_of(optimizer: Optimizer) -> object:
     """Equal for optimizers that do the same work, as the trials of a sweep over rates do."""
     groups = []
     for group in optimizer.param_groups:

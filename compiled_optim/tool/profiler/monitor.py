@@ -98,7 +98,7 @@ class Monitor:
         self._origins = origins
         self._step_limit = step_limit
         self._trace = trace
-        self._by_kind: dict[Hashable, OptimizerStats] = {}
+        self._by_kind: dict[object, OptimizerStats] = {}
         self._tracked: WeakKeyDictionary[Optimizer, TrackedOptimizer] = WeakKeyDictionary()
         self._leader: Callable[[], Optimizer | None] = lambda: None
         # The ids of the other optimizers that have stepped in this iteration.
