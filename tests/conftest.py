@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from compiled_optim.devices import KINDS
 from compiled_optim.engine import native
 from compiled_optim.engine.storage import tracker
-from compiled_optim.graphs.graph import Graph
+from compiled_optim.graphs.capture.graph import Graph
 from compiled_optim.kernels.build_queue import build_queue
 from tests.cuda_cases import repeated_cuda_cases
 

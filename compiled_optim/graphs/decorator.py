@@ -5,9 +5,9 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+from .control.controller import Update
 from .options import Options
-from .update import Update
-from .watching.objects import attributes_of
+from .watching.places import attributes_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,7 +18,8 @@ class Graphed(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
+        self._function = function
+        self._options = options
         self._name = getattr(function, "__name__", type(function).__name__)
         self._update = Update(self._name, options)
 
@@ -28,11 +29,11 @@ class Graphed(Generic[P, R]):
     @property
     def replays(self) -> int:
         """How many calls have replayed a graph."""
-        return self._update.history.replays
+        return self._update.stats.replays
 
     def explain(self) -> str:
         """Count the replays, plain calls and captures, and give the causes of the last two."""
-        return self._update.history.explain(self._name)
+        return self._update.stats.explain(self._name)
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
         if owner is None or not hasattr(self._function, "__get__"):
@@ -48,13 +49,15 @@ class Graphed(Generic[P, R]):
         return MethodType(own[self], owner)
 
     def __reduce__(self) -> Any:
-        """Like a function, it goes by its name. One that has none starts anew."""
+        """Pickle it by its name, like a function. One without a name is made anew."""
         name = getattr(self, "__qualname__", "<")
         is_named = "<" not in name and not isinstance(self._function, MethodType)
         return name if is_named else (Graphed, (self._function, self._options))
 
 
 class _OwnGraphs(dict[Any, Any]):
+    """One object's copies of its graphed methods. `owner` is that object's id."""
+
     def __init__(self, owner: int) -> None:
         self.owner = owner
 
@@ -126,6 +129,25 @@ def graphed(
         strict: Raise a RuntimeError instead of going on without a graph.
         process_group: The ranks that must capture together, if the function runs collectives of
             its own. Those of DDP, FSDP, DTensors and SyncBatchNorm are found.
+
+    Example:
+        On CUDA, `@compiled_optim.graphed` is enough. `rehearse=True` lets a CPU replay too.
+
+        >>> import torch
+        >>> import compiled_optim
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = compiled_optim.AdamW(model.parameters(), compile=False)
+        >>> @compiled_optim.graphed(rehearse=True)
+        ... def update(inputs, targets):
+        ...     optimizer.zero_grad()
+        ...     loss = torch.nn.functional.mse_loss(model(inputs), targets)
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss
+        >>> for _ in range(10):
+        ...     loss = update(torch.randn(8, 4), torch.randn(8, 1))
+        >>> update.replays > 0
+        True
     """
     options = Options(warmup, rehearse, compile, strict, process_group)
     options.check()

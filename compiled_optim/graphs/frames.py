@@ -12,17 +12,18 @@ from typing import NamedTuple
 
 import torch
 
-_PACKAGE, _TORCH = (
-    str(path) + os.sep for path in (Path(__file__).parents[1], Path(torch.__file__).parent)
-)
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_TORCH = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
-class Role(Enum):
+class FrameKind(Enum):
+    """How the tracer treats a frame."""
+
     # Its reads and writes count.
     TRACED = "traced"
     # Its own do not count, but those of the code that it calls do.
-    PASSAGE = "passage"
+    TRANSPARENT = "passage"
     # Printing and the like, of which nothing counts.
     IGNORED = "ignored"
     # An optimizer's update. The engine looks after what that reads, and after its memory.
@@ -37,9 +38,11 @@ _ENGINE = _under(_PACKAGE, "engine/", "core/backward/", "kernels/")
 _IGNORED = (
     "<frozen importlib",
     *_under(_STANDARD, "logging/", "warnings.py", "_py_warnings.py", "importlib/", "linecache.py"),
-    *_under(_PACKAGE, "graphs/recording.py", "graphs/obstacles.py", "graphs/sightings.py"),
+    # The observer's own hooks, which run in the middle of the traced call.
+    *_under(_PACKAGE, "graphs/operations/recording.py", "graphs/operations/checks.py"),
+    *_under(_PACKAGE, "graphs/observing/tensor_tracker.py"),
 )
-_PASSAGES = (
+_TRANSPARENT = (
     _PACKAGE,
     # They keep counts of their own, of compilations and of hooks, that change no result.
     *_under(_TORCH, "_dynamo/", "_compile.py", "utils/hooks.py", "utils/_python_dispatch.py"),
@@ -54,48 +57,56 @@ _WEAK_CALLBACKS = {
     "WeakValueDictionary.__init__.<locals>.remove",
     "WeakIdKeyDictionary.__init__.<locals>.remove",
 }
-_ENTRY = _under(_PACKAGE, "graphs/runs.py")
+# This calls the user's function, so the frames outside it are no part of the call.
+_ENTRY = _under(_PACKAGE, "graphs/values/invocation.py")
 
 
-def role_of(code: CodeType) -> Role:
-    role = _role_of_file(code.co_filename)
-    if role is Role.PASSAGE and code.co_name == "_update" and code.co_filename.startswith(_PACKAGE):
-        return Role.ENGINE
+def kind_of(code: CodeType) -> FrameKind:
+    kind = _kind_of_file(code.co_filename)
+    if (
+        kind is FrameKind.TRANSPARENT
+        and code.co_name == "_update"
+        and code.co_filename.startswith(_PACKAGE)
+    ):
+        return FrameKind.ENGINE
     is_housekeeping = code.co_name == "<module>" or code.co_qualname in _WEAK_CALLBACKS
-    return Role.IGNORED if is_housekeeping else role
+    return FrameKind.IGNORED if is_housekeeping else kind
 
 
 @functools.cache
-def _role_of_file(filename: str) -> Role:
+def _kind_of_file(filename: str) -> FrameKind:
     if filename.startswith(_ENGINE):
-        return Role.ENGINE
+        return FrameKind.ENGINE
     if filename.startswith(_IGNORED):
-        return Role.IGNORED
-    is_passage = filename.startswith(_PASSAGES) and not filename.startswith(_TRACED)
-    return Role.PASSAGE if is_passage else Role.TRACED
+        return FrameKind.IGNORED
+    is_transparent = filename.startswith(_TRANSPARENT) and not filename.startswith(_TRACED)
+    return FrameKind.TRANSPARENT if is_transparent else FrameKind.TRACED
 
 
 def is_inside_engine() -> bool:
-    """Asked for every operation, so it looks at as little of each frame as it can."""
+    """Whether an optimizer's update is running.
+
+    This is asked for every operation, so it looks at as little of each frame as it can.
+    """
     frame: FrameType | None = sys._getframe(3)
     while frame is not None:
         filename = frame.f_code.co_filename
         if filename.startswith(_PACKAGE):
             if filename in _ENTRY:
                 break
-            if role_of(frame.f_code) is Role.ENGINE:
+            if kind_of(frame.f_code) is FrameKind.ENGINE:
                 return True
         frame = frame.f_back
     return False
 
 
 def is_library(filename: str) -> bool:
-    """Only messages ask this. What is watched does not depend on it."""
+    """Whether the file is not the user's own. This shapes messages, never what is watched."""
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
     return is_installed or filename.startswith((_PACKAGE, _TORCH, _STANDARD, "<frozen"))
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     filename: str
     number: int
     function: str
@@ -106,37 +117,40 @@ class Line(NamedTuple):
         return f'  File "{self.filename}", line {self.number}, in {self.function}\n    {text}\n'
 
 
-def stack_of_the_call() -> list[Line]:
+def stack_of_the_call() -> list[SourceLine]:
     """From the innermost frame outward, without those that only pass an operation on."""
-    lines, frame = [], sys._getframe(1)
+    lines = []
+    frame = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename not in _ENTRY:
         code = frame.f_code
-        if role_of(code) is Role.TRACED:
-            lines.append(Line(code.co_filename, frame.f_lineno, code.co_name))
+        if kind_of(code) is FrameKind.TRACED:
+            lines.append(SourceLine(code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back  # type: ignore[assignment]
     return lines
 
 
-def users_part(stack: list[Line]) -> int:
+def users_part(stack: list[SourceLine]) -> int:
     """The index of the user's innermost line. If all is installed, the outermost is theirs."""
     own = (index for index, line in enumerate(stack) if not is_library(line.filename))
     return next(own, len(stack) - 1)
 
 
-def show(stack: list[Line]) -> str:
+def show(stack: list[SourceLine]) -> str:
     """The user's line, and the line in a library that it led to."""
     if not stack:
         return ""
     index = users_part(stack)
-    inside = [line for line in stack[:index] if not line.filename.startswith(_TORCH)] or stack[
-        :index
-    ]
-    return "".join(map(str, [stack[index], *inside[:1]]))
+    inner = stack[:index]
+    outside_torch = [line for line in inner if not line.filename.startswith(_TORCH)]
+    shown = [stack[index], *(outside_torch or inner)[:1]]
+    return "".join(map(str, shown))
 
 
 def depth_of_caller() -> int:
     """The `stacklevel` of the first frame outside this package, for whoever calls this."""
-    frame, depth = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    depth = 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, depth = frame.f_back, depth + 1
+        frame = frame.f_back
+        depth = depth + 1
     return depth

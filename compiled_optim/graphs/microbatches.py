@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .outcome import taken_apart
-from .templates import Parts, is_data_container
+from .values.outcome import taken_apart
+from .values.templates import Parts, is_data_container
 
 
 def split(args: Any, kwargs: Any, count: int) -> list[tuple[float, Any, Any]]:
@@ -12,12 +12,15 @@ def split(args: Any, kwargs: Any, count: int) -> list[tuple[float, Any, Any]]:
     sizes = {len(tensor) for tensor in tensors if tensor.ndim > 0}
     if len(sizes) != 1:
         raise ValueError(f"accumulate needs tensors with one first dimension, not {sorted(sizes)}")
-    if not (size := sizes.pop()):
+    size = sizes.pop()
+    if size == 0:
         raise ValueError("accumulate cannot split an empty batch")
     parts: list[Any] = []
     for index in range(count):
-        start, end = size * index // count, size * (index + 1) // count
+        start = size * index // count
+        end = size * (index + 1) // count
         if end > start:
             pieces = [tensor[start:end] if tensor.ndim > 0 else tensor for tensor in tensors]
-            parts.append(((end - start) / size, *template.build(Parts(outputs=pieces))))
+            part_args, part_kwargs = template.build(Parts(outputs=pieces))
+            parts.append(((end - start) / size, part_args, part_kwargs))
     return parts

@@ -12,12 +12,12 @@ from compiled_optim._torch import private
 from compiled_optim.core.wrapper import Wrapper
 from compiled_optim.optimizers.in_backward import InBackwardOptimizer
 
+from .control.controller import Update
 from .engines import engine_side, params_of
-from .inputs import Call, parts_in
-from .observation import Observation
+from .observing.observation import Observation
 from .options import Options, check_count
 from .training_step import TrainingStep
-from .update import Update
+from .values.inputs import Call, parts_in
 from .watching.places import CONTENTS, Place
 
 
@@ -61,16 +61,21 @@ def capture_step(
     if own is None or (isinstance(own, Wrapper) and own._core is None):
         raise TypeError("capture_step needs an optimizer from compiled_optim: see convert()")
     check_count("accumulate", accumulate)
-    options = Options(warmup, False, compile, False, process_group)
+    options = Options(
+        warmup, rehearse=False, compile=compile, strict=False, process_group=process_group
+    )
     options.check()
-    scaler = scaler if scaler is not None and scaler.is_enabled() else None
-    if scaler and not getattr(optimizer, private.AMP_SCALING_FLAG, False):
-        raise ValueError("GradScaler reads the host unless the optimizer has fused_unscale=True")
+    if scaler is not None and not scaler.is_enabled():
+        scaler = None
     if scaler:
+        if not getattr(optimizer, private.AMP_SCALING_FLAG, False):
+            message = "GradScaler reads the host unless the optimizer has fused_unscale=True"
+            raise ValueError(message)
         # Else `fused=True` would first need the kernels that unscale inside the capture.
         own.fused_unscale = True
     step = TrainingStep(loss_fn, model, optimizer, accumulate, scaler, process_group)
-    if isinstance(core := step.layers[-1], InBackwardOptimizer) and not core._backward_hooks:
+    core = step.layers[-1]
+    if isinstance(core, InBackwardOptimizer) and not core._backward_hooks:
         core.init()
     return CapturedStep(step, options)
 
@@ -79,17 +84,18 @@ class CapturedStep:
     """What `capture_step` returns."""
 
     def __init__(self, step: TrainingStep, options: Options) -> None:
-        self._step, self._options = step, options
+        self._step = step
+        self._options = options
         self._update = Update("train_step", options)
 
     @property
     def replays(self) -> int:
         """How many calls have replayed a graph."""
-        return self._update.history.replays
+        return self._update.stats.replays
 
     def explain(self) -> str:
         """As for `graphed`."""
-        return self._update.history.explain("train_step")
+        return self._update.stats.explain("train_step")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         step, update = self._step, self._update
@@ -120,16 +126,21 @@ class CapturedStep:
 class _Undo:
     """Saves all that a call like the observed one changes, apart from the optimizer's step."""
 
-    def __init__(self, step: TrainingStep, seen: Observation, call: Call) -> None:
-        self._device, self._generators = seen.device, seen.generators
-        self._places = seen.outcome.written_places()
+    def __init__(self, step: TrainingStep, observation: Observation, call: Call) -> None:
+        self._device = observation.device
+        self._generators = observation.generators
+        self._places = observation.outcome.written_places()
         stored = parts_in(tuple(p.before for p in self._places if p.kind is not CONTENTS))
-        given = parts_in(call)
-        for owner in (*stored.owners, *given.owners):
+        arguments = parts_in(call)
+        for owner in stored.owners + arguments.owners:
             self._places.append(Place(CONTENTS, owner, None, "", CONTENTS.get(owner, None)))
-        stepped = {*map(id, params_of([step.optimizer]))}
-        tensors = [tensor for tensor in seen.footprint.written if id(tensor) not in stepped]
-        tensors += stored.tensors + (given.tensors if seen.changed_inputs else [])
+        stepped = set(map(id, params_of([step.optimizer])))
+        tensors = [
+            tensor for tensor in observation.static_tensors.written if id(tensor) not in stepped
+        ]
+        tensors += stored.tensors
+        if observation.changed_inputs:
+            tensors += arguments.tensors
         # FSDP's gathered weights have no memory between calls.
         tensors = [tensor for tensor in tensors if not private.is_freed(tensor)]
         self._tensors = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
@@ -138,8 +149,9 @@ class _Undo:
     @contextmanager
     def afterwards(self) -> Iterator[None]:
         states = [generator.get_state() for generator in self._generators]
+        cuda_devices = [self._device] if self._device.type == "cuda" else []
         try:
-            with torch.random.fork_rng([self._device] * (self._device.type == "cuda")):
+            with torch.random.fork_rng(cuda_devices):
                 yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
@@ -153,5 +165,6 @@ class _Undo:
 
 
 def _refuse_several_devices(params: list[Tensor]) -> None:
-    if len(devices := {param.device for param in params}) != 1:
+    devices = {param.device for param in params}
+    if len(devices) != 1:
         raise ValueError(f"capture_step needs all parameters on one device, not on {devices}")

@@ -11,11 +11,13 @@ from compiled_optim._torch import parallel
 from compiled_optim.core.base import BaseOptimizer
 
 from . import microbatches
+from .control.ranks import Peers
 from .engines import engine_side, layers_of, params_of
-from .ranks import Peers
 
 
 class TrainingStep:
+    """The function that is graphed. It is traced like the user's own code."""
+
     def __init__(
         self,
         loss_fn: Callable[..., Tensor],
@@ -25,8 +27,12 @@ class TrainingStep:
         scaler: torch.amp.GradScaler | None,
         group: Any,
     ) -> None:
-        self.loss_fn, self.model, self.optimizer = loss_fn, model, optimizer
-        self._accumulate, self._scaler, self._group = accumulate, scaler, group
+        self.loss_fn = loss_fn
+        self.model = model
+        self.optimizer = optimizer
+        self._accumulate = accumulate
+        self._scaler = scaler
+        self._group = group
         own = engine_side(optimizer)
         assert own is not None
         self.layers: list[Any] = layers_of(own)
@@ -67,6 +73,7 @@ class TrainingStep:
                 hooks.refuse_wrappers()
         if self._accumulate == 1:
             return self._pass(1, args, kwargs)
+        # DDP and the optimizer's hooks act only in the last pass.
         *earlier, last = microbatches.split(args, kwargs, self._accumulate)
         peers = Peers(self.model.modules(), self.params(), self._group)
         if len(earlier) + 1 < self._accumulate and peers.exchange_in_every_pass:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import compiled_optim as co
-from compiled_optim.graphs.update import Update
+from compiled_optim.graphs.control.controller import Update
 from compiled_optim.tool.bench.graphs import replaying
 from compiled_optim.tool.bench.rules import RULES
 from compiled_optim.tool.bench.shapes import drop_gradients

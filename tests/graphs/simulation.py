@@ -1,4 +1,4 @@
-"""Runs the CUDA recorder on a CPU, with stand-ins for streams and a rehearsal as the graph."""
+"""Runs the CUDA backend on a CPU, with stand-ins for streams and a rehearsal as the graph."""
 
 import contextlib
 
@@ -6,11 +6,12 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from compiled_optim._torch import cuda, graphs, modes, private
-from compiled_optim.graphs import recorders, rehearsal
-from compiled_optim.graphs.interception import intercepting
-from compiled_optim.graphs.obstacles import Checks
-from compiled_optim.graphs.recording import Recording
-from compiled_optim.graphs.script import Script
+from compiled_optim.graphs.capture import backends
+from compiled_optim.graphs.operations.checks import Checks
+from compiled_optim.graphs.operations.interception import intercepting
+from compiled_optim.graphs.operations.recording import Recording
+from compiled_optim.graphs.operations.script import Script
+from compiled_optim.graphs.replay import rehearsal
 
 CPU = torch.device("cpu")
 
@@ -102,10 +103,10 @@ def simulate_graphs(monkeypatch):
         target.rehearsal.script.undo()
         assert not checks.messages()
 
-    def recorder_for(device, rehearse, compile, name):
-        return recorders.CudaRecorder(device, compile, name)
+    def backend_for(device, rehearse, compile, name):
+        return backends.CudaBackend(device, compile, name)
 
-    monkeypatch.setattr(recorders, "recorder_for", recorder_for)
+    monkeypatch.setattr(backends, "backend_for", backend_for)
     monkeypatch.setattr(graphs, "private_stream", lambda device, _: _Stream(device))
     monkeypatch.setattr(graphs, "allocating_in", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(graphs, "compilers_graph_runs", lambda _: None)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
-from compiled_optim.graphs import recorders
+from compiled_optim.graphs.capture import backends
 from compiled_optim.graphs.fusion import program
 from compiled_optim.graphs.fusion.job import KernelCall
 from compiled_optim.kernels.build_queue import CompileError
@@ -86,13 +86,13 @@ def test_a_stored_update_is_neither_built_nor_checked_again_and_no_setting_chang
 
 @pytest.mark.xdist_group("fused")
 def test_wrong_code_is_caught_before_its_results_are_used(monkeypatch):
-    fetch, steps_of = program.Program._fetch, program._steps_of
+    fetch, steps_of = program.FusedProgram._fetch, program._steps_of
 
     def unchecked(self, job):
         entry, self._is_checked = fetch(self, job), False
         return entry
 
-    monkeypatch.setattr(program.Program, "_fetch", unchecked)
+    monkeypatch.setattr(program.FusedProgram, "_fetch", unchecked)
     monkeypatch.setattr(program.Store, "conclude", lambda *_, **__: None)
     monkeypatch.setattr(program, "_steps_of", lambda *given: steps_of(*given)[:-1])
     ours, plain = (Loop(CPU, functools.partial(co.AdamW, lr=0.05)) for _ in range(2))
@@ -185,7 +185,7 @@ def test_a_policy_under_autocast_draws_the_same_actions(device):
 
 
 def test_a_recording_past_the_limit_is_refused_before_anything_is_built(monkeypatch):
-    monkeypatch.setattr(recorders, "MOST_COMPILED", 5)
+    monkeypatch.setattr(backends, "MOST_COMPILED", 5)
     monkeypatch.setattr(program, "_build_queue", None)
     loop = Loop(CPU)
     with pytest.raises(RuntimeError, match="compile=True takes at most 5"):

@@ -20,8 +20,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
-from compiled_optim.graphs.cuda_graph import CudaGraph
-from compiled_optim.graphs.recorders import CudaRecorder, recorder_for
+from compiled_optim.graphs.capture.backends import CudaBackend, backend_for
+from compiled_optim.graphs.replay.cuda_graph import CudaGraph
 from tests.graphs.simulation import simulate_graphs
 from tests.graphs.test_capture_step import CHANGES, Trainer, assert_same, batch
 from tests.support import assert_identical, assert_ran_compiled, snapshot
@@ -741,8 +741,8 @@ def test_what_native_code_hands_out_is_watched_too(device, counts):
 
 def test_only_cuda_gets_a_real_graph(monkeypatch):
     simulate_graphs(monkeypatch)
-    assert type(recorder_for(torch.device("cuda", 0), True, False, "")) is CudaRecorder
-    assert not any(recorder_for(torch.device(kind), True, True, "") for kind in ("mps", "xpu"))
+    assert type(backend_for(torch.device("cuda", 0), True, False, "")) is CudaBackend
+    assert not any(backend_for(torch.device(kind), True, True, "") for kind in ("mps", "xpu"))
 
 
 def test_bad_input_is_named():

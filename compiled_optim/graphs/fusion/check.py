@@ -7,53 +7,57 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch import modes
-from compiled_optim.graphs.arena import Arena
-from compiled_optim.graphs.rehearsal import bind
-from compiled_optim.graphs.script import Buffer, Operand, map_operands, operands_in
+from compiled_optim.graphs.operations.script import Buffer, Op, TensorRef, operands_in
+from compiled_optim.graphs.replay.arena import Arena
+from compiled_optim.graphs.replay.rehearsal import bind
 
 from .segments import Segment
 
 # Rounding may tip a ReLU or a maximum over, so these are far wider than a format's precision.
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 0.02, 0.25
+_TOLERANCE = 0.02
+_TOLERANCE_IN_16_BITS = 0.25
 
 
-class Reference:
+class SegmentCheck:
     """Making one runs the segment's own operations, which write only to memory of their own."""
 
     def __init__(
-        self, segment: Segment, tensor_of: Callable[[Operand], Tensor], device: torch.device
+        self, segment: Segment, tensor_of: Callable[[TensorRef], Tensor], device: torch.device
     ) -> None:
+        self._tensor_of = tensor_of
         ops = [op for op in segment.ops if not op.is_view]
-        written = operands_in([op.written for op in ops])
-        changed, twins = {operand.buffer for operand in written}, {}
-        for operand in operands_in(ops):
-            if (buffer := operand.buffer) not in twins:
-                storage = modes.storage_of(tensor_of(operand)) if buffer in segment.filled else None
-                storage = storage.clone() if storage is not None and buffer in changed else storage
-                twins[buffer] = Buffer(buffer.nbytes, device, storage)
+        twins = _twin_buffers(ops, segment, tensor_of, device)
 
-        def twin(operand: Operand) -> Operand:
+        def twin(operand: TensorRef) -> TensorRef:
             return replace(operand, buffer=twins[operand.buffer])
 
-        results = dict.fromkeys([*written, *operands_in([op.results for op in ops])])
+        written = operands_in([op.written for op in ops])
+        returned = operands_in([op.results for op in ops])
+        results = dict.fromkeys(written + returned)
         self._results = [each for each in results if each.buffer in segment.needed]
-        self._names = {x: modes.facts_of(op.op).name for op in ops for x in operands_in(op[3:5])}
-        steps = [op._replace(**map_operands(twin, _operands_of(op))) for op in ops]
-        arena = Arena([*map(operands_in, steps), [*map(twin, self._results)]], device)
+        # The operator that has last written each result.
+        self._names = {
+            operand: modes.facts_of(op.op).name
+            for op in ops
+            for operand in operands_in(op.results, op.written)
+        }
+
+        steps = [op.with_operands(twin) for op in ops]
+        twin_results = [twin(each) for each in self._results]
+        arena = Arena([operands_in(step) for step in steps] + [twin_results], device)
         for step in steps:
             bind(step, arena.tensor)()
-        self._expected = [arena.tensor(twin(each)) for each in self._results]
-        self._tensor_of = tensor_of
-        is_narrow = any(
-            x.dtype.is_floating_point and x.dtype.itemsize < 4 for x in operands_in(ops)
-        )
+        self._expected = [arena.tensor(each) for each in twin_results]
+
+        dtypes = {operand.dtype for operand in operands_in(ops)}
+        is_narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         self._tolerance = _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
 
     def difference(self) -> str | None:
         """After the compiled code has run. If that is wrong, the right results take its place."""
-        found = [*map(self._tensor_of, self._results)]
+        found = list(map(self._tensor_of, self._results))
         sizes = [_size(each) for each in self._expected if each.is_floating_point()]
-        # A gradient that cancels to nothing is all rounding, so it is measured by its fellows.
+        # A gradient that cancels to nothing is all rounding, so it is measured by the others.
         floor = 1e-3 * max(sizes, default=0.0)
         for operand, one, other in zip(self._results, found, self._expected, strict=True):
             if not _agree(one, other, self._tolerance, floor):
@@ -62,8 +66,23 @@ class Reference:
         return None
 
 
-def _operands_of(op: object) -> dict[str, object]:
-    return {name: getattr(op, name) for name in ("args", "kwargs", "results", "written")}
+def _twin_buffers(
+    ops: list[Op], segment: Segment, tensor_of: Callable[[TensorRef], Tensor], device: torch.device
+) -> dict[Buffer, Buffer]:
+    """For each buffer another with the same contents, which the operations may overwrite."""
+    changed = {operand.buffer for operand in operands_in([op.written for op in ops])}
+    twins = {}
+    for operand in operands_in(ops):
+        buffer = operand.buffer
+        if buffer in twins:
+            continue
+        storage = None
+        if buffer in segment.filled:
+            storage = modes.storage_of(tensor_of(operand))
+            if buffer in changed:
+                storage = storage.clone()
+        twins[buffer] = Buffer(buffer.nbytes, device, storage)
+    return twins
 
 
 def _size(tensor: Tensor) -> float:

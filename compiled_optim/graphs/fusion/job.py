@@ -2,18 +2,19 @@
 
 import pickle
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from compiled_optim._torch import modes
-from compiled_optim.graphs.script import Op, Operand, map_operands
+from compiled_optim.graphs.operations.script import Op, TensorRef, map_operands
 from compiled_optim.kernels.cpp_compiler import compile_command, link, precompiled_header
 from compiled_optim.kernels.store import Entry
 from compiled_optim.kernels.target import Target
 
 from .functions import SegmentFunction
-from .segments import Source
+from .segments import SegmentSource
 
 _DRIVER = """
 #include <string>
@@ -79,8 +80,8 @@ class Code(NamedTuple):
     sizes: list[int]
 
 
-class Job(NamedTuple):
-    sources: tuple[Source, ...]
+class FusionJob(NamedTuple):
+    sources: tuple[SegmentSource, ...]
     threads: int
 
     def build(self, target: Target) -> Entry:
@@ -92,17 +93,18 @@ class Job(NamedTuple):
         if target.kind == "cuda":
             blocks, binaries = _build_triton(codes, self.sources, kernels, target)
         else:
-            blocks, binaries = {}, {"library": _build_cpp(kernels, target)}
+            blocks = {}
+            binaries = {"library": _build_cpp(kernels, target)}
         meta = {"source": "\n".join(kernels), "blocks": blocks}
         return Entry(meta, {"codes": pickle.dumps(codes), **binaries})
 
 
-def _compile(source: Source, compiler: Any, kernels: dict[str, str]) -> Code:
+def _compile(source: SegmentSource, compiler: Any, kernels: dict[str, str]) -> Code:
     """`kernels` has the name of each kernel's text, and gets the new ones."""
     function = SegmentFunction(source, compiler.device)
-    forms = [(x.offset, x.shape, x.strides, x.dtype) for x in function.inputs]
-    inputs, calls, outputs = compiler.compile(function, forms)
-    sizes = [*source.sizes]
+    layouts = [(x.offset, x.shape, x.strides, x.dtype) for x in function.inputs]
+    inputs, calls, outputs = compiler.compile(function, layouts)
+    sizes = list(source.sizes)
     pairs = zip(inputs, function.inputs, strict=True)
     numbers = {modes.memory_of(tensor): operand.buffer for tensor, operand in pairs}
     copies = []
@@ -115,27 +117,31 @@ def _compile(source: Source, compiler: Any, kernels: dict[str, str]) -> Code:
     def describe(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: describe(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(describe, value))
+        if isinstance(value, list):
+            return [describe(item) for item in value]
+        if isinstance(value, tuple):
+            return tuple(describe(item) for item in value)
         if not isinstance(value, Tensor):
             return value
         if (key := modes.memory_of(value)) not in numbers:
             numbers[key] = len(sizes)  # type: ignore[assignment]
             sizes.append(modes.storage_of(value).nbytes())
-        layout = int(value.storage_offset()), tuple(value.shape), value.stride()
-        return Operand(numbers[key], *layout, value.dtype)
+        offset = int(value.storage_offset())
+        return TensorRef(numbers[key], offset, tuple(value.shape), value.stride(), value.dtype)
 
     steps: list[KernelCall | Op] = []
     for callee, args, kwargs, results in calls:
         if isinstance(callee, str):
-            steps.append(KernelCall(kernels.setdefault(callee, f"k{len(kernels)}"), describe(args)))
+            name = kernels.setdefault(callee, f"k{len(kernels)}")
+            steps.append(KernelCall(name, describe(args)))
         else:
             steps.append(Op(str(callee), describe(args), describe(kwargs), describe(results), []))
-    steps += [Op("aten.copy_.default", (to, describe(x)), {}, to, []) for to, x in copies]
+    for target, tensor in copies:
+        steps.append(Op("aten.copy_.default", (target, describe(tensor)), {}, target, []))
     return Code(steps, sizes)
 
 
-def _can_lie_in(tensor: Tensor, operand: Operand, sizes: list[int]) -> bool:
+def _can_lie_in(tensor: Tensor, operand: TensorRef, sizes: list[int]) -> bool:
     steps = zip(tensor.shape, tensor.stride(), operand.strides, strict=True)
     return (
         all(size < 2 or one == other for size, one, other in steps)
@@ -146,7 +152,8 @@ def _can_lie_in(tensor: Tensor, operand: Operand, sizes: list[int]) -> bool:
 
 def _build_cpp(kernels: dict[str, str], target: Target) -> bytes:
     texts = [
-        re.sub(r'extern "C"\s+void\s+\w+\(', f"static void {n}(", k) for k, n in kernels.items()
+        re.sub(r'extern "C"\s+void\s+\w+\(', f"static void {name}(", text)
+        for text, name in kernels.items()
     ]
     calls = [
         f'extern "C" void call_{name}(const int64_t* cells) {{ spread({name}, cells); }}'
@@ -157,18 +164,16 @@ def _build_cpp(kernels: dict[str, str], target: Target) -> bytes:
 
 
 def _build_triton(
-    codes: list[Code], sources: tuple[Source, ...], kernels: dict[str, str], target: Target
+    codes: list[Code], sources: tuple[SegmentSource, ...], kernels: dict[str, str], target: Target
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Each kernel is built for the alignments that its calls have, and each call gets its grid."""
     from compiled_optim._torch.whole_graphs import build_triton
 
-    texts, blocks, cubins = {name: text for text, name in kernels.items()}, {}, {}
+    texts = {name: text for text, name in kernels.items()}
+    blocks = {}
+    cubins = {}
     for code, source in zip(codes, sources, strict=True):
-        misalignments = [*source.misalignments, *[0] * len(code.sizes)]
-
-        def first_byte(operand: Operand, misalignments: list[int] = misalignments) -> int:
-            return misalignments[operand.buffer] + operand.offset * operand.dtype.itemsize  # type: ignore[call-overload,no-any-return]
-
+        first_byte = partial(_first_byte, source)
         for index, step in enumerate(code.steps):
             if isinstance(step, KernelCall):
                 values = map_operands(first_byte, step.args)
@@ -179,3 +184,10 @@ def _build_triton(
                 args = tuple(step.args[at] for at in kernel.passed)
                 code.steps[index] = KernelCall(name, args, kernel.grid)
     return blocks, cubins
+
+
+def _first_byte(source: SegmentSource, operand: TensorRef) -> int:
+    """A number that is aligned as the operand's address is. Inductor's own buffers are aligned."""
+    number: Any = operand.buffer
+    misalignment = source.misalignments[number] if number < len(source.misalignments) else 0
+    return int(misalignment + operand.offset * operand.dtype.itemsize)

@@ -15,34 +15,49 @@ from typing import Any, NamedTuple
 import torch
 
 from compiled_optim._torch import cuda, modes, private
-from compiled_optim.graphs.arena import Arena
-from compiled_optim.graphs.cuda_graph import CudaGraph
-from compiled_optim.graphs.recording import Recording
-from compiled_optim.graphs.rehearsal import bind
-from compiled_optim.graphs.script import Buffer, Launch, Op, Operand, map_operands, operands_in
+from compiled_optim.graphs.operations.recording import Recording
+from compiled_optim.graphs.operations.script import (
+    Buffer,
+    Op,
+    OpaqueCall,
+    TensorRef,
+    map_operands,
+    operands_in,
+)
+from compiled_optim.graphs.replay.arena import Arena
+from compiled_optim.graphs.replay.cuda_graph import CudaGraph
+from compiled_optim.graphs.replay.rehearsal import bind
 from compiled_optim.kernels.build_queue import BuildQueue, CompileError
 from compiled_optim.kernels.launch import load_library
 from compiled_optim.kernels.store import Entry, Store
 from compiled_optim.kernels.target import key_of, target_of
 
-from .check import Reference
-from .job import Code, Job, KernelCall
+from .check import SegmentCheck
+from .job import Code, FusionJob, KernelCall
 from .segments import Segment, cut
 
-Step = KernelCall | Op | Launch
+_FusedStep = KernelCall | Op | OpaqueCall
+
+_ENTRY_SOURCES = (
+    "_torch/inductor_wrapper.py",
+    "_torch/whole_graphs.py",
+    "graphs/fusion/functions.py",
+    "graphs/fusion/job.py",
+    "graphs/operations/script.py",
+)
 # The worker that builds the optimizers' kernels has Inductor set up for tiles, so this is another.
 _build_queue = BuildQueue()
 if os.name == "posix":
     os.register_at_fork(after_in_child=_build_queue.reset)
 
 
-class _Part(NamedTuple):
-    steps: list[Step]
+class _Piece(NamedTuple):
+    steps: list[_FusedStep]
     # What they are compiled from, if they are.
     segment: Segment | None
 
 
-class _Native(NamedTuple):
+class _NativeStep(NamedTuple):
     """A step that native code can take. It keeps alive what its cells point at."""
 
     function: int
@@ -50,28 +65,33 @@ class _Native(NamedTuple):
     kept: Any = None
 
 
-class Program:
+class FusedProgram:
+    """Making one fetches or builds its kernels. Its first replay checks them, and binds them."""
+
     def __init__(
         self,
-        steps: Sequence[Op | Launch],
+        steps: Sequence[Op | OpaqueCall],
         device: torch.device,
         generators: Iterable[torch.Generator],
         name: str,
     ) -> None:
-        self._device, self._generators, self._name = device, generators, name
+        self._device = device
+        self._generators = generators
+        self._name = name
         pieces = cut(steps, device)
         sources = {id(each): each.source() for each in pieces if isinstance(each, Segment)}
         distinct = {repr(source): source for source in sources.values()}
         threads = torch.get_num_threads() if device.type == "cpu" else 1
-        self._key = key_of(target_of(device), _code_version(), threads, [*distinct])
-        self._entry = self._fetch(Job(tuple(distinct.values()), threads))
+        self._key = key_of(target_of(device), _code_version(), threads, list(distinct))
+        self._entry = self._fetch(FusionJob(tuple(distinct.values()), threads))
         codes = dict(zip(distinct, pickle.loads(self._entry.binaries["codes"]), strict=True))
-        self._parts = [
-            _Part(_steps_of(codes[repr(sources[id(each)])], each, device), each)
-            if isinstance(each, Segment)
-            else _Part([each], None)
-            for each in pieces
-        ]
+        self._pieces: list[_Piece] = []
+        for piece in pieces:
+            if isinstance(piece, Segment):
+                code = codes[repr(sources[id(piece)])]
+                self._pieces.append(_Piece(_steps_of(code, piece, device), piece))
+            else:
+                self._pieces.append(_Piece([piece], None))
         self._load()
         self._arena: Arena | None = None
         self._graph: CudaGraph | None = None
@@ -91,7 +111,7 @@ class Program:
             self._arena.release()
         return nullcontext()
 
-    def _fetch(self, job: Job) -> Entry:
+    def _fetch(self, job: FusionJob) -> Entry:
         try:
             _build_queue.submit(self._key, job, target_of(self._device), f"{self._name}()")
             _build_queue.wait([self._key])
@@ -116,12 +136,15 @@ class Program:
 
     def _first_replay(self) -> None:
         """It takes the segments one by one, and checks new code against the recording."""
-        arena, difference = self._new_arena(), None
-        for steps, segment in self._parts:
-            is_checked = segment is None or self._is_checked
-            reference = None if is_checked else Reference(segment, arena.tensor, self._device)  # type: ignore[arg-type]
+        arena = self._new_arena()
+        difference = None
+        for steps, segment in self._pieces:
+            check = None
+            if segment is not None and not self._is_checked:
+                check = SegmentCheck(segment, arena.tensor, self._device)
             self._bind(steps, arena)()
-            difference = (reference and reference.difference()) or difference
+            if check is not None:
+                difference = check.difference() or difference
         if not self._is_checked:
             Store.open().conclude(self._key, passed=difference is None)
         if difference is not None:
@@ -129,9 +152,10 @@ class Program:
                 f"{self._name}() cannot be compiled: Inductor's code differs from the recording in "
                 f"{difference}. This call has taken its step with the recording's results"
             )
-        steps = [step for part in self._parts for step in part.steps]
+        steps = [step for piece in self._pieces for step in piece.steps]
         if self._device.type == "cpu":
-            self._arena, self._replay = arena, self._bind(steps, arena)
+            self._arena = arena
+            self._replay = self._bind(steps, arena)
             return
         del arena
         self._graph = CudaGraph(self._device, self._generators)
@@ -140,23 +164,25 @@ class Program:
         self._replay = self._graph.replay
 
     def _new_arena(self) -> Arena:
-        uses: list[list[Operand]] = []
-        for steps, segment in self._parts:
+        uses: list[list[TensorRef]] = []
+        for steps, segment in self._pieces:
             uses += map(operands_in, steps)
             # The check reads them after the segment's last step.
             uses.append([x for x in operands_in(steps) if segment and x.buffer in segment.needed])
         return Arena(uses, self._device)
 
-    def _bind(self, steps: Sequence[Step], arena: Arena) -> Callable[[], object]:
+    def _bind(self, steps: Sequence[_FusedStep], arena: Arena) -> Callable[[], object]:
         bound = [self._bind_step(step, arena) for step in steps]
         calls: list[Any] = []
-        for is_native, group in groupby(bound, lambda each: isinstance(each, _Native)):
-            run = [*group]
-            calls += [_NativeRun(self._library, run)] if is_native else run
+        for is_native, group in groupby(bound, lambda each: isinstance(each, _NativeStep)):
+            if is_native:
+                calls.append(_NativeRun(self._library, list(group)))
+            else:
+                calls += group
         is_all_native = len(calls) == 1 and isinstance(calls[0], _NativeRun)
         return calls[0] if is_all_native else partial(_run_all, calls)
 
-    def _bind_step(self, step: Step, arena: Arena) -> Any:
+    def _bind_step(self, step: _FusedStep, arena: Arena) -> Any:
         if isinstance(step, KernelCall):
             values = map_operands(lambda operand: arena.tensor(operand).data_ptr(), step.args)
             if self._device.type == "cuda":
@@ -166,8 +192,9 @@ class Program:
             return native
         return bind(step, arena.tensor)
 
-    def _bind_natively(self, step: Op | Launch, arena: Arena) -> _Native | None:
-        if isinstance(step, Launch):
+    def _bind_natively(self, step: Op | OpaqueCall, arena: Arena) -> _NativeStep | None:
+        """An optimizer's kernel or a matrix product as a native step, or else None."""
+        if isinstance(step, OpaqueCall):
             call: Any = step.run
             if not isinstance(getattr(call, "func", None), ctypes._CFuncPtr):  # type: ignore[attr-defined]
                 return None
@@ -176,24 +203,21 @@ class Program:
             return self._native("launch", values, call)
         name = str(step.op).removeprefix("aten.").removesuffix(".out")
         is_plain = all(value == 1 for key, value in step.kwargs.items() if key != "out")
-        if (
-            name not in ("mm", "bmm", "addmm")
-            or not is_plain
-            or len(operands_in(step.args)) < len(step.args)
-        ):
+        takes_only_tensors = len(operands_in(step.args)) >= len(step.args)
+        if not (name in ("mm", "bmm", "addmm") and is_plain and takes_only_tensors):
             return None
-        tensors = [*map(arena.tensor, (step.kwargs["out"], *step.args))]
-        return self._native(name, [*map(private.native_handle, tensors)], tensors)
+        tensors = list(map(arena.tensor, (step.kwargs["out"], *step.args)))
+        return self._native(name, list(map(private.native_handle, tensors)), tensors)
 
-    def _native(self, name: str, values: Sequence[int], kept: Any = None) -> _Native:
+    def _native(self, name: str, values: Sequence[int], kept: Any = None) -> _NativeStep:
         function = _address(getattr(self._library, f"call_{name}"))
-        return _Native(function, (ctypes.c_int64 * len(values))(*values), kept)
+        return _NativeStep(function, (ctypes.c_int64 * len(values))(*values), kept)
 
 
 class _NativeRun:
     """Steps that one call takes, with no Python between them."""
 
-    def __init__(self, library: ctypes.CDLL, steps: list[_Native]) -> None:
+    def __init__(self, library: ctypes.CDLL, steps: list[_NativeStep]) -> None:
         self._steps = steps
         pairs = [x for step in steps for x in (step.function, ctypes.addressof(step.cells))]
         table = (ctypes.c_int64 * len(pairs))(*pairs)
@@ -210,19 +234,21 @@ def _run_all(calls: list[Callable[[], object]]) -> None:
             call()
 
 
-def _steps_of(code: Code, segment: Segment, device: torch.device) -> list[Step]:
+def _steps_of(code: Code, segment: Segment, device: torch.device) -> list[_FusedStep]:
+    """A segment's stored steps, with real buffers and operators for their numbers and names."""
     buffers = segment.buffers()
     buffers += [Buffer(size, device) for size in code.sizes[len(buffers) :]]
 
-    def placed(operand: Operand) -> Operand:
+    def placed(operand: TensorRef) -> TensorRef:
         return replace(operand, buffer=buffers[operand.buffer])  # type: ignore[call-overload]
 
-    return [
-        step._replace(args=map_operands(placed, step.args))
-        if isinstance(step, KernelCall)
-        else Op(modes.operator_named(step.op), *map_operands(placed, step[1:5]))
-        for step in code.steps
-    ]
+    steps: list[_FusedStep] = []
+    for step in code.steps:
+        if isinstance(step, KernelCall):
+            steps.append(step._replace(args=map_operands(placed, step.args)))
+        else:
+            steps.append(step.with_operands(placed)._replace(op=modes.operator_named(step.op)))
+    return steps
 
 
 def _address(function: Any) -> int:
@@ -231,11 +257,7 @@ def _address(function: Any) -> int:
 
 @cache
 def _code_version() -> str:
-    """A digest of all of ours that shapes an entry."""
-    here = Path(__file__).parent
-    files = [
-        here / "functions.py",
-        here / "job.py",
-        Path(modes.__file__).with_name("whole_graphs.py"),
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    """A digest of all of ours that shapes an entry, or whose classes an entry has pickled."""
+    package = Path(__file__).parents[2]
+    contents = b"".join((package / name).read_bytes() for name in _ENTRY_SOURCES)
+    return hashlib.sha256(contents).hexdigest()

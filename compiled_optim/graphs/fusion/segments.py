@@ -7,7 +7,13 @@ from typing import NamedTuple
 import torch
 
 from compiled_optim._torch import modes
-from compiled_optim.graphs.script import Buffer, Launch, Op, Operand, map_operands, operands_in
+from compiled_optim.graphs.operations.script import (
+    Buffer,
+    Op,
+    OpaqueCall,
+    TensorRef,
+    operands_in,
+)
 
 # Inductor's time grows faster than its graph, so a longer run of operations is cut in pieces.
 _LONGEST = 1000
@@ -17,7 +23,7 @@ _OPAQUE = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_thnn_fused", "_amp_
 _FILLS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
 
 
-class Source(NamedTuple):
+class SegmentSource(NamedTuple):
     """A segment as plain data. Its operands have numbers for buffers, and its operators names."""
 
     ops: tuple[Op, ...]
@@ -37,57 +43,75 @@ class Segment:
     needed: set[Buffer]
 
     def buffers(self) -> list[Buffer]:
-        return [*dict.fromkeys(operand.buffer for operand in operands_in(self.ops))]
+        return list(dict.fromkeys(operand.buffer for operand in operands_in(self.ops)))
 
-    def source(self) -> Source:
+    def source(self) -> SegmentSource:
         buffers = self.buffers()
         numbers = {buffer: number for number, buffer in enumerate(buffers)}
 
-        def numbered(operand: Operand) -> Operand:
+        def numbered(operand: TensorRef) -> TensorRef:
             return replace(operand, buffer=numbers[operand.buffer])  # type: ignore[arg-type]
 
-        ops = [
-            Op(str(op.op), *map_operands(numbered, (op.args, op.kwargs, op.results, op.written)))
-            for op in self.ops
-        ]
+        ops = []
+        for original in self.ops:
+            op = original.with_operands(numbered)
+            ops.append(
+                Op(str(op.op), op.args, op.kwargs, op.results, op.written, is_view=op.is_view)
+            )
         made = [buffer for buffer in buffers if buffer not in self.filled]
-        return Source(
-            tuple(op._replace(is_view=own.is_view) for op, own in zip(ops, self.ops, strict=True)),
-            tuple(buffer.nbytes for buffer in buffers),
-            tuple(numbers[buffer] for buffer in made),
-            tuple(numbers[buffer] for buffer in made if buffer in self.needed),
-            tuple(_misalignment(buffer) for buffer in buffers),
+        return SegmentSource(
+            ops=tuple(ops),
+            sizes=tuple(buffer.nbytes for buffer in buffers),
+            made=tuple(numbers[buffer] for buffer in made),
+            kept=tuple(numbers[buffer] for buffer in made if buffer in self.needed),
+            misalignments=tuple(_misalignment(buffer) for buffer in buffers),
         )
 
 
-def cut(steps: Sequence[Op | Launch], device: torch.device) -> list[Segment | Op | Launch]:
-    pieces: list[list[Op] | Op | Launch] = []
+def cut(steps: Sequence[Op | OpaqueCall], device: torch.device) -> list[Segment | Op | OpaqueCall]:
+    """Join each run of steps that Inductor can fuse into a segment, and leave the others alone."""
+    pieces: list[list[Op] | Op | OpaqueCall] = []
     run: list[Op] = []
-    written: set[Buffer] = set()
+    # The number of operations in the run that are not views.
     length = 0
+    used: set[Buffer] = set()
+
+    def end_run() -> None:
+        nonlocal run, length
+        if length:
+            pieces.append(run)
+        run = []
+        length = 0
+
     for step in steps:
-        is_fused = isinstance(step, Op) and _can_fuse(step, device)
-        if isinstance(step, Op) and step.is_view:
-            run += [step] * is_fused
-        elif isinstance(step, Op) and (draw := _independent_draw(step, written)):
+        if isinstance(step, OpaqueCall):
+            end_run()
+            pieces.append(step)
+            continue
+        is_fused = _can_fuse(step, device)
+        if step.is_view:
+            if is_fused:
+                run.append(step)
+            continue
+        if draw := _independent_draw(step, used):
             pieces.append(draw)  # it goes ahead of the run, so the draws stay in their order
-        elif isinstance(step, Op) and is_fused and length < _LONGEST:
+        elif is_fused:
+            if length >= _LONGEST:
+                end_run()
             run.append(step)
             length += 1
         else:
-            pieces += [run] * bool(length)
-            run, length = ([step], 1) if isinstance(step, Op) and is_fused else ([], 0)
-            pieces += [] if is_fused else [step]
-        if isinstance(step, Op) and not step.is_view:
-            written.update(operand.buffer for operand in operands_in(step))
-    pieces += [run] * bool(length)
+            end_run()
+            pieces.append(step)
+        used |= _buffers_of(step)
+    end_run()
     return _with_lifetimes(pieces)
 
 
-def _with_lifetimes(pieces: list[list[Op] | Op | Launch]) -> list[Segment | Op | Launch]:
+def _with_lifetimes(pieces: list[list[Op] | Op | OpaqueCall]) -> list[Segment | Op | OpaqueCall]:
     uses = [_buffers_used(piece) for piece in pieces]
     last = {buffer: index for index, used in enumerate(uses) for buffer in used}
-    found: list[Segment | Op | Launch] = []
+    found: list[Segment | Op | OpaqueCall] = []
     seen: set[Buffer] = set()
     for index, (piece, used) in enumerate(zip(pieces, uses, strict=True)):
         if isinstance(piece, list):
@@ -103,24 +127,23 @@ def _with_lifetimes(pieces: list[list[Op] | Op | Launch]) -> list[Segment | Op |
     return found
 
 
-def _buffers_of(step: Op | Launch) -> set[Buffer]:
+def _buffers_of(step: Op | OpaqueCall) -> set[Buffer]:
     return {operand.buffer for operand in operands_in(step)}
 
 
-def _buffers_used(piece: list[Op] | Op | Launch) -> set[Buffer]:
+def _buffers_used(piece: list[Op] | Op | OpaqueCall) -> set[Buffer]:
     steps = [op for op in piece if not op.is_view] if isinstance(piece, list) else [piece]
     return {buffer for step in steps for buffer in _buffers_of(step)}
 
 
 def _can_fuse(step: Op, device: torch.device) -> bool:
-    if step.is_engines or step.draws or step.op.namespace != "aten":
+    if step.in_optimizer or step.draws or step.op.namespace != "aten":
         return False
-    if modes.facts_of(step.op).name.startswith(_OPAQUE) or (
-        step.results is None and not step.written
-    ):
+    writes_nothing = step.results is None and not step.written
+    if writes_nothing or modes.facts_of(step.op).name.startswith(_OPAQUE):
         return False
-    given = [*step.args, *step.kwargs.values(), step.results]
-    has_objects = modes.tensors_in(given) or any(isinstance(x, torch.Generator) for x in given)
+    inputs = [*step.args, *step.kwargs.values(), step.results]
+    has_objects = modes.tensors_in(inputs) or any(isinstance(x, torch.Generator) for x in inputs)
     return not has_objects and all(
         each.buffer.device == device and not (each.is_conj or each.is_neg or each.dtype.is_complex)
         for each in operands_in(step)
@@ -129,15 +152,17 @@ def _can_fuse(step: Op, device: torch.device) -> bool:
 
 def _independent_draw(step: Op, used: set[Buffer]) -> Op | None:
     """The step, if it draws random numbers into new memory and reads no tensor."""
-    if not step.draws or step.is_engines:
+    if not step.draws or step.in_optimizer:
         return None
-    name, given = modes.facts_of(step.op).name, operands_in(step.args, step.kwargs)
-    if name.endswith("_like") and len(given) == 1:
+    name = modes.facts_of(step.op).name
+    inputs = operands_in(step.args, step.kwargs)
+    if name.endswith("_like") and len(inputs) == 1:
         return step._replace(args=(step.results, *step.args[1:]))
-    is_fill = name in _FILLS and len(given) == 1 and given[0].buffer.is_new
-    return step if not given or (is_fill and given[0].buffer not in used) else None
+    is_fill = name in _FILLS and len(inputs) == 1 and inputs[0].buffer.is_new
+    return step if not inputs or (is_fill and inputs[0].buffer not in used) else None
 
 
 def _misalignment(buffer: Buffer) -> int:
-    is_remote = buffer.storage is not None and buffer.device.type == "cuda"
-    return buffer.storage.data_ptr() % 16 if is_remote else 0  # type: ignore[union-attr]
+    if buffer.storage is None or buffer.device.type != "cuda":
+        return 0
+    return buffer.storage.data_ptr() % 16

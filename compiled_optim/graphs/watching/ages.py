@@ -43,14 +43,14 @@ class Ages:
         return False
 
     def was_made(self, value: Any) -> bool:
-        """After the call."""
+        """Whether the call, which has ended, made it."""
         return id(value) in self._new and not self.was_old(value)
 
     def was_old(self, value: Any) -> bool:
         return id(value) in self._old_ids
 
     def old_objects(self) -> list[Any]:
-        return [*self._old.values()]
+        return list(self._old.values())
 
     def mark_old(self, value: Any) -> None:
         """For what Python makes only on demand, such as an old object's `__dict__`."""
@@ -60,6 +60,7 @@ class Ages:
         return id(value) in self._old
 
     def let_go(self) -> None:
+        """Keep only ids of the old objects, so that any which nothing else holds is freed."""
         self._old_ids.update(self._old)
         self._old.clear()
 
@@ -72,8 +73,9 @@ class Ages:
 
 
 def _age_youngest() -> None:
-    """This happens thousands of times in a call, so nobody's callback is told of it."""
-    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    """Empty the youngest generation. This happens thousands of times, so no callback is told."""
+    callbacks = list(gc.callbacks)
+    gc.callbacks.clear()
     try:
         gc.collect(0)
     finally:

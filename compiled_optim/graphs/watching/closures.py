@@ -41,7 +41,8 @@ def _functions_with(code: CodeType) -> list[FunctionType]:
 
 
 def _matching(functions: weakref.WeakSet[FunctionType], frame: FrameType) -> list[FunctionType]:
-    code, values = frame.f_code, frame.f_locals
+    code = frame.f_code
+    values = frame.f_locals
     return [
         function
         for function in functions

@@ -23,7 +23,7 @@ class Instruction(NamedTuple):
 @functools.lru_cache(4096)
 def instructions_of(code: CodeType) -> dict[int, Instruction]:
     """By their offsets. One with a long argument may be reported at the offset of its prefix."""
-    listed = [*dis.get_instructions(code)]
+    listed = list(dis.get_instructions(code))
     real = [each for each in listed if each.opname != "EXTENDED_ARG"]
     found: dict[int, Instruction] = {}
     following = {one.offset: other.offset for one, other in pairwise(listed)}
@@ -35,11 +35,13 @@ def instructions_of(code: CodeType) -> dict[int, Instruction]:
         found[each.offset] = Instruction(
             own.opname, own.arg or 0, own.argval, growth, following.get(own.offset, -1), is_count
         )
-        index += each is own
+        if each is own:
+            index += 1
     return found
 
 
 def _is_count(steps: list[dis.Instruction], index: int) -> bool:
+    """Whether the instruction at `index` begins `place += integer` or `place -= integer`."""
     if index + 3 >= len(steps):
         return False
     load, constant, operation, store = steps[index : index + 4]

@@ -23,16 +23,19 @@ class Appending:
     count: int = 0
 
 
-class Log:
+class AccessLog:
     def __init__(self) -> None:
         # By the owner's id, and then by the kind and the key.
         self._places: dict[int, dict[tuple[int, Any], Place]] = {}
         self.appendings: dict[int, Appending] = {}
-        # What the call does that no replay could, such as drawing from `random`.
-        self.causes: dict[str, None] = {}
+        # What the call does that no replay could, such as drawing from `random`. An ordered set.
+        self.fallback_reasons: dict[str, None] = {}
         # True while `place += constant` loads its place.
         self.is_counting = False
         self._counting: Place | None = None
+
+    def add_fallback_reason(self, reason: str) -> None:
+        self.fallback_reasons[reason] = None
 
     def read(self, kind: Kind, owner: Any, key: Any, name: str) -> Any:
         """Note a read, and return the present value."""
@@ -48,7 +51,8 @@ class Log:
     def write(self, kind: Kind, owner: Any, key: Any, name: str) -> None:
         """Note a write that is about to happen."""
         place = self._place(kind, owner, key, name, kind.get(owner, key))
-        place.is_written, place.is_counter = True, place is self._counting
+        place.is_written = True
+        place.is_counter = place is self._counting
         if place.is_counter:
             self._counting = None
 
@@ -84,21 +88,13 @@ class Log:
         for place in own.values():
             if place.kind is ENTRY and place.before is MISSING:
                 items.pop(place.key, None)
-            elif (
-                place.kind is ENTRY
-                or (place.kind is FIELD and place.key in items)
-                or (
-                    place.kind is ITEM
-                    and place.is_written
-                    and -len(items) <= place.key < len(items)
-                )
-            ):
+            elif _is_item_of(place, items):
                 items[place.key] = place.before
         return items
 
     def close(self) -> None:
         """Leave one description of each change, after the call."""
-        for appending in [*self.appendings.values()]:
+        for appending in list(self.appendings.values()):
             if self.places_of(appending.owner):  # it does more than append
                 self.read_contents(appending.owner, appending.name)
                 del self.appendings[id(appending.owner)]
@@ -111,7 +107,8 @@ class Log:
             place.is_read |= not place.is_written
             place.is_written |= not place.holds()
             if place.before is MISSING and place.holds():  # it was there only for a while
-                place.is_read, place.is_written = True, False
+                place.is_read = True
+                place.is_written = False
             place.is_counter &= not place.is_read and type(place.get()) is int
 
     def forget(self, owner: Any) -> None:
@@ -134,3 +131,12 @@ class Log:
         if (place := own.get((id(kind), key))) is None:
             place = own[id(kind), key] = Place(kind, owner, key, name, value)
         return place
+
+
+def _is_item_of(place: Place, items: Any) -> bool:
+    """Whether the place's old value belongs among these contents of its owner."""
+    if place.kind is FIELD:
+        return place.key in items
+    if place.kind is ITEM:
+        return place.is_written and -len(items) <= place.key < len(items)
+    return place.kind is ENTRY

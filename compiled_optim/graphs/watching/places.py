@@ -1,22 +1,33 @@
 """The places in which Python keeps values, read and written without running anybody's code."""
 
+import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
 from operator import getitem, setitem
-from types import MemberDescriptorType, MethodType
+from types import GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
 # What a place holds if there is nothing in it.
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
+MISSING: Any = _Missing()
 
 _PLAIN = (int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device, torch.Size)
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
 bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+_flags_of: Callable[[type], int] = vars(type)["__flags__"].__get__
+# CPython's Py_TPFLAGS_IMMUTABLETYPE and Py_TPFLAGS_HEAPTYPE.
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
 
 
 def is_a(value: Any, kinds: Any) -> bool:
@@ -30,6 +41,14 @@ def is_plain(value: Any) -> bool:
         base is Enum or base is Number or is_numpys(base, "generic")
         for base in bases_of(type(value))
     )
+
+
+def is_immutable_type(kind: type) -> bool:
+    return bool(_flags_of(kind) & _IMMUTABLE_TYPE)
+
+
+def is_heap_type(kind: type) -> bool:
+    return bool(_flags_of(kind) & _HEAP_TYPE)
 
 
 def is_numpys(kind: type, name: str) -> bool:
@@ -61,12 +80,29 @@ def slots_of(kind: type) -> list[Any]:
     return [each for names in own for each in names.values() if type(each) is MemberDescriptorType]
 
 
+def attributes_of(owner: Any) -> dict[str, Any] | None:
+    """The object's `__dict__`, if it has an ordinary one."""
+    if is_a(owner, threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    for base in bases_of(type(owner)):
+        found: Any = vars(base).get("__dict__")
+        if type(found) in (GetSetDescriptorType, MemberDescriptorType):
+            attributes = found.__get__(owner)
+            return attributes if is_a(attributes, dict) else None
+    return None
+
+
 def contents(owner: Any, _: None = None) -> Any:
     """A dict or a list of all that a container holds, or that an object has in its slots."""
     base = container_base(owner)
     if base is None:
         return {slot: _get_field(owner, slot) for slot in slots_of(type(owner))}
-    return dict(base.items(owner)) if issubclass(base, dict) else [*base.__iter__(owner)]
+    return dict(base.items(owner)) if issubclass(base, dict) else list(base.__iter__(owner))
+
+
+def keyed_items(items: Any) -> Iterable[tuple[Any, Any]]:
+    """What `contents` has returned, as pairs of a key or an index and its item."""
+    return items.items() if type(items) is dict else enumerate(items)
 
 
 def refill(owner: Any, _: None, items: Any) -> None:
@@ -80,8 +116,10 @@ def refill(owner: Any, _: None, items: Any) -> None:
     if issubclass(base, dict):
         for key, value in items.items():
             base.__setitem__(owner, key, value)
+    elif base is set:
+        set.update(owner, items)
     else:
-        (base.update if base is set else base.extend)(owner, items)
+        base.extend(owner, items)
 
 
 def have_same_contents(new: Any, old: Any) -> bool:
@@ -166,6 +204,8 @@ DERIVED = Kind(lambda owner, function: function(owner))
 
 @dataclass(slots=True, eq=False)
 class Place:
+    """Where Python keeps one value: an attribute, a key of a dict or a closure's variable."""
+
     kind: Kind
     owner: Any
     key: Any

@@ -1,0 +1,1 @@
+"""Records the tensor operations of a call, and finds those that no graph can hold."""

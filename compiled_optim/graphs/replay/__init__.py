@@ -1,0 +1,1 @@
+"""Repeats recorded work on the same memory: in a CUDA graph, or step by step on a CPU."""
