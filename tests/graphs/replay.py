@@ -6,8 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support import LOSSES, LR_FACTORS, make_grads, scale_lr
-from tests.table import linear_loss
+from tests.support import LOSSES, LR_FACTORS, linear_loss, make_grads, scale_lr
 
 
 class HostRead(AssertionError):

@@ -12,7 +12,7 @@ import compiled_optim as co
 from tests.graphs.replay import no_host_sync
 from tests.graphs.simulation import simulate_graphs
 from tests.support import assert_identical, assert_matches, snapshot
-from tests.table import BY_NAME, MAIN, over
+from tests.table import BY_NAME, MAIN, STEP_KINDS, over
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -71,7 +71,8 @@ def assert_same(ours, plain):
     assert_identical(snapshot(ours.opt), snapshot(plain.opt))
 
 
-@over(MAIN)
+@pytest.mark.slow
+@over([config for config in STEP_KINDS if config in MAIN], exhaustive=MAIN)
 def test_it_equals_the_plain_loop_with_batch_norm_dropout_and_a_scheduler(config, device):
     ours, plain = pair(config.name, device, compile=device.type == "cuda")
     assert_identical(ours.run(range(5)), plain.run(range(5)))
@@ -88,6 +89,7 @@ def test_a_call_never_waits_for_the_device(device):
     assert_same(ours, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "hooked"), [("sgd", False), ("sgd", True), ("sgdlars", True), ("adalite", False)]
 )
@@ -99,6 +101,7 @@ def test_accumulating_uneven_parts_equals_the_whole_batch(name, hooked, device):
     assert_matches(ours.opt, plain.opt)
 
 
+@pytest.mark.slow
 @over(["adamw", "sgdlars"])
 @pytest.mark.parametrize("inner", [False, True])
 def test_a_replay_is_refused_whenever_a_step_would_be(config, inner, device, monkeypatch):
@@ -167,6 +170,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_no_change_makes_a_stale_step(change, device):
     ours, plain = pair("adamw", device)
@@ -219,6 +223,7 @@ def test_a_read_on_the_host_is_refused(device):
             step(*batch(number, device))
 
 
+@pytest.mark.slow
 @over(["adamw", "delta-adagrad", "sgdlars"])
 def test_a_scaler_backs_off_and_grows_inside_the_step(config, device):
     scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, growth_interval=2)
@@ -246,6 +251,7 @@ def test_batches_may_be_nested_and_on_the_cpu(device):
     assert_same(ours, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_a_scripted_model_trains(device):

@@ -17,7 +17,7 @@ from compiled_optim.kernels.build_queue import CompileError
 from tests.graphs.test_capture_step import batch
 from tests.graphs.test_graphed import Loop, Recurrent
 
-pytestmark = pytest.mark.filterwarnings("error:.*without a graph's speed")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*without a graph's speed")]
 CPU = torch.device("cpu")
 
 

@@ -166,6 +166,7 @@ def change_of(kind, loop, monkeypatch):
     }[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [
@@ -272,6 +273,7 @@ def test_a_full_deque_that_it_also_reads_is_carried(device, counts):
     assert counts["replays"] >= 4
 
 
+@pytest.mark.slow
 def test_a_tensor_that_is_put_where_nothing_can_watch_is_named():
     hidden = queue.SimpleQueue()
     update = rehearsed(lambda x: hidden.put(x.exp()))
@@ -291,6 +293,7 @@ def test_one_tensor_may_be_passed_twice(device, counts):
     assert counts["captures"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 6])
 def test_an_argument_that_overlaps_what_it_changes_is_never_copied(start):
     def scenario(wrap):
@@ -302,6 +305,7 @@ def test_an_argument_that_overlaps_what_it_changes_is_never_copied(start):
         assert_as_plain(scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [lambda g: g, torch.Tensor.detach, lambda g: g[0]])
 def test_a_gradient_that_the_caller_keeps_stays_valid(keep, device, counts):
     def scenario(wrap):
@@ -391,6 +395,7 @@ def test_a_gan_may_freeze_its_critic(device, counts):
     assert counts == {"captures": 1, "replays": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tensor", "computed", "float"])
 def test_an_lr_that_it_sets_is_used_and_left(form, device, counts):
     def set_lr(optimizer, lr):
@@ -441,6 +446,7 @@ class Agent(Loop):
         return self.update(x, y)
 
 
+@pytest.mark.slow
 def test_each_object_has_graphs_of_its_own_that_go_with_it(device):
     agents = [Agent(device) for _ in range(6)]
     for number in range(6):
@@ -492,6 +498,7 @@ def test_what_changes_unwatched_at_every_call_never_replays(tmp_path):
     assert update.replays == 0
 
 
+@pytest.mark.slow
 def test_explain_gives_each_cause_and_strict_raises():
     scale = 1.0
     update, strict = (rehearsed(lambda x: x * scale, strict=each) for each in (False, True))
@@ -560,6 +567,7 @@ def changes(loop, settings):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(0, 12), st.sampled_from([1, 2, 6])), min_size=3, max_size=5))
 def test_any_sequence_of_changes_gives_the_plain_loops_results(sequence):

@@ -55,6 +55,7 @@ def assert_graph_equals_ordinary_steps(config, *args, **kwargs):
     assert_identical(snapshot(captured.opt), snapshot(ordinary.opt))
 
 
+@pytest.mark.every_cuda_case
 @over(WITHOUT_PERIODIC_WORK)
 @both_modes
 def test_a_graph_of_the_very_first_step_follows_a_schedule(config, compile):

@@ -25,7 +25,7 @@ from compiled_optim.graphs.replay.cuda_graph import CudaGraph
 from tests.graphs.simulation import simulate_graphs
 from tests.graphs.test_capture_step import CHANGES, Trainer, assert_same, batch
 from tests.support import assert_identical, assert_ran_compiled, snapshot
-from tests.table import BY_NAME, MAIN, over
+from tests.table import BY_NAME, MAIN, STEP_KINDS, over
 
 pytestmark = pytest.mark.filterwarnings("error:.*without a graph's speed")
 rehearsed = functools.partial(co.graphed, rehearse=True)
@@ -71,7 +71,8 @@ def trainers(name, device, **options):
     return ours, plain
 
 
-@over(MAIN)
+@pytest.mark.slow
+@over([config for config in STEP_KINDS if config in MAIN], exhaustive=MAIN)
 def test_it_equals_the_plain_loop_with_batch_norm_dropout_and_a_scheduler(config, device, counts):
     ours, plain = trainers(config.name, device, compile=device.type == "cuda")
     assert_identical(ours.run(range(6)), plain.run(range(6)))
@@ -79,6 +80,7 @@ def test_it_equals_the_plain_loop_with_batch_norm_dropout_and_a_scheduler(config
     assert counts == {"captures": 1, "replays": 2}
 
 
+@pytest.mark.slow
 @over(["adamw", "lamb"])
 def test_compiled_steps_are_replayed(config, device, counts):
     ours, plain = trainers(config.name, device, compile=True)
@@ -88,6 +90,7 @@ def test_compiled_steps_are_replayed(config, device, counts):
     assert counts == {"captures": 1, "replays": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_no_change_makes_a_stale_step(change, device, counts):
     ours, plain = trainers("adamw", device)
@@ -128,6 +131,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_is_seen_after_replays_in_which_nothing_has_changed(edit, device, counts):
     def scenario(wrap):
@@ -268,6 +272,8 @@ def reader(kind, device, monkeypatch):
     }[kind]
 
 
+@pytest.mark.slow
+@pytest.mark.every_cuda_case
 @pytest.mark.parametrize(
     "kind",
     [
@@ -299,6 +305,7 @@ def test_what_it_does_not_read_may_change_at_every_call(device, counts):
     assert counts == {"captures": 1, "replays": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warmup", [2, 3])
 def test_tensors_that_it_assigns_are_this_calls_and_stay_valid(warmup, device, counts):
     def scenario(wrap):
@@ -352,6 +359,7 @@ def test_each_value_of_a_flag_keeps_its_graph(device, counts):
     assert counts == {"captures": 2, "replays": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["closure", "rebound tensor"])
 def test_a_change_at_every_call_is_followed_and_named(kind, device, counts, monkeypatch):
     def scenario(wrap):
@@ -397,6 +405,7 @@ def side_effect(kind, loop):
     }[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 @pytest.mark.parametrize(
     "kind",
@@ -441,6 +450,8 @@ OBSTACLES = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.every_cuda_case
 @pytest.mark.parametrize("kind", OBSTACLES)
 def test_what_no_graph_can_hold_is_shown_before_a_capture(kind, device, counts):
     loop, (obstacle, cause) = Loop(device), OBSTACLES[kind]
@@ -475,6 +486,8 @@ FINE = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.every_cuda_case
 @pytest.mark.parametrize("kind", FINE)
 def test_what_a_graph_can_hold_is_replayed(kind, device, counts):
     def scenario(wrap):
@@ -498,6 +511,8 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.every_cuda_case
 @pytest.mark.parametrize("kind", LAYERS)
 def test_layers_with_state_of_their_own_are_replayed(kind, device, counts):
     def scenario(wrap):
@@ -508,6 +523,7 @@ def test_layers_with_state_of_their_own_are_replayed(kind, device, counts):
     assert counts == {"captures": 1, "replays": 2}
 
 
+@pytest.mark.slow
 def test_a_compiled_module_is_replayed_and_stays_compiled(device, counts):
     graphs, runs = [], []
 
@@ -530,6 +546,7 @@ def test_a_compiled_module_is_replayed_and_stays_compiled(device, counts):
     assert counts["captures"] == 1 and counts["replays"] >= 3 and len(graphs) == len(runs) == 1
 
 
+@pytest.mark.slow
 def test_a_scaler_backs_off_and_grows_in_replays(device, counts):
     def scenario(wrap, fused_unscale=True):
         loop = Loop(device, functools.partial(co.AdamW, compile=False, fused_unscale=fused_unscale))
@@ -553,6 +570,7 @@ def test_a_scaler_backs_off_and_grows_in_replays(device, counts):
         scenario(rehearsed, fused_unscale=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 def test_a_torch_optimizer_that_is_not_capturable_is_shown(options, device):
     loop = Loop(device, functools.partial(torch.optim.Adam, **options))
@@ -560,6 +578,7 @@ def test_a_torch_optimizer_that_is_not_capturable_is_shown(options, device):
         loop.run(rehearsed(loop.update))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -605,6 +624,7 @@ def test_a_step_in_backward_follows_its_schedule(device, counts):
     assert counts["replays"] >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_gradients_add_up_over_calls_as_in_the_plain_loop(set_to_none, device, counts):
     def scenario(wrap):
@@ -706,6 +726,7 @@ def test_dropping_the_function_frees_the_model(device):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_an_update_that_is_compiled_whole_needs_no_compilation_in_the_capture(monkeypatch, counts):
     """On CUDA that would fail, so the warm-up must meet Dynamo's guards as the capture does."""
     loop, compilations = Loop(torch.device("cpu")), []

@@ -15,7 +15,7 @@ import compiled_optim as co
 from tests.graphs.test_graphed import Loop, assert_as_plain, rehearsed
 from tests.support import snapshot
 
-pytestmark = pytest.mark.filterwarnings("error:.*without a graph's speed")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*without a graph's speed")]
 
 
 def from_timm(path):

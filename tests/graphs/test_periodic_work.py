@@ -36,6 +36,7 @@ def run(name, device, wrap, repeats=1):
     return snapshot(opt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "repeats", "replays"), [("SOAP", 1, 9), ("Shampoo", 1, 7), ("SOAP", 3, 4)]
 )
@@ -45,6 +46,7 @@ def test_graphed(name, repeats, replays, device, counts):
     assert counts == {"captures": 1, "replays": replays}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "replays"), [("SOAP", 11), ("Shampoo", 8)])
 def test_capture_step(name, replays, device, counts, monkeypatch):
     def captured(_, model, opt):

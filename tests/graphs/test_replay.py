@@ -8,9 +8,11 @@ from compiled_optim.devices import KINDS
 from compiled_optim.kernels import loaded as kernels
 from tests.graphs.replay import HostRead, Recording, StaticRun
 from tests.support import SHAPES, assert_identical, assert_ran_compiled, make_params, snapshot
-from tests.table import BY_NAME, MAIN, TABLE, over
+from tests.table import BY_NAME, MAIN, STEP_KINDS, TABLE, over, with_extras
 
-OURS = [config for config in TABLE if not (config.foreign or config.is_periodic)]
+
+def capturable(configs):
+    return [config for config in configs if not (config.foreign or config.is_periodic)]
 
 
 @pytest.fixture(autouse=True)
@@ -27,22 +29,26 @@ def replayed_and_ordinary(config, build, dtype=torch.float32):
     replayed, ordinary = runs
     sync = getattr(replayed.opt, "sync_hyperparameters", lambda: None)
 
-    replayed.feed(1), replayed.schedule(1), sync()
+    replayed.feed(1)
+    replayed.schedule(1)
+    sync()
     with Recording() as recording:
         replayed.step()
     for number in range(2, 6):
-        replayed.feed(number), replayed.schedule(number), sync()
+        replayed.feed(number)
+        replayed.schedule(number)
+        sync()
         recording.replay()
     ordinary.ordinary(range(1, 6))
     return snapshot(replayed.opt), snapshot(ordinary.opt)
 
 
-@over(OURS)
+@over(capturable(MAIN), exhaustive=capturable(TABLE))
 def test_replaying_one_steps_calls_equals_ordinary_steps(config):
     assert_identical(*replayed_and_ordinary(config, config.build))
 
 
-@over([config for config in MAIN if config.takes_extras and not config.is_periodic])
+@over(capturable(with_extras(STEP_KINDS)), exhaustive=capturable(with_extras(MAIN)))
 @pytest.mark.parametrize("precision", ["stochastic", "master"])
 def test_the_extras_replay_too(config, precision):
     def build(groups):
@@ -73,12 +79,16 @@ def test_a_replay_follows_a_tensor_lr_without_a_sync():
         with Recording() as recording:
             run.step()
         lr.fill_(0.7)
-        recording.replay() if replay else run.step()
+        if replay:
+            recording.replay()
+        else:
+            run.step()
         results.append(snapshot(run.opt))
     assert_identical(*results)
 
 
-@over(MAIN)
+@pytest.mark.slow
+@over([config for config in STEP_KINDS if config in MAIN], exhaustive=MAIN)
 def test_a_schedule_needs_no_new_kernel_and_dynamo_stays_out_of_this_process(config):
     params, graphs = make_params([*SHAPES, (37, 33)], torch.float32), private.dynamo_compile_count()
     run = StaticRun(config, config.build(params, compile=True), params)
