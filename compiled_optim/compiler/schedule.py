@@ -30,7 +30,8 @@ def pass_of(node: fx.Node) -> tuple[str, ...]:
 
 def schedule(graph: fx.Graph, writes: Mapping[Ref, fx.Node]) -> Schedule:
     # Other tensors may need a sum over tensors, even if this one does not.
-    needed = {*writes.values(), *(node for node in graph.nodes if node.target is shared_sum)}
+    needed = set(writes.values())
+    needed.update(node for node in graph.nodes if node.target is shared_sum)
     needed.update(node for node in graph.nodes if node.meta.get("writes"))
     for node in reversed(graph.nodes):
         if node in needed:

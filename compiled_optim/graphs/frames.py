@@ -23,7 +23,7 @@ class FrameKind(Enum):
     # Its reads and writes count.
     TRACED = "traced"
     # Its own do not count, but those of the code that it calls do.
-    TRANSPARENT = "passage"
+    TRANSPARENT = "transparent"
     # Printing and the like, of which nothing counts.
     IGNORED = "ignored"
     # An optimizer's update. The engine looks after what that reads, and after its memory.
@@ -63,11 +63,9 @@ _ENTRY = _under(_PACKAGE, "graphs/values/invocation.py")
 
 def kind_of(code: CodeType) -> FrameKind:
     kind = _kind_of_file(code.co_filename)
-    if (
-        kind is FrameKind.TRANSPARENT
-        and code.co_name == "_update"
-        and code.co_filename.startswith(_PACKAGE)
-    ):
+    # An optimizer's `_update` method is the way into the engine, whichever file it is in.
+    is_update = code.co_name == "_update" and code.co_filename.startswith(_PACKAGE)
+    if is_update and kind is FrameKind.TRANSPARENT:
         return FrameKind.ENGINE
     is_housekeeping = code.co_name == "<module>" or code.co_qualname in _WEAK_CALLBACKS
     return FrameKind.IGNORED if is_housekeeping else kind

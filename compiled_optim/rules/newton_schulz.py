@@ -113,7 +113,9 @@ def _is_tall(x: Tensor) -> bool:
 
 
 def _gram(x: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.bmm(*((x.mT, x) if _is_tall(x) else (x, x.mT)), out=out)
+    if _is_tall(x):
+        return torch.bmm(x.mT, x, out=out)
+    return torch.bmm(x, x.mT, out=out)
 
 
 def _on_short_side(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

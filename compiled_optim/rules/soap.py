@@ -29,7 +29,11 @@ def soap(x: Step) -> Tensor:
         u = x.batched(partial(rotate_back, axes), u, Q)
         x.between_steps(eigenvectors, C, into=Q, when=lambda calls: calls == 1, shared=True)
         x.between_steps(
-            *(partial(refresh, axes), "exp_avg", "exp_avg_sq", Q, C),
+            partial(refresh, axes),
+            "exp_avg",
+            "exp_avg_sq",
+            Q,
+            C,
             into=["exp_avg", "exp_avg_sq", Q],
             when=lambda calls: calls > 1 and (calls - 1) % period == 0,
             shared=True,

@@ -36,7 +36,7 @@ def assert_as_plain(scenario, **tolerances):
 
     torch.testing.assert_close(scenario(compiled), scenario(lambda f: f), **tolerances)
     for update in updates:
-        steps = [step for part in program_of(update)._parts for step in part.steps]
+        steps = [step for piece in program_of(update)._pieces for step in piece.steps]
         assert update.replays > 1 and any(isinstance(step, KernelCall) for step in steps)
     return updates
 

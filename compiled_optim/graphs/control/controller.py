@@ -10,7 +10,7 @@ import torch
 
 from compiled_optim._torch import cuda
 from compiled_optim.graphs import frames
-from compiled_optim.graphs.capture.audit import AuditSchedule, audit
+from compiled_optim.graphs.capture.audit import audit
 from compiled_optim.graphs.capture.graph import Graph
 from compiled_optim.graphs.observing.observation import Observation
 from compiled_optim.graphs.options import Options
@@ -150,10 +150,8 @@ class Update:
         variant = Variant(observation, calls, reason)
         self.variants.add(variant)
         ends_warmup = calls + 1 >= max(self.variants.warmup, 2)
-        variant.is_confirmed = (
-            ends_warmup and observation.had_copies and not observation.fallback_reasons
-        )
-        self._adopt(variant, observation, is_miss=True)
+        is_confirmed = ends_warmup and observation.had_copies and not observation.fallback_reasons
+        self._adopt(variant, observation, is_confirmed, is_miss=True)
         return result
 
     def _observe(self, function: UserFunction, call: Call, variant: Variant, parts: Parts) -> Any:
@@ -163,19 +161,23 @@ class Update:
             observation, result = self._calls.watch_on_originals(function, call, last)
         else:
             observation, result = self._calls.watch_on_copies(function, call, parts, last)
-        variant.is_confirmed = not (last.fallback_reasons or observation.fallback_reasons)
-        self._adopt(variant, observation, is_miss=bool(observation.fallback_reasons))
+        is_miss = bool(observation.fallback_reasons)
+        is_confirmed = not (last.fallback_reasons or is_miss)
+        self._adopt(variant, observation, is_confirmed, is_miss)
         return result
 
-    def _adopt(self, variant: Variant, observation: Observation, is_miss: bool) -> None:
+    def _adopt(
+        self, variant: Variant, observation: Observation, is_confirmed: bool, is_miss: bool
+    ) -> None:
         """Go by what a watched call has shown."""
         if observation.correct_device():
-            variant.is_confirmed = False
+            is_confirmed = False
         backend = self._calls.backend(observation.device)
-        if variant.observation is observation and backend is not None and not backend.must_see_all:
-            variant.is_compiled = not observation.has_compiled_code
-        variant.observation = observation
-        variant.has_backend = backend is not None
+        is_first = variant.observation is observation
+        captures_compiled_code = backend is not None and not backend.must_see_all
+        if is_first and captures_compiled_code and observation.has_compiled_code:
+            variant.await_compilation()
+        variant.adopt(observation, is_confirmed, has_backend=backend is not None)
         self._count_warming_call(variant)
         self._backoff.note_watched(is_miss, self.stats.replays)
         self.variants.find_peers(variant)
@@ -184,12 +186,11 @@ class Update:
 
     def _warm_up(self, function: UserFunction, call: Call, variant: Variant, parts: Parts) -> Any:
         result = self._calls.warm_up(function, call, parts, variant.observation)
-        variant.is_compiled = True
+        variant.note_warm_up()
         self._count_warming_call(variant)
         return result
 
     def _count_warming_call(self, variant: Variant) -> None:
-        variant.calls += 1
         self.warming_calls += 1
         self.stats.note_plain_call(_WARMING_UP if variant.has_backend else _NO_GRAPHS)
 
@@ -200,22 +201,17 @@ class Update:
         backend = self._calls.backend(observation.device)
         assert backend is not None and engines is not None
         self._refuse_obstacles(variant)
-        variant.was_captured = True
-        variant.graph = None
+        variant.begin_capture()
         self.variants.make_room_for_a_graph()
         self.variants.peers.prepare(observation.device)
         self._backoff.note_capture(self.stats.replays)
         graph = Graph(observation, engines, variant.copying)
         result = graph.capture(function, call, parts, backend, takes_step)
+        variant.end_capture(graph)
         if graph.difference is None:
-            variant.graph = graph
-            variant.audits = AuditSchedule()
-            variant.differences = []
             self.stats.note_capture(variant.reason)
             self.variants.note_graph(graph)
         else:
-            variant.differences.append(graph.difference)
-            variant.is_confirmed = False
             self.stats.note_plain_call(f"{_UNWATCHED}, since {graph.difference}")
         return result
 
@@ -239,8 +235,8 @@ class Update:
             return False
         fallback_reasons = variant.observation.fallback_reasons
         is_miss = choice.variant is None or bool(fallback_reasons)
-        if len(variant.differences) > 1:
-            cause = f"{_UNWATCHED}, since {variant.differences.pop()}"
+        if difference := variant.take_lasting_difference():
+            cause = f"{_UNWATCHED}, since {difference}"
         elif not self._backoff.should_pause(is_miss, self.stats.replays):
             return False
         elif fallback_reasons:

@@ -90,6 +90,48 @@ class Variant:
         self.engines = Engines(observation.steps)
         return Action.CAPTURE if self.engines.can_replay() else Action.PLAIN
 
+    def adopt(self, observation: Observation, is_confirmed: bool, has_backend: bool) -> None:
+        """Go by a watched call from now on."""
+        self.observation = observation
+        self.is_confirmed = is_confirmed
+        self.has_backend = has_backend
+        self.calls += 1
+
+    def await_compilation(self) -> None:
+        """Its compiled code has only run eagerly, so it must warm up before a capture."""
+        self.is_compiled = False
+
+    def note_warm_up(self) -> None:
+        self.is_compiled = True
+        self.calls += 1
+
+    def restart_warm_up(self) -> None:
+        """Count only the last call."""
+        self.calls = 1
+
+    def begin_capture(self) -> None:
+        self.was_captured = True
+        self.graph = None
+
+    def end_capture(self, graph: Graph) -> None:
+        """Keep the graph, unless the captured call has differed from the observed one."""
+        if graph.difference is None:
+            self.graph = graph
+            self.audits = AuditSchedule()
+            self.differences = []
+        else:
+            self.differences.append(graph.difference)
+            self.is_confirmed = False
+
+    def take_lasting_difference(self) -> str | None:
+        """How the last capture has differed, if the one before it has differed too."""
+        return self.differences.pop() if len(self.differences) > 1 else None
+
+    def stop_copying_input_grads(self) -> None:
+        if self.graph is not None and self.graph.input_grads.copies:
+            self.copying.input_grads = False
+            self.drop_graph("it can now take its gradients from another graph")
+
     def drop_graph(self, reason: str) -> None:
         if self.graph is not None:
             self.graph = None

@@ -107,9 +107,7 @@ class Variants:
         if not graph.output_grads.hands_out_memory:
             return
         for variant in self.all:
-            if variant.graph is not None and variant.graph.input_grads.copies:
-                variant.copying.input_grads = False
-                variant.drop_graph("it can now take its gradients from another graph")
+            variant.stop_copying_input_grads()
 
     def find_peers(self, variant: Variant) -> None:
         if not parallel.is_initialized():
@@ -121,7 +119,7 @@ class Variants:
         if peers.groups != self.peers.groups:
             # Until now each rank has kept variants of its own.
             self.all[:] = [variant]
-            variant.calls = 1
+            variant.restart_warm_up()
         self.peers = peers
         is_first = not any(each.was_captured for each in self.all)
         self.warmup = max(self._options.warmup, peers.least_warmup(is_first))

@@ -51,7 +51,7 @@ if os.name == "posix":
     os.register_at_fork(after_in_child=_build_queue.reset)
 
 
-class _Piece(NamedTuple):
+class _StepGroup(NamedTuple):
     steps: list[_FusedStep]
     # What they are compiled from, if they are.
     segment: Segment | None
@@ -85,13 +85,13 @@ class FusedProgram:
         self._key = key_of(target_of(device), _code_version(), threads, list(distinct))
         self._entry = self._fetch(FusionJob(tuple(distinct.values()), threads))
         codes = dict(zip(distinct, pickle.loads(self._entry.binaries["codes"]), strict=True))
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_StepGroup] = []
         for piece in pieces:
             if isinstance(piece, Segment):
                 code = codes[repr(sources[id(piece)])]
-                self._pieces.append(_Piece(_steps_of(code, piece, device), piece))
+                self._pieces.append(_StepGroup(_steps_of(code, piece, device), piece))
             else:
-                self._pieces.append(_Piece([piece], None))
+                self._pieces.append(_StepGroup([piece], None))
         self._load()
         self._arena: Arena | None = None
         self._graph: CudaGraph | None = None
