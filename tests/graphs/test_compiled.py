@@ -78,7 +78,7 @@ def test_a_stored_update_is_neither_built_nor_checked_again_and_no_setting_chang
 
     before = settings()
     assert_as_plain(functools.partial(scheduled, calls=6))
-    monkeypatch.setattr(program, "Reference", None)
+    monkeypatch.setattr(program, "SegmentCheck", None)
     monkeypatch.setattr("compiled_optim.kernels.build_queue.Worker", None)
     assert_as_plain(functools.partial(scheduled, calls=6))
     assert settings() == before
