@@ -106,6 +106,18 @@ def run_steps(config, opt, params, steps):
         config.step(opt, params, *step_inputs(params, step))
 
 
+def run_beside_float32(config, params, steps, **extras):
+    """Train 16-bit weights, and float32 copies alike. Return the first optimizer and the copies."""
+    wide = [torch.nn.Parameter(p.detach().float()) for p in params]
+    opt = config.build(params, **extras)
+    reference = config.build(wide)
+    for step in range(steps):
+        grads = make_grads(params, step)
+        config.step(opt, params, grads)
+        config.step(reference, wide, grads)
+    return opt, wide
+
+
 def assert_near(actual, expected, tolerance, label):
     """The largest error is within `tolerance` of the largest expected element."""
     actual = _as_double(actual)

@@ -450,6 +450,11 @@ def with_extras(configs):
     return [config for config in configs if config.takes_extras]
 
 
+def parity_dtype(config):
+    """A dtype in which parity builds this configuration's kernels anyway: float32, if it does."""
+    return torch.float32 if config in STEP_KINDS else torch.float64
+
+
 def worker_group(config):
     """Keeps tests that can share kernels in one pytest-xdist worker."""
     outermost = config.wrappers[-1][0] if config.wrappers else config.optimizer

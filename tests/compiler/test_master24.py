@@ -11,8 +11,8 @@ from tests.support import (
     assert_ran_compiled,
     both_modes,
     clone_params,
-    make_grads,
     make_params,
+    run_beside_float32,
     run_steps,
     snapshot,
 )
@@ -48,12 +48,7 @@ def test_every_weight_with_any_correction_rounds_to_itself(dtype):
 def test_it_follows_float32_within_the_weights_own_rounding(config):
     dtype = (torch.bfloat16, torch.float16)[MAIN.index(config) % 2]
     params = make_params([(9, 8), (20, 17), (7,)], dtype)
-    wide = [torch.nn.Parameter(p.detach().float()) for p in params]
-    ours, reference = config.build(params, precision="master24"), config.build(wide)
-    for step in range(6):
-        grads = make_grads(params, step)
-        config.step(ours, params, grads)
-        config.step(reference, wide, grads)
+    _, wide = run_beside_float32(config, params, 6, precision="master24")
     for p, q in zip(params, wide, strict=True):
         assert ((p - q).abs() <= 0.5 * gap(p) + 0.05 * gap(p).max()).all()
 

@@ -24,6 +24,7 @@ from tests.support import (
     make_grads,
     make_params,
     params_of,
+    run_beside_float32,
     run_steps,
     snapshot,
 )
@@ -63,12 +64,7 @@ def test_small_updates_are_lost_natively_and_kept_by_the_other_precisions(compil
 def test_master_weights_follow_the_float32_run(config, dtype, device, monkeypatch):
     monkeypatch.setattr(KINDS[device.type], "large", 1024)
     params = make_params([*SHAPES, (37, 33)], dtype, device)
-    wide = [torch.nn.Parameter(p.detach().float()) for p in params]
-    ours, exact = config.build(params, precision="master"), config.build(wide)
-    for step in range(4):
-        grads = make_grads(params, step)
-        config.step(ours, params, grads)
-        config.step(exact, wide, grads)
+    ours, wide = run_beside_float32(config, params, 4, precision="master")
     for p, q in zip(params, wide, strict=True):
         assert_near(ours.state[p]["master_weight"], q, 1e-6, "master weight")
         assert_identical(p.detach(), ours.state[p]["master_weight"].to(dtype))
@@ -79,11 +75,7 @@ def test_master_weights_follow_the_float32_run(config, dtype, device, monkeypatc
 @pytest.mark.parametrize("precision", ["native", "stochastic"])
 def test_one_step_is_the_float32_step_rounded(config, dtype, precision, device):
     params = make_params(SHAPES, dtype, device)
-    wide = [torch.nn.Parameter(p.detach().float()) for p in params]
-    ours, exact = config.build(params, precision=precision), config.build(wide)
-    grads = make_grads(params, 0)
-    config.step(ours, params, grads)
-    config.step(exact, wide, grads)
+    ours, wide = run_beside_float32(config, params, 1, precision=precision)
     error = torch.finfo(dtype).eps * (1 if precision == "stochastic" else 0.5)
     for p, q in zip(params, wide, strict=True):
         torch.testing.assert_close(p.float(), q, rtol=error, atol=1e-6)

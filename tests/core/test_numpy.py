@@ -10,11 +10,7 @@ import torch
 import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.support import assert_identical, make_params, params_of, run_steps, snapshot
-from tests.table import (
-    MAIN,
-    STATE_KINDS,
-    over,
-)
+from tests.table import MAIN, STATE_KINDS, over
 
 
 def options_as_numpy(options, names=None):

@@ -11,11 +11,7 @@ import compiled_optim as co
 from tests.checkpoints.files import through_file
 from tests.engine.models import make_model, train
 from tests.support import Pair, assert_identical, assert_matches, make_params, run_steps, snapshot
-from tests.table import (
-    MAIN,
-    STATE_KINDS,
-    over,
-)
+from tests.table import MAIN, STATE_KINDS, over
 
 
 @over(["adamw", "sgdlars", "delta-adagrad", "lars-torch-sgd"])

@@ -24,7 +24,7 @@ from tests.support import (
     run_steps,
     set_grads,
 )
-from tests.table import TILINGS, over
+from tests.table import TILINGS, over, parity_dtype
 
 SHAPES = [(1,), (), (0,), (15,), (17,), (1025,), (2079,), (0, 3), (5, 3), (17, 16), (35, 33)]
 
@@ -57,7 +57,7 @@ def step_on(pair, grads):
 @both_modes
 @pytest.mark.parametrize("shift", [0, 3])
 def test_tails_misaligned_views_and_empty_tensors_between_guards(config, device, compile, shift):
-    values = [p.detach() for p in make_params(SHAPES, torch.float32, device)]
+    values = [p.detach() for p in make_params(SHAPES, parity_dtype(config), device)]
     weights, *checks = between_guards(values, shift)
     pair = Pair(config, [nn.Parameter(weight) for weight in weights], compile)
     for step in range(3):
@@ -91,7 +91,7 @@ def against_a_wall(value, at_end):
 @over(TILINGS)
 @pytest.mark.parametrize("at_end", [False, True])
 def test_no_byte_outside_is_even_read(config, at_end):
-    values = [p.detach() for p in make_params(SHAPES, torch.float32) if p.numel()]
+    values = [p.detach() for p in make_params(SHAPES, parity_dtype(config)) if p.numel()]
     pair = Pair(config, [nn.Parameter(against_a_wall(v, at_end)) for v in values], compile=True)
     for step in range(2):
         step_on(pair, [against_a_wall(g, at_end) for g in make_grads(pair.params, step)])
@@ -103,7 +103,7 @@ def test_no_byte_outside_is_even_read(config, at_end):
 def test_launches_do_not_depend_on_the_number_of_tensors(config, device):
     counts = []
     for copies in (1, 40):
-        params = make_params([(2079,), (40, 33), (7,)] * copies, torch.float32, device)
+        params = make_params([(2079,), (40, 33), (7,)] * copies, parity_dtype(config), device)
         pair = Pair(config, params, compile=True)
         pair.run([1])
         counts.append(pair.ours._engine_and_inputs()[0].launches)
@@ -145,11 +145,11 @@ def test_new_memory_before_every_step_rebuilds_nothing(config, device, compile, 
 @both_modes
 def test_flatten_off_leaves_every_weight_where_it_is(config, device, compile, monkeypatch):
     monkeypatch.setattr(Slot, "staged", mock.Mock(side_effect=AssertionError("a copy")))
-    params = mixed_params(device, torch.float32)
+    params = mixed_params(device, parity_dtype(config))
     addresses = [p.data_ptr() for p in params]
     opt = config.build(params, compile, flatten=False)
     run_steps(config, opt, params, range(3))
-    others = mixed_params(device, torch.float32)
+    others = mixed_params(device, parity_dtype(config))
     reference = config.build(others)
     run_steps(config, reference, others, range(3))
     assert_matches(opt, reference)

@@ -6,7 +6,7 @@ import torch
 
 from tests.kernels.triton_check import simulation
 from tests.support import assert_matches, make_params, run_steps
-from tests.table import BY_NAME, STEP_KINDS, TABLE, Config, select
+from tests.table import BY_NAME, TABLE, Config, select
 
 # Whole tiles with a tail and without, rows that are and are not a multiple of 16 long, two tensors
 # with equal rows, rows longer than a thread block, a scalar and an empty tensor.
@@ -53,10 +53,19 @@ CASES = {config.name: Case(config) for config in TABLE} | {
     "lamb+clip": Case(BY_NAME["lamb"], extras=dict(max_grad_norm=1.0)),
 }
 
-# The configurations whose kernels the suite builds; tools/check-kernels takes all of `CASES`.
-# The last three add rows that are left out, random draws and sparse gradients.
-SAMPLE = [config for config in STEP_KINDS if config.main]
-SAMPLE += select("sparse-lamb", "kron", "sparse-adam")
+# One for each kind of CUDA kernel. The suite builds these, and tools/check-kernels all of `CASES`.
+SAMPLE = select(
+    "adamw",  # no sums
+    "lamb",  # sums over a tensor
+    "adafactor",  # sums over rows and columns
+    "agc-sgd",  # sums over slices
+    "prodigy",  # sums over all tensors
+    "delta-adagrad",  # reads the loss
+    "muon",  # passes before and after a matrix function
+    "kron",  # random draws
+    "sparse-lamb",  # rows that are left out
+    "sparse-adam",  # elements that are left out
+)
 
 
 def three_steps(config, opt, params):
