@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .checkpoints.planner import LoadPlanner
+    from .core.in_backward import step_in_backward
     from .core.rule_optimizer import RuleOptimizer
     from .graphs import capture_step, graphed
     from .integrations.convert import convert
@@ -62,7 +63,6 @@ if TYPE_CHECKING:
         SparseAdam,
         SparseLamb,
         get_ordered_params,
-        step_in_backward,
         unitwise_norm,
     )
     from .rules import transforms
@@ -140,6 +140,7 @@ _HOMES = {
     "enable": "integrations.switch:enable",
     "graphed": "graphs:graphed",
     "profile": "tool.profiler:profile",
+    "step_in_backward": "core.in_backward:step_in_backward",
     "transforms": "rules.transforms",
     "use_in_trainer": "integrations.trainer:use_in_trainer",
 }

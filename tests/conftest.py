@@ -38,7 +38,7 @@ def device(request):
 @pytest.fixture
 def native_tracker():
     """Steps do not wait for the library, so a test of it must."""
-    native.order()
+    native.request()
     build_queue.wait([native.key()])
     native.poll()
     assert tracker.library is not None

@@ -12,7 +12,7 @@ from torch import Tensor
 class _NeverCast(Tensor):
     """A tensor whose casts return an ordinary copy in its own dtype."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.clone()

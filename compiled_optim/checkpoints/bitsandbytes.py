@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import TableCodes
+from .other_codes import TableCodes
 
 # Its newer releases put their tensors under this key, and its older ones had longer blocks.
 _WRAPPED, _BLOCKS = "__bnb_optimizer_quant_state__", (256, 2048, 4096)

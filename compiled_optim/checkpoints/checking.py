@@ -15,9 +15,9 @@ from compiled_optim.compiler.program import Program
 from compiled_optim.compiler.states import StateSpec
 from compiled_optim.engine.arrangement import program_for
 from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import StepInputs
 from compiled_optim.engine.storage.coded import specs_as_found
-from compiled_optim.engine.storage.hypers import Group
 from compiled_optim.engine.storage.sharding import distribute_like, is_distributed, local_part
 from compiled_optim.engine.storage.slot import can_be_trained, parameter_name
 from compiled_optim.engine.storage.state import check_entry
@@ -30,7 +30,7 @@ class Checked(NamedTuple):
     # What replaces each group's entries, and the state by parameter.
     options: list[Group]
     entries: dict[Any, Any]
-    # What the optimizer neither knows nor has. It is carried along, as a wrapper's must be.
+    # What the optimizer neither knows nor has. It is kept, as a wrapper's must be.
     unknown_options: dict[str, Any]
     unknown_state: set[str]
     # The checkpoint's own "state", whose attributes count too.
@@ -48,8 +48,11 @@ def check(
     checkpoint = upgrade(checkpoint)
     pairs = list(zip(inputs.groups, checkpoint["param_groups"], strict=True))
     options = [_read_options(engine, group, saved, defaults) for group, saved in pairs]
-    merged = inputs._replace(groups=[g | o for g, o in zip(inputs.groups, options, strict=True)])
-    unknown_options = {k: v for group, saved in pairs for k, v in saved.items() if k not in group}
+    merged_groups = [group | own for group, own in zip(inputs.groups, options, strict=True)]
+    merged = inputs._replace(groups=merged_groups)
+    unknown_options = {
+        key: value for group, saved in pairs for key, value in saved.items() if key not in group
+    }
 
     reader = _StateReader(engine, merged, checkpoint["state"], optional)
     with torch.inference_mode(False), torch.no_grad():
@@ -58,8 +61,9 @@ def check(
     entries = reader.finish()
     for (index, key), initial in reader.unsaved.items():
         options[index][key] = initial
-    for name in engine.carried if options else ():
-        _check_number(name, options[0].get(name, 0), Real)
+    if options:
+        for name in engine.outputs.by_name:
+            _check_number(name, options[0].get(name, 0), Real)
     return Checked(options, entries, unknown_options, reader.unknown(), checkpoint["state"])
 
 
@@ -115,8 +119,12 @@ class _StateReader:
         state: Mapping[Any, Any],
         optional: Collection[str],
     ) -> None:
-        self._algorithm, self._inputs, self._optional = engine.algorithm, inputs, optional
-        self._remaining, self._entries = dict(state), dict[Any, Any]()
+        self._algorithm = engine.algorithm
+        self._inputs = inputs
+        self._optional = optional
+        # The saved entries that are still to be read, and by parameter those that have been.
+        self._remaining = dict(state)
+        self._entries: dict[Any, Any] = {}
         self._noted = set(getattr(state, notes.OTHER_KEYS, ()))
         # The keys that a rule keeps, and the others that stand beside those in some entry.
         self._known: set[str] = set()
@@ -141,6 +149,13 @@ class _StateReader:
             if entry:
                 self._entries[param] = entry
 
+        self._check_options(index, saved, options, has_stepped)
+
+    def _check_options(
+        self, index: int, saved: Group, options: list[Group], has_stepped: bool
+    ) -> None:
+        """That the saved group has the numbers that the rule reads, and those that it keeps."""
+        group = self._inputs.groups[index]
         if (param := next(filter(can_be_trained, group["params"]), None)) is None:
             return
         program = self._program(group, param, nonzero=True)
@@ -185,9 +200,10 @@ class _StateReader:
     def _convert_master(
         self, entry: dict[str, Any], precision: Any, group: Group, param: Tensor, name: str
     ) -> None:
-        if (key := masters.KEYS.get(precision)) and isinstance(
-            bits := entry.pop(key, None), Tensor
-        ):
+        if (key := masters.KEYS.get(precision)) is None:
+            return
+        bits = entry.pop(key, None)
+        if isinstance(bits, Tensor):
             bits = _readable(bits, masters.SPECS[key], param, f"its {key!r} for {name}")
             masters.convert(entry, key, bits, self._program(group, param, True), param)
 
@@ -220,8 +236,13 @@ class _StateReader:
         self._beside.update(others)
         for key, spec in known.items():
             if key in entry:
-                entry[key] = _readable(entry[key], spec, param, what := f"its {key!r} for {name}")
-                if spec.per != "tensor" and _is_whole(entry[key]) and _holds_floats(fullest, key):
+                what = f"its {key!r} for {name}"
+                entry[key] = _readable(entry[key], spec, param, what)
+                if (
+                    spec.per != "tensor"
+                    and _holds_integers(entry[key])
+                    and _holds_floats(fullest, key)
+                ):
                     raise ValueError(f"{what} has dtype {entry[key].dtype}, as quantized state has")
             elif key in needed and not spec.optional and key not in self._optional:
                 raise ValueError(f"it has no {key!r} for {name}")
@@ -246,7 +267,7 @@ def _readable(value: Any, spec: StateSpec, param: Tensor, what: str) -> Any:
         raise ValueError(message) from error
 
 
-def _is_whole(value: Tensor) -> bool:
+def _holds_integers(value: Tensor) -> bool:
     return not (value.is_floating_point() or value.is_complex())
 
 

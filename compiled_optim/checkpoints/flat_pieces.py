@@ -12,9 +12,9 @@ from compiled_optim._torch import fsdp
 from compiled_optim.compiler.precision import compute_dtype
 from compiled_optim.engine.arrangement import program_for
 from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import StepInputs
 from compiled_optim.engine.storage.coded import conform
-from compiled_optim.engine.storage.hypers import Group
 
 
 def widen(engine: Engine, inputs: StepInputs, saved: dict[str, Any]) -> None:

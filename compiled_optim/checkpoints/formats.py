@@ -4,22 +4,10 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from torch import Tensor
-
-from compiled_optim.engine.engine import Engine
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 
 FORMAT_VERSION = 2
 VERSION_KEY = "format_version"
-
-
-def saved_group(engine: Engine, group: Group) -> Group:
-    """A group as `torch.load` takes it with `weights_only`: plain numbers, and no rule."""
-    saved = {key: value for key, value in group.items() if not (key == "rule" and callable(value))}
-    for name, is_count in engine.numbers.items():
-        if isinstance(saved.get(name), Tensor):
-            saved[name] = (int if is_count else float)(saved[name])
-    return saved
 
 
 def upgrade(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """Puts a checked state dict into an optimizer, without moving any buffer."""
 
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,44 +11,62 @@ from compiled_optim.compiler.states import StateSpec
 from compiled_optim.devices import widest_dtype
 from compiled_optim.engine.arrangement import program_for
 from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import StepInputs
 from compiled_optim.engine.storage import memory
 from compiled_optim.engine.storage.coded import conform
 from compiled_optim.engine.storage.sharding import is_distributed
 from compiled_optim.engine.storage.slot import can_be_trained
+from compiled_optim.engine.storage.state import State
 
 from . import notes
 from .checking import Checked, has_overshot
 
 
 def load(engine: Engine, inputs: StepInputs, checked: Checked) -> None:
-    options, entries = checked.options, checked.entries
     with torch.inference_mode(False), torch.no_grad():
-        filled: dict[Tensor, float] = {}
-        for group, saved in zip(inputs.groups, options, strict=True):
-            # The rule's own numbers are replaced, not written: a log may hold them.
-            forms = {key: value for key, value in group.items() if key not in engine.numbers}
-            group.update({k: _keep_form(forms.get(k), value, filled) for k, value in saved.items()})
-        for name, number in engine.carried.items():
-            number.fill_(options[0].get(name, 0) if options else 0)
+        _load_groups(engine, inputs.groups, checked.options)
         notes.restore_histories(inputs, checked.saved_state)
-        # In this order, an interrupt loses no entry that the checkpoint has.
-        inputs.state.update(entries)
-        for key in inputs.state.keys() - entries.keys():
-            del inputs.state[key]
-        entries.clear()
-
-        adopted = engine.adopt_loaded(inputs, push=not any(map(has_overshot, inputs.groups)))
+        _replace_entries(inputs.state, checked.entries)
+        # The entries are still the checkpoint's tensors. The plan copies those that it has memory
+        # for, and the others get copies of their own.
+        can_step = not any(map(has_overshot, inputs.groups))
+        adopted = engine.adopt_loaded(inputs, send_numbers=can_step)
         for group in inputs.groups:
             for param in filter(inputs.state.get, group["params"]):
-                entry, specs = inputs.state[param], dict[str, StateSpec]()
-                if can_be_trained(param):
-                    program = program_for(engine.algorithm, inputs, group, param, nonzero=True)
-                    conform(entry, program, param)
-                    specs.update(program.states)
-                for key, value in entry.items():
-                    if id(value) not in adopted:
-                        entry[key] = _own_copy(value, specs.get(key), param)
+                _copy_entry(engine, inputs, group, param, adopted)
+
+
+def _load_groups(engine: Engine, groups: Sequence[Group], options: Sequence[Group]) -> None:
+    filled: dict[Tensor, float] = {}
+    for group, saved in zip(groups, options, strict=True):
+        # The rule's own numbers are replaced, not written: a log may hold them.
+        live = {key: value for key, value in group.items() if key not in engine.group_keys.specs}
+        group.update({key: _keep_form(live.get(key), saved[key], filled) for key in saved})
+    for name in engine.outputs.by_name:
+        engine.outputs.set(name, options[0].get(name, 0) if options else 0)
+
+
+def _replace_entries(state: State, entries: dict[Any, Any]) -> None:
+    # In this order, an interrupt loses no entry that the checkpoint has.
+    state.update(entries)
+    for key in state.keys() - entries.keys():
+        del state[key]
+    entries.clear()
+
+
+def _copy_entry(
+    engine: Engine, inputs: StepInputs, group: Group, param: Tensor, adopted: set[int]
+) -> None:
+    entry = inputs.state[param]
+    specs: Mapping[str, StateSpec] = {}
+    if can_be_trained(param):
+        program = program_for(engine.algorithm, inputs, group, param, nonzero=True)
+        conform(entry, program, param)
+        specs = program.states
+    for key, value in entry.items():
+        if id(value) not in adopted:
+            entry[key] = _own_copy(value, specs.get(key), param)
 
 
 def _keep_form(live: Any, saved: Any, filled: dict[Tensor, float]) -> Any:

@@ -1,10 +1,14 @@
 """Tells which algorithm a checkpoint is from, so that another one does not continue it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from compiled_optim import checkpoints
+import torch
+
+from .checking import Checked
+from .formats import VERSION_KEY
 
 
 class _Origin(NamedTuple):
@@ -12,8 +16,8 @@ class _Origin(NamedTuple):
     # Keys of a group, and of a parameter's state, that give it away.
     options: str
     state: str
-    # Our classes that continue it.
-    heirs: str = ""
+    # Our classes that can go on from it.
+    continued_by: str = ""
 
 
 # torch's classes of this family load each other's checkpoints wherever the keys suffice.
@@ -62,9 +66,18 @@ _EXTENSIONS = {
 }
 # Switches that change the update in other packages, and the setting at which they do not.
 _NEUTRAL = {
-    **dict.fromkeys(("maximize", "cautious", "rectify", "adanorm", "ams_bound"), False),
-    **dict.fromkeys(("use_gc", "adam_debias", "fixed_decay", "corrected_weight_decay"), False),
-    **dict.fromkeys(("correct_bias", "bias_correction", "weight_decouple"), True),
+    "maximize": False,
+    "cautious": False,
+    "rectify": False,
+    "adanorm": False,
+    "ams_bound": False,
+    "use_gc": False,
+    "adam_debias": False,
+    "fixed_decay": False,
+    "corrected_weight_decay": False,
+    "correct_bias": True,
+    "bias_correction": True,
+    "weight_decouple": True,
 }
 # What schedulers and torch leave in the groups of any algorithm.
 _INCIDENTAL = re.compile(r"(\w+_)?lr|(base|max)_momentum|param_names|foreach|fused")
@@ -81,7 +94,7 @@ _SHARED = {
 
 
 def refuse_foreign(
-    cls: type, defaults: Mapping[str, Any], read: checkpoints.Checked, is_built_in: bool
+    cls: type, defaults: Mapping[str, Any], read: Checked, is_built_in: bool
 ) -> None:
     """Raise if the checkpoint, whose state is whole for this optimizer, is another algorithm's.
 
@@ -98,7 +111,7 @@ def refuse_foreign(
     if not is_built_in:  # a user's rule may continue whatever it has the state for
         options = {}
     for origin in _ORIGINS:
-        if not lineage.isdisjoint(origin.heirs.split()):
+        if not lineage.isdisjoint(origin.continued_by.split()):
             own.update(origin.options.split(), origin.state.split())
     marks = [key for key in sorted(state) if re.match(r"exp_avg(_sq)?_[a-z]+$", key)]
     for origin in _ORIGINS:
@@ -106,7 +119,7 @@ def refuse_foreign(
     if marks := [key for key in dict.fromkeys(marks) if key not in own]:
         raise _refusal(marks)
     # A wrapper adds keys to a checkpoint, but takes none of the class's options away.
-    is_ours = all(checkpoints.VERSION_KEY in group for group in read.options)
+    is_ours = all(VERSION_KEY in group for group in read.options)
     strange = [key for key in options if not _INCIDENTAL.fullmatch(str(key))]
     if state - own and strange and not is_ours:
         raise ValueError(f"it has state and options of another algorithm, such as {strange[0]!r}")
@@ -115,7 +128,21 @@ def refuse_foreign(
             raise ValueError(f"it was trained with {key}={value!r}, which {cls.__name__} lacks")
 
 
-def describe(cls: type, checkpoint: Mapping[str, Any]) -> str:
+@contextmanager
+def explaining_refusal(cls: type, checkpoint: Mapping[str, Any]) -> Iterator[None]:
+    """Whatever fails in this block becomes a ValueError that says what the checkpoint may be."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, ValueError | TypeError) else repr(error)
+        raise ValueError(
+            f"{cls.__name__} cannot load this checkpoint: {cause}.{_describe(cls, checkpoint)}"
+        ) from error
+
+
+def _describe(cls: type, checkpoint: Mapping[str, Any]) -> str:
     """A sentence on what the checkpoint seems to be, unless that is the class's own."""
     groups, state = checkpoint.get("param_groups"), checkpoint.get("state")
     if not (isinstance(groups, list | tuple) and isinstance(state, Mapping)):
@@ -127,7 +154,11 @@ def describe(cls: type, checkpoint: Mapping[str, Any]) -> str:
     )
     for origin in _ORIGINS:
         if _marks(origin, options, kept):
-            own = origin.name.split(" or ") if origin.heirs == _ADAMS else origin.heirs.split()
+            own = (
+                origin.name.split(" or ")
+                if origin.continued_by == _ADAMS
+                else origin.continued_by.split()
+            )
             if cls.__name__ not in own:
                 return f" It seems to be from {origin.name}."
             break
@@ -139,6 +170,5 @@ def _refusal(keys: list[str]) -> ValueError:
 
 
 def _marks(origin: _Origin, options: Collection[Any], state: Collection[Any]) -> list[str]:
-    return [key for key in origin.options.split() if key in options] + [
-        key for key in origin.state.split() if key in state
-    ]
+    marks = [key for key in origin.options.split() if key in options]
+    return marks + [key for key in origin.state.split() if key in state]

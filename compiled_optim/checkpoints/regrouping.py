@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 
 # What DDP, FSDP, torch.compile and activation checkpointing put into names.
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")

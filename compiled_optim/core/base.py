@@ -13,8 +13,9 @@ from compiled_optim.engine.engine import Engine
 from compiled_optim.engine.explain import explain
 from compiled_optim.engine.inputs import StepInputs
 
-from .averages import Averages
+from .averages import Averages, has_average
 from .backward import BackwardHooks
+from .clipping import GRAD_NORM, SKIPPED_STEPS
 from .norms import norms_of
 
 Closure = Callable[[], Any]
@@ -62,13 +63,13 @@ class BaseOptimizer(Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """With `max_grad_norm`, the last step's gradient norm before clipping, on the device."""
-        norm = self._engine_and_inputs()[0].carried.get("grad_norm")
+        norm = self._engine_and_inputs()[0].outputs.by_name.get(GRAD_NORM)
         return None if norm is None else norm.to(torch.float32, copy=True)
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps a non-finite gradient has cancelled, on the device."""
-        count = self._engine_and_inputs()[0].carried.get("skipped_steps")
+        count = self._engine_and_inputs()[0].outputs.by_name.get(SKIPPED_STEPS)
         return torch.tensor(0) if count is None else count.long()
 
     @property
@@ -86,7 +87,7 @@ class BaseOptimizer(Optimizer):
         Weights, and the buffers of a model that `average_buffers` or `create` has named, are
         restored afterwards. Inside it, the optimizer refuses to step, save or load.
         """
-        return self._get_averages().lent(self.param_groups, self.state)
+        return self._get_averages().swapped_in(self.param_groups, self.state)
 
     def average_buffers(self, model: nn.Module) -> None:
         """With `ema_decay`, also average the buffers of `model`, such as BatchNorm's statistics.
@@ -99,14 +100,14 @@ class BaseOptimizer(Optimizer):
             raise TypeError(f"average_buffers takes a torch.nn.Module, not {type(model).__name__}")
         if all(group.get("ema_decay") is None for group in self.param_groups):
             raise RuntimeError("an average of the buffers is kept only with ema_decay")
-        self._get_averages().refuse_if_lent("naming the model")
+        self._get_averages().refuse_if_swapped_in("naming the model")
         self._name_model(model)
 
     def prepare(self) -> None:
         """Compile and build the buffers now, not in the first step. No value changes."""
         engine, inputs = self._engine_and_inputs()
         engine.prepare(inputs, wait=True)
-        self._follow_averages()
+        self._prepare_averages()
 
     def release_buffers(self) -> None:
         """Let go of weights and state, so that offloading or deleting them frees their memory.
@@ -122,8 +123,8 @@ class BaseOptimizer(Optimizer):
         Until then, each graph's replays use the numbers that the groups had at its capture.
         """
         engine, inputs = self._engine_and_inputs()
-        engine.push_between_steps(inputs)
-        self._follow_averages()
+        engine.sync_user_graphs(inputs)
+        self._prepare_averages()
 
     def rule_name(self, group: dict[str, Any]) -> str:
         """The name of what steps this one of `param_groups`, as `explain` shows it."""
@@ -136,25 +137,33 @@ class BaseOptimizer(Optimizer):
     def _check_ready(self) -> None:
         """Raise unless a step may be taken now. A graph's replay asks too."""
 
-    def _follow_averages(self) -> None:
-        """Take up a changed `ema_decay` and replaced buffers, outside any graph."""
-
-    def _begin_backward(self) -> None:
-        """A backward pass that is a step has reached its first hook."""
-        self._check_ready()
-
-    def _end_backward(self, is_idle: Callable[[Tensor], bool]) -> None:
-        """That pass has updated all but the idle parameters."""
+    def _prepare_averages(self) -> None:
+        """Take up replaced buffers, outside any graph."""
+        if has_average(self.param_groups):
+            self._get_averages().prepare(self.param_groups)
 
     def _name_model(self, model: nn.Module) -> None:
         """As `average_buffers`, for an optimizer that may get no `ema_decay`, or get it later."""
         self._get_averages().buffers.follow(model)
-        self._follow_averages()
+        self._prepare_averages()
 
     def _anticipate(self) -> None:
         """Start building kernels, so that this overlaps whatever comes before the first step."""
         engine, inputs = self._engine_and_inputs()
         engine.anticipate(inputs)
+
+    def _attach_backward_hooks(self) -> BackwardHooks:
+        if self._backward_hooks is None or not self._backward_hooks.attached:
+            self._backward_hooks = BackwardHooks(self)
+        return self._backward_hooks
+
+    def _after_backward(self, is_idle: Callable[[Tensor], bool]) -> None:
+        """A backward pass has updated all but the idle parameters."""
+        if has_average(self.param_groups):
+            engine, inputs = self._engine_and_inputs()
+            averages = self._get_averages()
+            # No step in backward is skipped, so the count is still what it was.
+            averages.after_step(engine, inputs, averages.skips_before_step(engine), is_idle)
 
     def _steps_in_backward(self) -> bool:
         return self._backward_hooks is not None and self._backward_hooks.attached

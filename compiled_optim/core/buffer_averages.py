@@ -17,20 +17,17 @@ class _Batch(NamedTuple):
     average: Tensor
     latest: Tensor
     pieces_of_latest: list[Tensor]
-    # 1 − decay, where a CUDA graph follows it.
-    share: Tensor
 
 
 class BufferAverages:
     def __init__(self) -> None:
+        # Where all of the model's buffers are, and those of them that get an average.
         self._places: list[buffers.Place] = []
         self._floating: list[buffers.Place] = []
+        # For each of the latter: its average, and the shape and device that this is for.
         self._averages: list[Tensor | None] = []
         self._forms: list[Any] = []
         self._batches: list[_Batch] = []
-        self._decay: float | None = None
-        # For each batch, the share that the next update reads.
-        self._shares: list[Tensor] = []
 
     @property
     def in_use(self) -> bool:
@@ -43,36 +40,23 @@ class BufferAverages:
             _check_count(self._averages, floating)
         self._places, self._floating, self._forms = places, floating, []
 
-    def prepare(self, decay: float | Tensor, own_share: Callable[[Tensor], Tensor] | None) -> None:
-        """Do all that a CUDA graph must not repeat.
-
-        In the capture of a user's own graph, `own_share` gives what it reads in place of a share.
-        """
+    def prepare(self) -> None:
+        """Give the averages memory that suits the buffers as they are now."""
         if not self._floating:
             return
-        forms = [None if b is None else (b.shape, b.device) for b in self._live()]
+        forms = [None if live is None else (live.shape, live.device) for live in self._live()]
         if forms != self._forms:
             with torch.inference_mode(False):
                 self._lay_out()
-            self._forms, self._decay = forms, None
-        self._shares = [batch.share for batch in self._batches]
-        if isinstance(decay, Tensor):
-            self._decay = None
-            for batch in self._batches:
-                batch.share.copy_(1 - decay.detach().reshape(()))
-        elif own_share is not None:
-            self._shares = list(map(own_share, self._shares))
-        elif decay != self._decay:
-            self._decay = decay
-            for batch in self._batches:
-                batch.share.fill_(1 - decay)
+            self._forms = forms
 
-    def update(self, is_skipped: Tensor | None) -> None:
+    def update(self, share_like: Callable[[Tensor], Tensor], is_skipped: Tensor | None) -> None:
+        """`share_like` gives 1 − decay, with the dtype and the device of its argument."""
         live: list[Any] = self._live()
-        for batch, share in zip(self._batches, self._shares, strict=False):
+        for batch in self._batches:
             with torch.no_grad():
                 private.copy_each(batch.pieces_of_latest, [live[i] for i in batch.members])
-            new = batch.average.lerp(batch.latest, share)
+            new = batch.average.lerp(batch.latest, share_like(batch.average))
             # The first update is a copy, and a mask's infinities stay as they are.
             new = torch.where(new.isfinite(), new, batch.latest)
             if is_skipped is not None:
@@ -145,11 +129,17 @@ class BufferAverages:
                 pieces.append(piece.view(own.shape))
                 if before and (old := before[index]) is not None and old.shape == own.shape:
                     own.copy_(old)
-            self._batches.append(_Batch(members, average, latest, pieces, average.new_zeros(())))
+            self._batches.append(_Batch(members, average, latest, pieces))
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle does not keep views together.
-        return vars(self) | {"_averages": self.saved(), "_forms": [], "_batches": []}
+        return {"_places": self._places, "_floating": self._floating, "_averages": self.saved()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._places = state["_places"]
+        self._floating = state["_floating"]
+        self._averages = state["_averages"]
+        self._forms, self._batches = [], []
 
 
 def write(tensor: Tensor, values: Tensor) -> None:

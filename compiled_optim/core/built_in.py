@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 
 from .rule_optimizer import RuleOptimizer
 from .validation import Ranges, check_options, plain

@@ -17,11 +17,37 @@ from compiled_optim._torch import fsdp
 from compiled_optim.compiler.operands import Role
 from compiled_optim.engine.arrangement import program_for
 from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import StepInputs
-from compiled_optim.engine.storage.hypers import Group
 
 # The wrapper of each flattened parameter, by its id.
 Flatteners = Mapping[int, Any]
+
+
+class OriginalParams(NamedTuple):
+    """What an optimizer was given, by which it tells a flat buffer that takes their place."""
+
+    has_parameters: bool = False
+    vector_lengths: frozenset[int] = frozenset()
+
+    def including(self, groups: Sequence[Group]) -> "OriginalParams":
+        params = [param for group in groups for param in group["params"]]
+        has_parameters = self.has_parameters or any(isinstance(p, nn.Parameter) for p in params)
+        lengths = {len(param) for param in params if not is_lazy(param) and param.ndim == 1}
+        return OriginalParams(has_parameters, self.vector_lengths | lengths)
+
+    def is_buffer(self, param: Tensor) -> bool:
+        is_plain_vector = type(param) is Tensor and param.ndim == 1
+        return is_plain_vector and self.has_parameters and len(param) not in self.vector_lengths
+
+
+def check(engine: Engine, inputs: StepInputs, original: OriginalParams, cls: type) -> Flatteners:
+    """Refuse a rule that flat pieces would falsify. Return what FSDP1 has flattened."""
+    if flattened := flatteners(inputs.groups):
+        _refuse_sums(engine, inputs, flattened, cls.__name__)
+    else:
+        _refuse_sums_of_buffers(engine, inputs, original, cls.__name__)
+    return flattened
 
 
 def flatteners(groups: Sequence[Group]) -> Flatteners:
@@ -35,37 +61,23 @@ def refuse_flattened(params: Iterable[Tensor], what: str) -> None:
         raise _refusal(what)
 
 
-def refuse_sums(engine: Engine, inputs: StepInputs, flattened: Flatteners, name: str) -> None:
+def _refuse_sums(engine: Engine, inputs: StepInputs, flattened: Flatteners, name: str) -> None:
     """Raise if a flattened parameter's update, or a norm of it, depends on its other elements."""
     covers = [transform.only for transform in inputs.transforms if transform.only is not None]
     for group in inputs.groups:
         params = (p for p in group["params"] if id(p) in flattened and p.requires_grad)
+        # One parameter stands for all that the same transforms cover.
         for param in {tuple(id(p) in ids for ids in covers): p for p in params}.values():
             if _takes_sums(engine, inputs, group, param):
                 raise _refusal(_with_options(name, group))
 
 
-class Given(NamedTuple):
-    """What an optimizer was given, by which it tells a flat buffer that takes their place."""
-
-    has_parameters: bool = False
-    vector_lengths: frozenset[int] = frozenset()
-
-    def including(self, groups: Sequence[Group]) -> "Given":
-        params = [param for group in groups for param in group["params"]]
-        has_parameters = self.has_parameters or any(isinstance(p, nn.Parameter) for p in params)
-        lengths = {len(param) for param in params if not is_lazy(param) and param.ndim == 1}
-        return Given(has_parameters, self.vector_lengths | lengths)
-
-    def is_buffer(self, param: Tensor) -> bool:
-        is_plain_vector = type(param) is Tensor and param.ndim == 1
-        return is_plain_vector and self.has_parameters and len(param) not in self.vector_lengths
-
-
-def refuse_sums_of_buffers(engine: Engine, inputs: StepInputs, given: Given, name: str) -> None:
-    """As `refuse_sums`, where a framework has put one flat buffer in place of a group's tensors."""
+def _refuse_sums_of_buffers(
+    engine: Engine, inputs: StepInputs, original: OriginalParams, name: str
+) -> None:
+    """The same where a framework has put one flat buffer in place of a group's tensors."""
     for group in inputs.groups:
-        if len(params := group["params"]) == 1 and given.is_buffer(params[0]):
+        if len(params := group["params"]) == 1 and original.is_buffer(params[0]):
             transforms = tuple(transform._replace(only=None) for transform in inputs.transforms)
             if _takes_sums(engine, inputs._replace(transforms=transforms), group, params[0]):
                 raise ValueError(

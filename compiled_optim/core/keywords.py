@@ -1,7 +1,8 @@
 """The keywords that every optimizer takes, and their one description."""
 
 import inspect
-from typing import Literal, TypedDict, TypeVar
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -49,6 +50,22 @@ class Extras(TypedDict, total=False):
     ema_decay: Number | None
     track_norms: bool
     process_group: ProcessGroup | None
+
+
+def with_group_keywords(
+    defaults: Mapping[str, Any],
+    precision: Precision | None,
+    seed: int,
+    state_bits: StateBits | None,
+    ema_decay: Number | None,
+    track_norms: bool,
+) -> dict[str, Any]:
+    """Add those keywords that a group may set for itself. All but `seed` get a key only if used."""
+    defaults = {**defaults, "seed": seed or defaults.get("seed", seed)}
+    if track_norms:
+        defaults["track_norms"] = True
+    given = {"precision": precision, "state_bits": state_bits, "ema_decay": ema_decay}
+    return defaults | {name: value for name, value in given.items() if value is not None}
 
 
 def with_shared_keywords(cls: _Class) -> _Class:

@@ -15,7 +15,9 @@ def norms_of(optimizer: Optimizer) -> dict[str | int, dict[str, Tensor]]:
         params = group["params"]
         names = group.get("param_names", range(first, first + len(params)))
         first += len(params)
-        for name, param in zip(names, params, strict=True) if group.get("track_norms") else ():
+        if not group.get("track_norms"):
+            continue
+        for name, param in zip(names, params, strict=True):
             if NORM_KEYS["grad"] in (entry := optimizer.state.get(param, {})):
                 norms[name] = {kind: entry[key] for kind, key in NORM_KEYS.items()}
     # The next step overwrites the state's own tensors.

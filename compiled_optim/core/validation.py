@@ -46,27 +46,41 @@ class Range(NamedTuple):
         )
 
 
-ANY, NON_NEGATIVE, POSITIVE = Range(), Range(at_least=0), Range(above=0)
-FRACTION, ZERO_TO_ONE = Range(at_least=0, below=1), Range(at_least=0, at_most=1)
+ANY = Range()
+NON_NEGATIVE = Range(at_least=0)
+POSITIVE = Range(above=0)
+FRACTION = Range(at_least=0, below=1)
+ZERO_TO_ONE = Range(at_least=0, at_most=1)
 # By an entry's name: the range of its number, or one for each number of its tuple.
 Ranges = Mapping[str, Range | list[Range]]
 
 _USUAL_RANGES = {
-    **dict.fromkeys(("lr", "eps", "weight_decay", "momentum", "dampening"), NON_NEGATIVE),
-    **dict.fromkeys(("lr_decay", "decay", "Lambda", "initial_accumulator_value"), NON_NEGATIVE),
-    **dict.fromkeys(("clamp_value", "min_scale", "grad_clip", "beta_decay"), NON_NEGATIVE),
-    **dict.fromkeys(("betas", "momentum_beta"), FRACTION),
+    "lr": NON_NEGATIVE,
+    "eps": NON_NEGATIVE,
+    "weight_decay": NON_NEGATIVE,
+    "momentum": NON_NEGATIVE,
+    "dampening": NON_NEGATIVE,
+    "lr_decay": NON_NEGATIVE,
+    "decay": NON_NEGATIVE,
+    "Lambda": NON_NEGATIVE,
+    "initial_accumulator_value": NON_NEGATIVE,
+    "clamp_value": NON_NEGATIVE,
+    "min_scale": NON_NEGATIVE,
+    "grad_clip": NON_NEGATIVE,
+    "beta_decay": NON_NEGATIVE,
+    "betas": FRACTION,
+    "momentum_beta": FRACTION,
 }
 # A schedule that subtracts its way to 0 can end this far below it.
 _ROUNDING = 1e-9
-_OPTIMIZER_WIDE: tuple[str, ...] = (
+_OPTIMIZER_WIDE = (
     "compile",
     "flatten",
     "max_grad_norm",
     "skip_nonfinite",
     "fused_unscale",
+    "process_group",
 )
-_OPTIMIZER_WIDE += ("process_group",)
 
 
 def plain(value: Any) -> Any:
@@ -77,7 +91,8 @@ def plain(value: Any) -> Any:
         return tuple(map(plain, value))
     if not _is_numpy(value):
         return value
-    return tuple(items) if isinstance(items := value.tolist(), list) else items
+    items = value.tolist()
+    return tuple(items) if isinstance(items, list) else items
 
 
 def _is_numpy(value: Any) -> bool:

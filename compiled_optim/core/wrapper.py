@@ -1,7 +1,6 @@
 """An optimizer that changes the gradients on their way to another one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -12,14 +11,14 @@ from compiled_optim.compiler.operands import GRAD
 from compiled_optim.compiler.program import GradientTransform, Programs, transform_numbers
 from compiled_optim.engine.compile_mode import Compile
 from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import Algorithm, SparseSupport, StepInputs
-from compiled_optim.engine.storage.hypers import Group
 from compiled_optim.rules.step import Step
 
-from . import flat_shards
+from . import flat_shards, sparse_support
 from .averages import Averages
 from .base import BaseOptimizer, Closure, evaluate
-from .rule_optimizer import SPARSE_ADVICE, RuleOptimizer
+from .rule_optimizer import RuleOptimizer
 from .validation import check_number
 
 # The settings that hold for a whole step, and so belong to the optimizer that takes it.
@@ -37,13 +36,13 @@ class Wrapper(BaseOptimizer):
     def __init__(self, optim: Optimizer, compile: Compile) -> None:
         if not isinstance(optim, Optimizer):
             raise TypeError(f"{type(self).__name__} wraps an optimizer, not {type(optim).__name__}")
-        self.optim, self._compile = optim, compile
+        self.optim = optim
+        self._compile = compile
         for name, value in self._transform()[1].items():
             check_number(name, value, read=True)
         self.__setstate__({})
         if self._core is not None and compile is not None:
-            self._core._engine.set_compile(compile)
-            self._core._compile = compile
+            self._core._set_compile(compile)
         self._check_sharding(*self._engine_and_inputs())
         self._anticipate()
 
@@ -105,9 +104,12 @@ class Wrapper(BaseOptimizer):
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Step the wrapped optimizer, which gets any further arguments."""
         if self._core is not None:
-            with self._joined():
-                return self.optim.step(*(() if closure is None else (closure,)), *args, **kwargs)
+            args = args if closure is None else (closure, *args)
+            with self._core._wrappers.including(self):
+                return self.optim.step(*args, **kwargs)
+        return self._step_foreign(closure, *args, **kwargs)
 
+    def _step_foreign(self, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
         losses = [self._evaluate_and_rewrite(closure)]
         if closure is None:
             with self._while_foreign_steps():
@@ -134,52 +136,32 @@ class Wrapper(BaseOptimizer):
         return loss
 
     def _check_sharding(self, engine: Engine, inputs: StepInputs) -> None:
-        if flattened := flat_shards.flatteners(inputs.groups):
-            flat_shards.refuse_sums(engine, inputs, flattened, type(self).__name__)
-        else:
-            flat_shards.refuse_sums_of_buffers(engine, inputs, self._given, type(self).__name__)
-
-    @contextmanager
-    def _joined(self) -> Iterator[None]:
-        assert self._core is not None
-        # One entry a call: threads overlap, and so does a backward pass inside `step(closure)`.
-        joined, call = self._core._joined, object()
-        try:
-            joined[call] = self
-            yield
-            del joined[call]
-        except BaseException:  # unlike `finally`, this also mends an interrupt before the `del`
-            joined.pop(call, None)
-            raise
+        flat_shards.check(engine, inputs, self._original_params, type(self))
 
     def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:
         if self._core is not None:
             assert isinstance(self.optim, BaseOptimizer)
-            with self._joined():
+            with self._core._wrappers.including(self):
                 return self.optim._engine_and_inputs()
         transform, numbers = self._transform()
-        groups, settings = self._foreign_groups(), transform_numbers(0, numbers)
-        foreign = f"{type(self.optim).__name__}, an optimizer from elsewhere,"
         return self._engine, StepInputs(
-            groups, self._no_state, (transform,), settings, {}, False, foreign
+            self._foreign_groups(),
+            self._no_state,
+            (transform,),
+            settings=transform_numbers(0, numbers),
+            arguments={},
+            rows_suffice=False,
+            needs_all_gradients=f"{type(self.optim).__name__}, an optimizer from elsewhere,",
         )
 
     def _check_ready(self) -> None:
         if isinstance(self.optim, BaseOptimizer):
             self.optim._check_ready()
 
-    def _begin_backward(self) -> None:
-        self._check_ready()
-        if isinstance(self.optim, BaseOptimizer):
-            self.optim._begin_backward()
-
-    def _end_backward(self, is_idle: Callable[[Tensor], bool]) -> None:
-        if isinstance(self.optim, BaseOptimizer):
-            self.optim._end_backward(is_idle)
-
-    def _follow_averages(self) -> None:
+    def _prepare_averages(self) -> None:
+        # Another package's groups may have an `ema_decay` of their own.
         if self._core is not None:
-            self._core._follow_averages()
+            super()._prepare_averages()
 
     def _get_averages(self) -> Averages:
         if self._core is None:
@@ -218,15 +200,20 @@ class Wrapper(BaseOptimizer):
         super().__setstate__({})
         inner = self.optim
         core = inner._core if isinstance(inner, Wrapper) else inner
-        self._given = flat_shards.Given().including(self.param_groups)
+        self._original_params = flat_shards.OriginalParams().including(self.param_groups)
         self._depth: int = inner._depth + 1 if isinstance(inner, Wrapper) else 0
+        # The optimizer of this package inside all wrappers, if there is one.
         self._core: RuleOptimizer | None = core if isinstance(core, RuleOptimizer) else None
         if self._core is None:
             algorithm = Algorithm(
-                *(type(self).__name__, Programs(_keep_gradient), _accept, _no_sparse, True),
+                name=type(self).__name__,
+                programs=Programs(_keep_gradient),
+                check_group=_accept,
+                sparse_support=_no_sparse,
+                allow_complex=True,
                 target=GRAD,
                 flatten=False,
-                sparse_advice=SPARSE_ADVICE,
+                sparse_advice=sparse_support.ADVICE,
             )
             self._engine = Engine(algorithm, self._compile)
             self._no_state: dict[Tensor, Any] = {}

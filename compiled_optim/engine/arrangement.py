@@ -15,9 +15,9 @@ from compiled_optim.compiler.program import Program, ProgramKey
 from compiled_optim.compiler.setting import Answers, Setting
 from compiled_optim.devices import arithmetic_of
 
+from .groups import Group, is_zero, options_of
 from .inputs import Algorithm, StepInputs
 from .matrices import batch_key, batch_length
-from .storage.hypers import Group, is_zero
 from .storage.sharding import Sharding, sharding_of
 from .storage.slot import (
     Slot,
@@ -29,24 +29,39 @@ from .storage.slot import (
     parameter_name,
 )
 
-# By a group's id, which of its numbers have been in use. A schedule may pass through 0.
-Nonzero = dict[int, set[str]]
 MOST_TENSORS, MOST_GROUPS = 1_000_000, 20_000
+
+
+class NumbersInUse:
+    """Which numbers of each group have ever been other than 0. A schedule may pass through 0."""
+
+    def __init__(self) -> None:
+        self._by_group_id: dict[int, set[str]] = {}
+
+    def of(self, group: Group) -> set[str]:
+        return self._by_group_id.setdefault(id(group), set())
+
+    def keep_only(self, groups: Sequence[Group]) -> None:
+        self._by_group_id = {id(group): self.of(group) for group in groups}
 
 
 class Arrangement(NamedTuple):
     cohorts: list[tuple[list[Slot], Sharding | None]]
     # For each group, the answers that its programs depend on.
     answers: list[Answers]
+    in_use: NumbersInUse
 
 
-def options_of(group: Group) -> Group:
-    """Tracing leaves cycles behind, which would keep the parameters until a collection."""
-    return {key: value for key, value in group.items() if key != "params"}
+class _Member(NamedTuple):
+    param_index: int
+    group: int
+    name: str
+    param: Tensor
 
 
-def setting_of(group: Group, shape: Sequence[int], in_use: set[str]) -> Setting:
-    return Setting(group, shape, partial(_ever_nonzero, group, in_use))
+def setting_of(group: Group, shape: Sequence[int], in_use: NumbersInUse) -> Setting:
+    options = options_of(group)
+    return Setting(options, shape, partial(_ever_nonzero, options, in_use.of(group)))
 
 
 def _is_channels_last(param: Tensor) -> bool:
@@ -60,7 +75,7 @@ def _ever_nonzero(group: Group, names: set[str], name: str) -> bool:
     return name in names
 
 
-def variant_of(param: Tensor, algorithm: Algorithm, inputs: StepInputs) -> ProgramKey:
+def program_key_of(param: Tensor, algorithm: Algorithm, inputs: StepInputs) -> ProgramKey:
     transforms = tuple(
         # Which other parameters a transform covers is nothing to this one's program.
         transform._replace(only=None)
@@ -86,7 +101,7 @@ def program_for(
 ) -> Program:
     """The program if all numbers have been in use, or else the one that keeps the least state."""
     setting = Setting(options_of(group), param.shape, lambda _: nonzero, _is_channels_last(param))
-    return algorithm.programs.get(variant_of(param, algorithm, inputs), setting)[1]
+    return algorithm.programs.get(program_key_of(param, algorithm, inputs), setting)[1]
 
 
 def check_counts(tensors: int, groups: int) -> None:
@@ -99,89 +114,105 @@ def arrange(
     algorithm: Algorithm,
     inputs: StepInputs,
     params: Sequence[Tensor],
-    nonzero: Nonzero,
+    in_use: NumbersInUse,
     all_trainable: bool,
-    apart: bool = False,
+    separate_large: bool = False,
 ) -> Arrangement:
-    """`apart` gives every large tensor a cohort that can step by itself."""
+    """`separate_large` gives every large tensor a cohort that can step by itself."""
     check_counts(len(params), len(inputs.groups))
-    result = Arrangement([], [{} for _ in inputs.groups])
-    chosen: dict[Any, Program] = {}
+    answers: list[Answers] = [{} for _ in inputs.groups]
+    programs: dict[Any, Program] = {}
     batched: Counter[Any] = Counter()
     cohorts: dict[Any, tuple[list[Slot], Sharding | None]] = {}
-    for param_index, index, name, param in _members(algorithm, inputs, all_trainable):
-        check_dtype(param, name, algorithm.allow_complex)
-        check_storage(param, name)
-        grad = param.grad
-        if grad is not None and (grad.shape, grad.device) != (param.shape, param.device):
-            raise ValueError(
-                f"{name} is {tuple(param.shape)} on {param.device}, "
-                f"but its gradient is {tuple(grad.shape)} on {grad.device}"
-            )
-        variant = variant_of(param, algorithm, inputs)
-        key = (index, variant, param.shape, is_channels_last := _is_channels_last(param))
-        if key not in chosen:
-            group = inputs.groups[index]
-            in_use = nonzero.setdefault(id(group), set())
-            setting = setting_of(options_of(group), param.shape, in_use)
+    for param_index, group, name, param in _members(algorithm, inputs, all_trainable):
+        _check_param(param, name, algorithm.allow_complex)
+        program_key = program_key_of(param, algorithm, inputs)
+        is_channels_last = _is_channels_last(param)
+        case = group, program_key, param.shape, is_channels_last
+        if case not in programs:
+            setting = setting_of(inputs.groups[group], param.shape, in_use)
             setting = setting._replace(is_channels_last=is_channels_last)
-            answers, chosen[key] = algorithm.programs.get(variant, setting)
-            result.answers[index].update(item for item in answers.items() if item[0][0] != "shape")
-        program = chosen[key]
+            own, programs[case] = algorithm.programs.get(program_key, setting)
+            answers[group].update({asked: own[asked] for asked in own if asked[0] != "shape"})
+        program = programs[case]
         if param.is_complex() and (program.matrix_functions or not program.form.flat):
             raise TypeError(f"{name} is complex, which rules with rows or columns do not support")
 
         sharding = sharding_of(param, program, name)
-        is_table = grad is not None and grad.is_sparse
-        is_apart = (apart or is_table) and sharding is None and is_large(param)
+        is_table = param.grad is not None and param.grad.is_sparse
+        is_alone = (separate_large or is_table) and sharding is None and is_large(param)
         device = private.local_shard(param).device
-        cohort: Any = (id(program), device, sharding, param_index if is_apart else None)
-        slot = Slot(params, param_index, index, name, program)
+        cohort: Any = (id(program), device, sharding, param_index if is_alone else None)
+        slot = Slot(params, param_index, group, name, program)
         if program.matrix_functions:
             cohort += batch_key(slot)
+            batch_number = batched[cohort] // batch_length(slot, sharding, algorithm.process_group)
             batched[cohort] += 1
-            length = batch_length(slot, sharding, algorithm.process_group)
-            cohort += ((batched[cohort] - 1) // length,)
+            cohort += (batch_number,)
         cohorts.setdefault(cohort, ([], sharding))[0].append(slot)
+
     for slots, _ in cohorts.values():
         # Equal rows share a launch, and equal tensors an eager operation.
         slots.sort(key=lambda slot: (slot.folded[1:], slot.layout))
-    # A user's matrix function may raise, so it runs before anything else is written.
-    result.cohorts.extend(
-        sorted(cohorts.values(), key=lambda c: not c[0][0].program.matrix_functions)
-    )
-    return result
+    return Arrangement(sorted(cohorts.values(), key=_matrix_functions_first), answers, in_use)
 
 
-def _members(
-    algorithm: Algorithm, inputs: StepInputs, all_trainable: bool
-) -> Iterator[tuple[int, int, str, Tensor]]:
-    """The parameters that get buffers: frozen ones never do, and large ones when first used."""
-    seen: dict[int, str] = {}
-    indices = itertools.count()
-    has_members, reserve = False, []
+def _matrix_functions_first(cohort: tuple[list[Slot], Sharding | None]) -> bool:
+    """A user's matrix function may raise, so it runs before anything else is written."""
+    slots, _ = cohort
+    return not slots[0].program.matrix_functions
+
+
+def _check_param(param: Tensor, name: str, allow_complex: bool) -> None:
+    check_dtype(param, name, allow_complex)
+    check_storage(param, name)
+    grad = param.grad
+    if grad is not None and (grad.shape, grad.device) != (param.shape, param.device):
+        raise ValueError(
+            f"{name} is {tuple(param.shape)} on {param.device}, "
+            f"but its gradient is {tuple(grad.shape)} on {grad.device}"
+        )
+
+
+def _members(algorithm: Algorithm, inputs: StepInputs, all_trainable: bool) -> Iterator[_Member]:
+    """The parameters that get buffers: frozen ones never do, and large ones when first used.
+
+    The numbers that a rule keeps in the groups advance in every step, and some tensor must compute
+    them. Where there would be none, the smallest idle one joins.
+    """
+    names: dict[int, str] = {}
+    param_indices = itertools.count()
+    has_members = False
+    spares: list[_Member] = []
     for index, group in enumerate(inputs.groups):
-        members: list[tuple[int, int, str, Tensor]] = []
-        others = members.copy()
+        members, idle = [], []
         for place, param in enumerate(group["params"]):
-            name, param_index = parameter_name(group, index, place), next(indices)
-            if id(param) in seen:
-                raise ValueError(f"{name} is listed twice: it is also {seen[id(param)]}")
-            seen[id(param)] = name
-            expected = is_trainable(param) and (all_trainable or not is_large(param))
-            if expected or param.grad is not None:
-                members.append((param_index, index, name, param))
+            name = parameter_name(group, index, place)
+            if id(param) in names:
+                raise ValueError(f"{name} is listed twice: it is also {names[id(param)]}")
+            names[id(param)] = name
+            member = _Member(next(param_indices), index, name, param)
+            is_expected = is_trainable(param) and (all_trainable or not is_large(param))
+            if (
+                is_expected
+                or param.grad is not None
+                or (can_be_trained(param) and inputs.state.get(param))
+            ):
+                members.append(member)
             elif can_be_trained(param):
-                (members if inputs.state.get(param) else others).append(
-                    (param_index, index, name, param)
-                )
-        if others and not members and algorithm.target == WEIGHT:
-            # The groups' own numbers advance in every step, and some tensor must compute them.
-            smallest = min(others, key=lambda member: member[3].numel())
-            numbers = program_for(algorithm, inputs, group, smallest[3]).numbers.values()
-            members = [smallest] * any(spec.per == "group" for spec in numbers)
-            reserve += [smallest] * bool(numbers)
+                idle.append(member)
+        if idle and not members and algorithm.target == WEIGHT:
+            smallest = min(idle, key=_size)
+            numbers = program_for(algorithm, inputs, group, smallest.param).numbers.values()
+            if any(spec.per == "group" for spec in numbers):
+                members.append(smallest)
+            elif numbers:
+                spares.append(smallest)
         has_members |= bool(members)
         yield from members
-    if reserve and not has_members:
-        yield min(reserve, key=lambda member: member[3].numel())
+    if spares and not has_members:
+        yield min(spares, key=_size)
+
+
+def _size(member: _Member) -> int:
+    return member.param.numel()

@@ -27,14 +27,17 @@ class Cohort:
     def __init__(
         self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], sharding: Sharding | None
     ) -> None:
-        self.slots, self.vectors, self.sharding = slots, vectors, sharding
-        self.program, self.device = slots[0].program, slots[0].device
+        self.slots = slots
+        self.vectors = vectors
+        self.sharding = sharding
+        self.program = slots[0].program
+        self.device = slots[0].device
+        # For each stage, the sums over tensors of which it leaves a part.
         self._shared = [
             sorted(ref for ref, _ in stage.outputs if ref.role is Role.SHARED)
             for stage in self.program.stages
         ]
-        # Whether it takes part in a step in which none of its tensors has a gradient.
-        self.always_runs = bool(self.program.exchanges)
+        # During a step: what the kernels read, and each copy that must be written back.
         self._held: list[Any] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         if self.program.matrix_functions:
@@ -58,8 +61,10 @@ class Cohort:
         weights, readable, self._copies = [], [], []
         for slot in self.slots:
             weight, grad = None, grads.get(slot.param_index)
-            if grad is not None and not slot.is_usual(weight := slot.param, grad):
-                weight, grad = self._make_readable(slot, grad)
+            if grad is not None:
+                weight = slot.param
+                if not slot.is_usual(weight, grad):
+                    weight, grad = self._make_readable(slot, grad)
             weights.append(weight)
             readable.append(grad)
         self._held = [weights, readable]
@@ -81,6 +86,11 @@ class Cohort:
             for ref in self._shared[number]:
                 yield ref.name, self.vectors[ref]
 
+    def read_numbers_from(self, rows: Mapping[Ref, Tensor]) -> None:
+        """Take the groups' numbers from other tables."""
+        self.vectors.update(rows)
+        self.follow_buffers()
+
     def follow_buffers(self) -> None:
         self.passes.follow_buffers()
         if self.batch:
@@ -98,7 +108,8 @@ class Cohort:
         weight = private.local_shard(slot.param)
         target, itemsize = self.program.target, self.program.dtypes[WEIGHT].itemsize
         is_odd = weight.data_ptr() % itemsize or not private.is_plain(weight)
-        if (written := weight if target == WEIGHT else grad).is_inference():
+        written = weight if target == WEIGHT else grad
+        if written.is_inference():
             slot.check_writable(written, target)
         if slot.is_staged or is_odd:
             weight = self._stage(slot, weight, WEIGHT, target)
@@ -118,8 +129,9 @@ def run_in_lockstep(cohorts: Sequence[Cohort]) -> None:
     """Drive cohorts through a step together, adding up the terms that they share."""
     runs, paused = {}, {}
     for cohort in cohorts:
-        if at := next(run := cohort.run(), None):
-            runs[cohort], paused[cohort] = run, at
+        run = cohort.run()
+        if stop := next(run, None):
+            runs[cohort], paused[cohort] = run, stop
     while paused:
         meeting = _next_meeting(paused)
         first, *others = (paused[cohort][1] for cohort in meeting)
@@ -131,11 +143,11 @@ def run_in_lockstep(cohorts: Sequence[Cohort]) -> None:
                 sharding.agree_across_replicas(first)
         for other in others:
             other.copy_(first)
-        paused = {
-            cohort: at
-            for cohort, before in paused.items()
-            if (at := next(runs[cohort], None) if cohort in meeting else before)
-        }
+        for cohort in meeting:
+            if stop := next(runs[cohort], None):
+                paused[cohort] = stop
+            else:
+                del paused[cohort]
 
 
 def _next_meeting(paused: Mapping[Cohort, tuple[int, Tensor]]) -> list[Cohort]:

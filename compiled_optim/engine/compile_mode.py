@@ -13,7 +13,7 @@ from compiled_optim.kernels.loaded import KernelSpec
 from compiled_optim.kernels.store import warn_once
 
 from . import native
-from .ranks import Agreement
+from .ranks import RankAgreement
 
 Compile = bool | Literal["background"] | None
 _BUILDING = "its kernels are being built"
@@ -32,14 +32,16 @@ def resolve(compile: Compile) -> Compile:
     return meanings[text]
 
 
-class Mode:
+class CompileMode:
     def __init__(self, compile: Compile, label: str) -> None:
-        self.setting, self.label = resolve(compile), label
+        self.setting = resolve(compile)
+        self.label = label
         reasons: dict[Compile, str] = {False: "compile is off", "background": _BUILDING}
+        # None while steps run kernels.
         self.eager_reason = reasons.get(self.setting)
         self._needs: Collection[KernelSpec] = ()
         self._keys: list[str] = []
-        self.ranks = Agreement(label)
+        self._ranks = RankAgreement(label)
         self._agreed: set[KernelSpec] = set()
 
     @property
@@ -50,20 +52,24 @@ class Mode:
     def wants_kernels(self) -> bool:
         return self.eager_reason in (None, _BUILDING)
 
+    def count_step(self) -> None:
+        if self.eager_reason is not None:
+            self._ranks.count_step()
+
     def anticipate(self, needs: Collection[KernelSpec], programs: str) -> None:
         """Start building. A rank that cannot says so now, before another takes a compiled step."""
         try:
-            self.order(needs)
+            self.request(needs)
         except CompileError as error:
-            self.ranks.turn_to(programs)
-            self.ranks.claim(str(error))
+            self._ranks.turn_to(programs)
+            self._ranks.claim(str(error))
 
-    def order(self, needs: Collection[KernelSpec]) -> None:
-        """Have these built, in place of what was ordered before."""
+    def request(self, needs: Collection[KernelSpec]) -> None:
+        """Have these built, in place of what was requested before."""
         build_queue.in_background = self.setting == "background"
         before, self._keys = self._keys, kernels.order(needs, self.label)
         if needs:
-            native.order()
+            native.request()
         if stale := set(before) - set(self._keys):
             build_queue.cancel(stale)
 
@@ -71,8 +77,8 @@ class Mode:
         """Get a new plan's kernels. `programs` describes it in a way that is equal on all ranks."""
         self._needs = needs
         with self._or_give_up():
-            self.ranks.turn_to(programs)
-            self.order(needs)
+            self._ranks.turn_to(programs)
+            self.request(needs)
             if self.setting != "background":
                 self._finish()
             elif self.is_building or not self._agreed.issuperset(needs):
@@ -82,16 +88,20 @@ class Mode:
     def change_over(self, wait: bool) -> None:
         """Before each step while building: stop running eagerly if it is time, or after a wait."""
         with self._or_give_up():
-            self._finish() if wait else self._poll()
+            if wait:
+                self._finish()
+            else:
+                self._poll()
 
     def give_up(self, error: Exception) -> None:
         """Run eagerly from now on, with a warning; or raise, if that is not allowed."""
-        cause, advice = str(error) or repr(error), None
+        cause = str(error) or repr(error)
+        advice = None
         if self.setting is True:
             advice = "With compile=False it runs eagerly."
         else:
             with contextlib.suppress(Exception):  # reaching the other ranks may be what failed
-                if self.ranks.claim(cause) is None:
+                if self._ranks.claim(cause) is None:
                     advice = "Other ranks run compiled; give them all compile=False to run eagerly."
         if advice:
             raise RuntimeError(f"compiled_optim cannot compile: {cause}. {advice}") from error
@@ -108,18 +118,18 @@ class Mode:
             self.give_up(error)
 
     def _poll(self) -> None:
-        # Another optimizer may have withdrawn the same order, or this process be a fork.
+        # Another optimizer may have cancelled the same build, or this process be a fork.
         if not all(map(build_queue.is_known, self._keys)):
-            self.order(self._needs)
+            self.request(self._needs)
         if is_ready := build_queue.are_ready(self._keys):
             # A failure must be known before the ranks settle on a step.
             kernels.load(self._needs, self.label)
-        if self.ranks.is_time(is_ready):
+        if self._ranks.is_time(is_ready):
             self._finish()
 
     def _finish(self) -> None:
         kernels.load(self._needs, self.label)
-        if cause := self.ranks.claim(None):
+        if cause := self._ranks.claim(None):
             raise CompileError(f"another rank cannot: {cause}")
         self.eager_reason = None
         self._agreed.update(self._needs)

@@ -44,7 +44,8 @@ class CompiledPasses(Passes):
         self, slots: Sequence[Slot], vectors: dict[Ref, Tensor], label: str, table: AddressTable
     ) -> None:
         super().__init__(slots, vectors)
-        self._label, self._plan = label, LaunchPlan(slots)
+        self._label = label
+        self._plan = LaunchPlan(slots)
         self._sums = sums = Sums(slots, self._plan, vectors)
         places = memory.upload([*sums.addresses.values()], torch.int64, self.device)
         self._sum_rows = dict(zip(sums.addresses, places, strict=True))
@@ -52,9 +53,12 @@ class CompiledPasses(Passes):
         self._tiles = {cuts: _tiles_of(cuts, self.device) for cuts in {p.cuts for p in planned}}
         self.launches = len(planned)
 
-        self._table, self._part = table, table.parts[slots[0].param_index]
-        self._rows, self._cells = rows_of(slots), table.cells[self._part]
+        self._table = table
+        self._part = table.parts[slots[0].param_index]
+        self._rows = rows_of(slots)
+        self._cells = table.cells[self._part]
         self._statuses = self._cells.cast("B")[8 * self._rows[ACTIVE] :][: len(slots)]
+        # For each stage, the launches of every step that is not being captured.
         self._usual: list[list[Launch]] = []
         self.follow_buffers()
 
@@ -93,7 +97,7 @@ class CompiledPasses(Passes):
         self._statuses[:] = statuses
 
     def open(self, is_capturing: bool) -> object:
-        self._mailbox = None if is_capturing else self._table.mailbox
+        self._staging = None if is_capturing else self._table.staging
         if is_capturing:
             # A graph gets a table of its own, which nothing rewrites.
             with cuda.outside_capture(self.device):
@@ -101,13 +105,15 @@ class CompiledPasses(Passes):
                 table = memory.upload(cells, torch.int64, self.device)
                 self._current = [[*map(cuda.recorded, stage)] for stage in self._bind(table)]
             return self._current, table, self._tiles, self._sums, self._sum_rows, self.vectors
-        self._current = self._usual = self._usual or self._bind(self._table.on_device[self._part])
+        if not self._usual:
+            self._usual = self._bind(self._table.on_device[self._part])
+        self._current = self._usual
         self._table.will_read(self._part)
         return None
 
     def run(self, number: int) -> Tensor | None:
-        if self._mailbox and self._mailbox.due:  # all cohorts are open by now
-            self._mailbox.send()
+        if self._staging and self._staging.pending:  # all cohorts are open by now
+            self._staging.flush()
         totals = self._sums.totals.get(number) if self._plan.is_sharded else None
         if totals is not None:  # an empty shard has no tile to overwrite the last exchange
             totals.fill_(no_terms(self.program.stages[number].is_max))
@@ -123,16 +129,15 @@ class CompiledPasses(Passes):
         rows = {ref: table.data_ptr() + 8 * row for ref, row in self._rows.items()}
 
         def address(ref: Ref, launch: PlannedLaunch) -> int:
-            if ref.role is Role.SUM or (
-                ref in self._sum_rows and ref in dict(launch.stage.outputs)
-            ):
+            is_written_as_sum = ref in self._sum_rows and ref in dict(launch.stage.outputs)
+            if ref.role is Role.SUM or is_written_as_sum:
                 return self._sum_rows[ref].data_ptr()
             return rows[ref] if ref in rows else self.vectors[ref].data_ptr()
 
         def bind(launch: PlannedLaunch) -> Launch:
             owners, cuts, is_threaded = self._tiles[launch.cuts]
-            addresses = [address(ref, launch) for ref in (ACTIVE, GROUP, *launch.refs)]
-            addresses[:0] = owners.data_ptr(), cuts.data_ptr()
+            addresses = [owners.data_ptr(), cuts.data_ptr()]
+            addresses += [address(ref, launch) for ref in (ACTIVE, GROUP, *launch.refs)]
             return loaded[launch.kernel].bind(addresses, len(owners), is_threaded)
 
         return [[*map(bind, stage)] for stage in self._plan.by_stage]

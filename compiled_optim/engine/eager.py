@@ -59,14 +59,14 @@ class EagerPasses(Passes):
         self._pool = pool
         self._functions = [function_of(stage) for stage in self.program.stages]
         self._totals: dict[int, Tensor] = {}
-        self._own: dict[Ref, Tensor] = {}
+        self._total_of: dict[Ref, Tensor] = {}
         for number, stage in enumerate(self.program.stages):
             if refs := stage.sums("tensor"):
                 shape = (len(refs), len(slots))
                 self._totals[number] = torch.zeros(
                     shape, dtype=widest_dtype(self.device), device=self.device
                 )
-                self._own.update(zip(refs, self._totals[number], strict=True))
+                self._total_of.update(zip(refs, self._totals[number], strict=True))
         self._taken: dict[Ref, Sequence[Any]] = {}
         self.follow_buffers()
 
@@ -83,16 +83,16 @@ class EagerPasses(Passes):
         addresses = [weight if weight is None else weight.data_ptr() for weight in weights]
         if addresses != self._addresses:
             # What a capture allocates has no values until the replay, so none of it is kept.
-            is_capturing, self._addresses = cuda.is_capturing(self.device), []
+            is_capturing = cuda.is_capturing(self.device)
+            self._addresses = []
             pool = {} if is_capturing else self._pool
             with torch.inference_mode(False), torch.no_grad():
                 self._pieces = list(self._cut(weights, pool))
-                self._active = torch.zeros(len(weights), dtype=torch.bool, device=self.device)
-                for is_present, run in groupby(enumerate(weights), lambda w: w[1] is not None):
-                    if is_present and (places := [place for place, _ in run]):
-                        self._active[places[0] : places[-1] + 1].fill_(True)
+                self._active = _mask_of_present(weights, self.device)
                 self._decisions = [
-                    list(map(self._lasting, function.operands)) if stage.scope == "tensor" else []
+                    list(map(self._standing_view, function.operands))
+                    if stage.scope == "tensor"
+                    else []
                     for stage, function in zip(self.program.stages, self._functions, strict=True)
                 ]
             self._addresses = [] if is_capturing else addresses
@@ -131,8 +131,10 @@ class EagerPasses(Passes):
                     private.copy_each(copies, own)
             for ref, term in zip(function.sums, function.call(*arguments), strict=True):
                 total, view = reduce(term, SUMMED_DIMS[ref.unit]), piece.views[ref]
-                is_partial = piece.start and ref.unit in ("tensor", "column")
-                join(view, total, out=view) if is_partial else view.copy_(total)
+                if piece.start and ref.unit in ("tensor", "column"):
+                    join(view, total, out=view)
+                else:
+                    view.copy_(total)
             for ref, (own, copies) in piece.apart.items():
                 if any(output.ref == ref for output in stage.outputs):
                     private.copy_each(own, copies)
@@ -141,9 +143,9 @@ class EagerPasses(Passes):
                 private.copy_each(tensors, made[target].view(-1, *tensors[0].shape).unbind())
         return totals
 
-    def _decide(self, function: Function, lasting: list[Tensor | None]) -> None:
+    def _decide(self, function: Function, standing: list[Tensor | None]) -> None:
         groups, gathered = self.vectors[GROUP], {}
-        for ref, value in zip(function.operands, lasting, strict=True):
+        for ref, value in zip(function.operands, standing, strict=True):
             if value is None and ref not in gathered:
                 is_state = ref.role is Role.STATE
                 gathered[ref] = (
@@ -151,7 +153,7 @@ class EagerPasses(Passes):
                     if is_state
                     else self.vectors[ref].index_select(0, groups)
                 )
-        terms = function.call(*map(gathered.get, function.operands, lasting))
+        terms = function.call(*map(gathered.get, function.operands, standing))
         for ref, term in zip(function.sums, terms, strict=True):
             total = self.vectors[ref]
             if ref.unit == "group":
@@ -163,13 +165,13 @@ class EagerPasses(Passes):
             if ref.role is Role.STATE:
                 private.copy_each(self._cells[ref], values.unbind())
 
-    def _lasting(self, ref: Ref) -> Tensor | None:
+    def _standing_view(self, ref: Ref) -> Tensor | None:
         """A view with one value for each slot, unless those must be gathered in every step."""
         if ref.role is Role.STATE:
             return memory.stacked(self._cells[ref], ())
         if ref == ACTIVE:
             return self._active
-        vector = self._own[ref] if ref in self._own else self.vectors[ref]
+        vector = self._total_of[ref] if ref in self._total_of else self.vectors[ref]
         if ref.unit == "tensor":
             return vector
         return vector.expand(len(self.slots)) if len(vector) == 1 else None
@@ -177,7 +179,8 @@ class EagerPasses(Passes):
     def _view(self, piece: _Piece, ref: Ref) -> Tensor:
         if ref in piece.gathered:
             tensors: Any = self._taken[ref][piece.members]
-            (torch.cat if tensors[0].ndim else torch.stack)(tensors, out=piece.gathered[ref])
+            gather = torch.cat if tensors[0].ndim else torch.stack
+            gather(tensors, out=piece.gathered[ref])
         if ref in piece.views:
             return piece.views[ref]
         first = self._taken[ref][piece.members.start]
@@ -210,6 +213,7 @@ class EagerPasses(Passes):
                 if ref.unit not in ("tensor", SHAPED):
                     shape = shape_in_tile(ref.unit, (1, rows, middle, last))[1:]
                     whole[ref] = memory.stacked([slot.buffers[ref] for slot in slots], shape)
+            # A flat tensor is cut between elements, and any other between rows.
             dim, length, size = (3, last, 1) if self.program.form.flat else (1, rows, middle * last)
             stride = max(limit // size, 1)
             for done in range(0, length, stride):
@@ -228,6 +232,7 @@ class EagerPasses(Passes):
                 yield piece
 
     def _add_room_for(self, apart: Sequence[Ref], piece: _Piece, pool: Pool) -> None:
+        """In the pool, -2 and -1 are for gradients and weights, and 0 and up for functions."""
         for number, ref in enumerate(apart, 3):
             own = [slot.buffers[ref] for slot in self.slots[piece.members]]
             shape = shape_in_tile(ref.unit, piece.shape)
@@ -237,7 +242,7 @@ class EagerPasses(Passes):
     def _add_arguments(self, piece: _Piece, pool: Pool) -> None:
         for ref, dtype in self.program.dtypes.items():
             if ref.unit == "tensor" and ref.role in (Role.VALUE, Role.SUM):
-                vector = self._own[ref] if ref in self._own else self.vectors[ref]
+                vector = self._total_of[ref] if ref in self._total_of else self.vectors[ref]
                 piece.views[ref] = vector[piece.members].view(-1, 1, 1, 1)
             elif ref.unit in WITHIN_TILE and ref.role is Role.SUM:
                 shape = shape_in_tile(ref.unit, piece.shape)
@@ -273,6 +278,18 @@ class EagerPasses(Passes):
                 yield slice(first, index + 1)
                 first = index + 1
             spacing = gaps
+
+
+def _mask_of_present(weights: Sequence[Any], device: torch.device) -> Tensor:
+    """It is filled run by run, since a capture could not hold an upload."""
+    mask = torch.zeros(len(weights), dtype=torch.bool, device=device)
+    start = 0
+    for is_present, run in groupby(weight is not None for weight in weights):
+        end = start + len(list(run))
+        if is_present:
+            mask[start:end].fill_(True)
+        start = end
+    return mask
 
 
 def _max(terms: Tensor, dims: tuple[int, ...]) -> Tensor:

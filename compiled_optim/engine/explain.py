@@ -5,13 +5,13 @@ from collections.abc import Callable
 from compiled_optim.compiler.program import Program
 
 from .engine import Engine
+from .groups import Group
 from .inputs import StepInputs
-from .storage.hypers import Group
 from .storage.slot import parameter_name
 
 
 def explain(engine: Engine, inputs: StepInputs, rule_name: Callable[[Group], str]) -> str:
-    plan = engine.planner.plan
+    plan = engine.plan
     if plan is None or not engine.fits(inputs._replace(transforms=plan.transforms)):
         del plan
         plan = engine.prepare(inputs)
@@ -22,7 +22,7 @@ def explain(engine: Engine, inputs: StepInputs, rule_name: Callable[[Group], str
             way = "not updated: it has had no gradient, so it has no state"
         elif slot.is_staged:
             way = "copied in and out: its strides or flags keep the rule from reading it"
-        elif reason := plan.left_in_place[param_index]:
+        elif reason := plan.why_not_flat[param_index]:
             way = f"in place: {reason}"
         else:
             way = "flat: it is small, so it has moved into a buffer with others"
@@ -32,10 +32,9 @@ def explain(engine: Engine, inputs: StepInputs, rule_name: Callable[[Group], str
         line = f"  {name.removeprefix('parameter ')} {tuple(param.shape)}"
         ways.setdefault(way, []).append((line, param.numel()))
 
-    reason = engine.planner.mode.eager_reason
-    lines = [
-        f"{engine.algorithm.name} runs {f'eagerly: {reason}' if reason else 'compiled by Inductor'}"
-    ]
+    reason = engine.mode.eager_reason
+    how = f"eagerly: {reason}" if reason else "compiled by Inductor"
+    lines = [f"{engine.algorithm.name} runs {how}"]
     for way, members in ways.items():
         elements = sum(size for _, size in members)
         lines += [f"{way} (tensors: {len(members):,}, elements: {elements:,})"]

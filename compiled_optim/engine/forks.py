@@ -7,12 +7,16 @@ from typing import Any
 
 from compiled_optim._torch import private
 
-# Whatever has a `lock`.
-owners: weakref.WeakSet[Any] = weakref.WeakSet()
+_owners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def renew_lock_in_child(owner: Any) -> None:
+    """Have a forked child replace `owner.lock`."""
+    _owners.add(owner)
 
 
 def _in_child() -> None:
-    for owner in owners:
+    for owner in _owners:
         owner.lock = threading.RLock()
 
 

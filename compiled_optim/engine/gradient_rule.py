@@ -49,7 +49,7 @@ class GradientRule:
             flatten=False,
         )
         # The newest come first.
-        self._tables: list[Tables] = []
+        self._tables: list[GradientTables] = []
         self._calls = self._builds = 0
         # The place of the last tensor that could not be taken, which the next call looks at first.
         self._suspect = 0
@@ -59,9 +59,9 @@ class GradientRule:
         params: list[Tensor],
         numbers: Mapping[str, Any],
         compile: Compile = None,
-        accepts: Callable[["Tables"], bool] = lambda tables: True,
+        accepts: Callable[["GradientTables"], bool] = lambda tables: True,
     ) -> Tensor | bool:
-        """The number that the rule carries as "result", or else True. False if nothing was done."""
+        """Return the rule's output "result", or else True. False if nothing was done."""
         if compile is False or (compile is None and resolve(None) is False):
             return False
         self._calls += 1
@@ -74,7 +74,7 @@ class GradientRule:
         native.poll()
         # Python's loop is slower than torch's. It stands in only until the native one has arrived,
         # so that the numbers do not depend on when that is.
-        if tracker.library is None and native._is_settled:
+        if native.is_unavailable():
             return False
         grads = self._readable_gradients(params)
         if grads is None or (found := self._tables_for(params, compile)) is None:
@@ -96,7 +96,7 @@ class GradientRule:
         are_apart = all(at + size <= following for (at, size), (following, _) in pairwise(extents))
         return grads if extents and are_apart else None
 
-    def _tables_for(self, params: list[Tensor], compile: Compile) -> "Tables | None":
+    def _tables_for(self, params: list[Tensor], compile: Compile) -> "GradientTables | None":
         forms = [*map(_form_of, params)]
         for tables in self._tables:
             if tables.forms == forms and tables.is_on_current_stream():
@@ -104,21 +104,22 @@ class GradientRule:
         if self._builds >= _KEPT + self._calls // _CALLS_PER_BUILD:
             return None
         self._builds += 1
-        tables = Tables(self._algorithm, forms, compile)
+        tables = GradientTables(self._algorithm, forms, compile)
         self._tables = [tables, *self._tables[: _KEPT - 1]]
         return tables
 
 
-class Tables:
+class GradientTables:
     """The launches for one list of forms, on one stream."""
 
     def __init__(self, algorithm: Algorithm, forms: list[_Form], compile: Compile) -> None:
-        self.forms, self.count = forms, len(forms)
+        self.forms = forms
+        self.count = len(forms)
         self.device: torch.device = next(form[3] for form in forms if form)
         dtypes = {form[2] for form in forms if form}
         self.dtype = functools.reduce(torch.promote_types, dtypes)
         self.has_fp16 = torch.float16 in dtypes
-        self.engine, self._group = Engine(algorithm, compile), {"result_dtype": self.dtype}
+        self.engine = Engine(algorithm, compile)
         self._stream = self._current_stream()
         self.is_ready = False
         self._rows: array[int] | None = None
@@ -156,16 +157,17 @@ class Tables:
         for cohort in self._cohorts:
             cohort.passes.open(False)
         run_in_lockstep(self._cohorts)
-        result = self.engine.carried.get("result")
+        result = self.engine.outputs.by_name.get("result")
         return True if result is None else result.to(self.dtype, copy=True)
 
     def _prepare(self, params: list[Tensor]) -> bool:
-        mode = self.engine.planner.mode
+        mode = self.engine.mode
         if not mode.wants_kernels:
             return False
-        mode.ranks.steps += 1
-        inputs = StepInputs([{**self._group, "params": params}], {}, (), {}, {})
-        self._cohorts, self._floats = self.engine.prepare(inputs).cohorts, {}
+        mode.count_step()
+        inputs = StepInputs([{"result_dtype": self.dtype, "params": params}], {}, (), {}, {})
+        self._cohorts = self.engine.prepare(inputs).cohorts
+        self._floats = {}
         self.is_ready = self.engine.compiled
         return self.is_ready
 

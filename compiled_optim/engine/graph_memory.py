@@ -2,23 +2,36 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .matrices import PeriodicStep
+
+
+@dataclass
+class CapturedSteps:
+    """An optimizer's steps in one graph of this package. Whoever holds the graph holds this."""
+
+    memory: list[object] = field(default_factory=list)
+    # Those that may be followed by work which no graph holds.
+    periodic: list[PeriodicStep] = field(default_factory=list)
 
 
 class GraphMemory:
     def __init__(self) -> None:
         # Nothing says when a graph that the user has captured is gone, so its memory stays.
-        self._kept_for_good: list[object] = []
-        # What the graph that this package is capturing will hold.
-        self.lent: list[object] | None = None
+        self._of_user_graphs: list[object] = []
+        # None unless this package is capturing a graph.
+        self.capture: CapturedSteps | None = None
 
     def keep(self, *things: object) -> None:
-        (self._kept_for_good if self.lent is None else self.lent).extend(things)
+        keeper = self._of_user_graphs if self.capture is None else self.capture.memory
+        keeper.extend(things)
 
     @contextlib.contextmanager
-    def lending(self) -> Iterator[list[object]]:
-        """Whoever holds the graph of this block also holds the memory that it uses."""
-        before, self.lent = self.lent, []
+    def capturing(self) -> Iterator[CapturedSteps]:
+        outer = self.capture
+        self.capture = CapturedSteps()
         try:
-            yield self.lent
+            yield self.capture
         finally:
-            self.lent = before
+            self.capture = outer

@@ -8,7 +8,7 @@ from torch import Tensor
 from compiled_optim.compiler.operands import WEIGHT, Ref
 from compiled_optim.compiler.program import GradientTransform, Programs
 
-from .storage.hypers import Group
+from .groups import Group
 from .storage.state import State
 
 # Sparse gradients are refused, made dense, or need only their "rows" since the others stay put.
@@ -49,8 +49,8 @@ class StepInputs(NamedTuple):
         """All parameters. A parameter's place in this list is its `param_index`."""
         return [param for group in self.groups for param in group["params"]]
 
-    def numbers(self) -> list[Any]:
-        """The containers of all numbers and options that last."""
+    def containers_of_numbers(self) -> list[Any]:
+        """What holds the numbers and options that last from step to step."""
         return [*self.groups, [*self.settings.values()]]
 
     def places(self) -> list[tuple[int, int]]:

@@ -17,6 +17,7 @@ from .storage import tracker
 
 # It has no vector code, so one build serves every CPU.
 _TARGET = Target("cpu", "any CPU")
+# Whether the library has come or never will.
 # Its loops count on the GIL to keep other threads from changing what they read.
 _is_settled = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
@@ -26,20 +27,25 @@ def key() -> str:
     return key_of(_TARGET, tracker.source())
 
 
-def _place() -> None:
+def _submit() -> None:
     build_queue.submit(key(), tracker.source(), _TARGET, "the tracker")
 
 
-def order() -> None:
+def request() -> None:
     """What goes wrong, `poll` will say."""
     if not _is_settled:
         with contextlib.suppress(Exception):
-            _place()
+            _submit()
+
+
+def is_unavailable() -> bool:
+    """Whether it is certain that the library will not come."""
+    return _is_settled and tracker.library is None
 
 
 def fetch() -> Entry:
     """Wait for the library. Raises CompileError."""
-    _place()
+    _submit()
     build_queue.wait()
     return build_queue.take(key())[0]
 
@@ -51,7 +57,7 @@ def poll() -> None:
         return
     try:
         if not build_queue.is_known(key()):
-            _place()
+            _submit()
         if build_queue.are_ready([key()]):
             _is_settled = True
             entry, _ = build_queue.take(key())

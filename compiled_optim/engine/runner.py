@@ -7,12 +7,11 @@ import torch
 from compiled_optim._torch import cuda
 from compiled_optim.compiler.operands import WEIGHT
 
+from . import matrices
 from .cohort import Cohort, run_in_lockstep
 from .gradients import Gradients
-from .graph_memory import GraphMemory
+from .graph_memory import CapturedSteps, GraphMemory
 from .inputs import Algorithm, StepInputs
-from .matrices import MatrixWork
-from .numbers import Numbers
 from .plan import Plan
 from .sparse import RowUpdate, densify, list_all, wants_rows
 from .storage.sharding import local_part
@@ -20,31 +19,36 @@ from .storage.tracker import Tracked
 
 
 class Runner:
-    def __init__(self, algorithm: Algorithm, numbers: Numbers, graph_memory: GraphMemory) -> None:
-        self._algorithm, self._numbers, self._graph_memory = algorithm, numbers, graph_memory
+    def __init__(self, algorithm: Algorithm, graph_memory: GraphMemory) -> None:
+        self._algorithm = algorithm
+        self._graph_memory = graph_memory
         self.launches = 0
-        self.matrices = MatrixWork(algorithm.process_group)
 
     def run(self, plan: Plan, inputs: StepInputs, gradients: Gradients | Tracked) -> None:
-        has_own_numbers = plan.hypers.current is not plan.hypers.shared
+        has_own_numbers = plan.tables.current is not plan.tables.shared
         try:
             if has_own_numbers:
-                plan.read_numbers_from(plan.hypers.current)
+                plan.read_numbers_from(plan.tables.current)
             if isinstance(gradients, Gradients):
                 self._load_and_launch(plan, inputs, gradients)
             else:  # the tracker has loaded them
-                self._launch(plan, inputs, plan.running)
+                self._launch(plan, inputs, plan.selection.running)
         finally:
             if has_own_numbers:
-                plan.read_numbers_from(plan.hypers.shared)
+                plan.read_numbers_from(plan.tables.shared)
+
+    def finish_replay(self, plan: Plan, inputs: StepInputs, captured: CapturedSteps) -> None:
+        """Do the periodic work that follows a graph's steps."""
+        _open_group_readers(plan, inputs)
+        matrices.finish_steps(captured.periodic)
 
     def _load_and_launch(self, plan: Plan, inputs: StepInputs, gradients: Gradients) -> None:
         """Every gradient is taken before the first write, so a bad one leaves all as it was."""
         # Only a cohort's own kernels would send the numbers, along with their addresses.
         if gradients.sparse or not plan.is_compiled:
-            plan.hypers.send()
-        plan.select(gradients, inputs.state)
-        cohorts = list(plan.running)
+            plan.tables.flush()
+        plan.selection.select(gradients, inputs.state)
+        cohorts = list(plan.selection.running)
         with torch.no_grad():
             try:
                 grads = self._densify(plan, inputs, gradients, cohorts)
@@ -57,23 +61,26 @@ class Runner:
                 for cohort in cohorts:
                     cohort.close()
         if self._algorithm.target == WEIGHT:
-            plan.bump_versions()
+            plan.selection.bump_versions()
 
     def _launch(self, plan: Plan, inputs: StepInputs, cohorts: Sequence[Cohort]) -> None:
+        capture = self._graph_memory.capture
         for cohort in cohorts:
-            is_capturing = plan.hypers.is_captured and cuda.is_capturing(cohort.device)
+            is_capturing = plan.tables.is_step_captured and cuda.is_capturing(cohort.device)
             used = cohort.passes.open(is_capturing)
             self.launches += cohort.passes.launches
             if is_capturing:
-                plan.was_captured = True
-                self._numbers.are_live |= self._graph_memory.lent is None
+                plan.note_capture(is_ours=capture is not None)
                 # Holding a weight's memory also keeps it from being moved.
                 weights = [slot.param.detach() for slot in cohort.slots]
                 self._graph_memory.keep(plan, cohort.passes, used, weights)
         if not plan.batches:
-            return run_in_lockstep(cohorts)
-        batches = {cohort.batch: cohort.passes.statuses for cohort in cohorts if cohort.batch}
-        with self.matrices.step(batches, inputs.groups, self._graph_memory.lent):
+            run_in_lockstep(cohorts)
+            return
+        _open_group_readers(plan, inputs)
+        statuses = {cohort.batch: cohort.passes.statuses for cohort in cohorts if cohort.batch}
+        captured = None if capture is None else capture.periodic
+        with matrices.around_step(statuses, self._algorithm.process_group, captured):
             run_in_lockstep(cohorts)
 
     def _densify(
@@ -94,3 +101,8 @@ class Runner:
             else:
                 grads[index] = densify(grads[index], table.program.reads_listing)
         return grads
+
+
+def _open_group_readers(plan: Plan, inputs: StepInputs) -> None:
+    for reader in plan.group_readers:
+        reader.open(inputs.groups, plan.hyperparameters.scalar)

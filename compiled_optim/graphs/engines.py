@@ -41,13 +41,15 @@ class Engines:
     """
 
     def __init__(self, steps: Mapping[Optimizer, int]) -> None:
-        self._stepped, self._counts = [*steps], [*steps.values()]
+        self._stepped = list(steps)
+        self._counts = list(steps.values())
         self._optimizers = [*filter(None, map(engine_side, steps))]
         layers = [layer for optimizer in self._optimizers for layer in layers_of(optimizer)]
         self._layers = [layer for layer in layers if isinstance(layer, BaseOptimizer)]
         # A wrapper around another package's optimizer does that, by address.
         self.rewrite_gradients = len(self._layers) < len(layers)
-        self._lent: list[Any] = [None] * len(steps)
+        # For each engine, what the graph holds of it, once it has been captured.
+        self._captured: list[Any] = [None] * len(steps)
         self.refresh()
 
     def refresh(self) -> None:
@@ -65,7 +67,7 @@ class Engines:
         if not is_same:
             self._pairs = [optimizer._engine_and_inputs() for optimizer in self._optimizers]
         for (engine, inputs), fingerprint in zip(self._pairs, self._fingerprints, strict=True):
-            if is_same and engine.settled_plan(inputs) is fingerprint[0]:
+            if is_same and engine.is_ready_to_replay(inputs, fingerprint):
                 continue
             # `fits` comes first, so that the old buffers can be freed before new ones are built.
             if not engine.fits(inputs) or engine.fingerprint(inputs, True) != fingerprint:
@@ -82,19 +84,19 @@ class Engines:
     def lending_to_graph(self) -> Iterator[None]:
         """Keep the optimizers' memory alive for a graph of this block."""
         with ExitStack() as stack:
-            self._lent = [stack.enter_context(e.lending_to_graph()) for e, _ in self._pairs]
+            self._captured = [stack.enter_context(engine.capturing()) for engine, _ in self._pairs]
             yield
         for optimizer in self._stepped:
             private.note_step_for_schedulers(optimizer)
 
     def can_replay(self) -> bool:
         """Whether the graph, or the one to be captured, would miss no periodic work now."""
-        each = zip(self._pairs, self._lent, self._counts, strict=True)
-        return all(engine.can_replay(lent, count) for (engine, _), lent, count in each)
+        each = zip(self._pairs, self._captured, self._counts, strict=True)
+        return all(engine.can_replay(captured, count) for (engine, _), captured, count in each)
 
     def after_replay(self) -> None:
-        for (engine, inputs), lent in zip(self._pairs, self._lent, strict=True):
-            engine.after_replay(inputs, lent)
+        for (engine, inputs), captured in zip(self._pairs, self._captured, strict=True):
+            engine.after_replay(inputs, captured)
 
     def _snapshot_holds(self) -> bool:
         return (
@@ -110,12 +112,12 @@ class Engines:
         entries = [entry for _, inputs in self._pairs for entry in inputs.state.values()]
         self._state = [x for entry in entries for x in entry.values() if isinstance(x, Tensor)]
         if all(map(private.is_plain, self._state)):
-            self._lasting = [*map(vars, self._layers), *entries]
-            self._lasting += [x for _, inputs in self._pairs for x in (inputs.groups, inputs.state)]
+            self._watched = [*map(vars, self._layers), *entries]
+            self._watched += [x for _, inputs in self._pairs for x in (inputs.groups, inputs.state)]
             self._groups = [group for _, inputs in self._pairs for group in inputs.groups]
             self._contents = Contents(self._containers())
             self._forms = Forms(self._state, with_addresses=True)
 
     def _containers(self) -> list[Any]:
         """Not the groups themselves, which a scheduler changes at every step."""
-        return [*self._lasting, *map(_get_params, self._groups)]
+        return [*self._watched, *map(_get_params, self._groups)]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from compiled_optim._torch import private
+from compiled_optim.core.in_backward import InBackwardOptimizer
 from compiled_optim.core.wrapper import Wrapper
-from compiled_optim.optimizers.in_backward import InBackwardOptimizer
 
 from .control.controller import Update
 from .engines import engine_side, params_of

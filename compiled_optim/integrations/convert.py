@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch.optim import Optimizer
 
-from compiled_optim import checkpoints
 from compiled_optim._torch import private
+from compiled_optim.checkpoints import checking
 from compiled_optim.core.base import BaseOptimizer
 from compiled_optim.core.built_in import plain_options
 from compiled_optim.core.keywords import Extras
@@ -45,8 +45,7 @@ def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
     # A prototype with the same options does all the checking, before `optimizer` is touched.
     prototype = cls([torch.zeros(1, 1, device="cpu")], **arguments)
     # If the constructor got `compile`, it would order kernels for its placeholder tensor.
-    prototype._compile = keywords.get("compile")
-    prototype._engine.set_compile(prototype._compile)
+    prototype._set_compile(keywords.get("compile"))
     groups = _converted_groups(optimizer, prototype.defaults, keywords)
     for index, group in enumerate(groups):
         prototype._check_contents(index, group)
@@ -58,11 +57,10 @@ def convert(optimizer: Optimizer, **keywords: Any) -> RuleOptimizer:
 
     private.change_class(optimizer, cls)
     ours = cast(RuleOptimizer, optimizer)
-    vars(ours).update({name: vars(prototype)[name] for name in cls._SETTINGS})
     ours.defaults.update(prototype.defaults)
     for live, group in zip(ours.param_groups, groups, strict=True):
         live.update(group)
-    ours._start_engine()
+    ours._take_settings_of(prototype)
     return ours
 
 
@@ -125,7 +123,7 @@ def _check_state(prototype: RuleOptimizer, inputs: StepInputs, optimizer: Optimi
     groups = [{**group, "params": [id(p) for p in group["params"]]} for group in inputs.groups]
     try:
         saved = {"state": state, "param_groups": groups}
-        checkpoints.check(prototype._engine, inputs, saved, (), prototype.defaults)
+        checking.check(prototype._engine, inputs, saved, (), prototype.defaults)
     except ValueError as error:
         raise ValueError(f"cannot convert this {type(optimizer).__name__}: {error}") from error
 

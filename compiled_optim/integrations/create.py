@@ -10,7 +10,7 @@ from compiled_optim.compiler.program import AnyRule
 from compiled_optim.core.base import BaseOptimizer
 from compiled_optim.core.keywords import Extras
 from compiled_optim.core.rule_optimizer import RuleOptimizer
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.optimizers.muon import MuonFamily
 
 from .grouping import muon_groups, usual_groups

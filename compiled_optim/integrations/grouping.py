@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from compiled_optim._torch import fsdp
 from compiled_optim.checkpoints.regrouping import MATRIX_KEYS
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.optimizers import SparseLamb
 
 from .layers import embedding_tables, hidden_matrices, matrix_views, offsets, vectors

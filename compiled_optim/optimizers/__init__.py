@@ -12,7 +12,7 @@ from .ademamix import AdEMAMix
 from .adopt import ADOPT
 from .agc import AGC, unitwise_norm
 from .asgd import ASGD
-from .in_backward import Adalite, OverlapSGD, step_in_backward
+from .in_backward import Adalite, OverlapSGD
 from .kron import Kron
 from .lamb import Lamb, SparseLamb
 from .lars import LARS, SGDLARS
@@ -69,6 +69,5 @@ __all__ = [
     "SparseAdam",
     "SparseLamb",
     "get_ordered_params",
-    "step_in_backward",
     "unitwise_norm",
 ]

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import NON_NEGATIVE, Range, Ranges, check_pair
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.rules.adafactor import adafactor
 
 

@@ -9,8 +9,8 @@ from compiled_optim.core.base import Closure, evaluate
 from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.rule_optimizer import RuleOptimizer
+from compiled_optim.engine.groups import Group, is_zero
 from compiled_optim.engine.inputs import SparseSupport
-from compiled_optim.engine.storage.hypers import Group, is_zero
 from compiled_optim.rules.adagrad import adagrad, delta_adagrad
 
 
@@ -59,7 +59,7 @@ class Adagrad(BuiltIn, torch.optim.Adagrad):
         numbers = _numbers(lr, lr_decay, weight_decay, initial_accumulator_value, eps)
         options = dict(foreach=foreach, maximize=maximize, differentiable=differentiable)
         super().__init__(params, adagrad, {**numbers, **options, "fused": fused}, **extras)
-        self._fill_state()
+        self._engine.fill_state(self._inputs({}))
 
     @staticmethod
     def _sparse_support(group: Group) -> SparseSupport:
@@ -116,7 +116,7 @@ class DeltaAdaGrad(RuleOptimizer):
         super().__init__(params, delta_adagrad, {**numbers, **options}, **extras)
         # torch.distributed.checkpoint restores only the keys that are there already.
         self.param_groups[0].setdefault("previous_loss", 0.0)
-        self._fill_state()
+        self._engine.fill_state(self._inputs({}))
 
     @private.untraced
     def step(self, closure: Closure | None = None, loss: Number | None = None) -> Any:

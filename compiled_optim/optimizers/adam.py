@@ -8,7 +8,7 @@ from compiled_optim.checkpoints import bitsandbytes
 from compiled_optim.core.built_in import BuiltIn, caution_option
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import check_pair
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.rules.adam import adam
 
 
@@ -132,7 +132,12 @@ class AdamW(Adam, torch.optim.AdamW):
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(
-            *(params, lr, betas, eps, weight_decay, amsgrad),
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
             foreach=foreach,
             maximize=maximize,
             capturable=capturable,

@@ -7,7 +7,7 @@ from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.corrected_decay import peak_lr
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import ANY, check_pair
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.rules.adopt import adopt
 
 

@@ -17,7 +17,7 @@ from compiled_optim.core.validation import (
     check_choice,
     plain,
 )
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.rules.kron import MEMORY_SAVE_MODES, kron
 from compiled_optim.rules.kron_schedule import Probability
 

@@ -6,8 +6,8 @@ from torch.optim.optimizer import ParamsT
 from compiled_optim.core.built_in import BuiltIn, caution_option
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import check_choice, check_pair
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import SparseSupport
-from compiled_optim.engine.storage.hypers import Group
 from compiled_optim.rules.lamb import lamb
 
 

@@ -10,7 +10,7 @@ from compiled_optim.core.keywords import Number, with_shared_keywords
 from compiled_optim.core.validation import check_number
 from compiled_optim.core.wrapper import Wrapper
 from compiled_optim.engine.compile_mode import Compile
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.rules.lars import lars
 
 from .sgd import SGD

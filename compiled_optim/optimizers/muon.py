@@ -18,15 +18,23 @@ from compiled_optim.core.validation import (
     check_options,
     plain,
 )
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.storage.slot import parameter_name
 from compiled_optim.rules.matrix_view import VIEWS, MatrixView
 from compiled_optim.rules.muon import SCALINGS, muon, normuon
 from compiled_optim.rules.newton_schulz import NS_COEFFICIENTS, NS_EPS, NS_STEPS, TABLES
 
 _ADAMW = {"betas": (0.9, 0.95), "decoupled_weight_decay": True}
-_TORCHS_KEYS: tuple[str, ...] = ("lr", "weight_decay", "momentum", "nesterov")
-_TORCHS_KEYS += ("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
+_TORCHS_KEYS = (
+    "lr",
+    "weight_decay",
+    "momentum",
+    "nesterov",
+    "ns_coefficients",
+    "eps",
+    "ns_steps",
+    "adjust_lr_fn",
+)
 _OTHER_KEYS = ("ns_dtype", "ns_norm_factor", "maximize", "caution", "cautious_decay")
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]] | str
@@ -66,7 +74,9 @@ class MuonFamily(BuiltIn):
         super()._check_contents(index, group)
         # Such weights all look like vectors, and so get sorted into the groups of AdamW.
         refuse_flattened(group["params"], type(self).__name__)
-        for place, param in enumerate(group["params"] if group.get("use_muon", True) else ()):
+        if not group.get("use_muon", True):
+            return
+        for place, param in enumerate(group["params"]):
             name = parameter_name(group, index, place)
             if param.ndim < 2:
                 raise ValueError(

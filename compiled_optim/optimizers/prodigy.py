@@ -10,7 +10,7 @@ from compiled_optim._torch import fsdp, private
 from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import ANY, POSITIVE, Ranges, check_pair, plain
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.storage.sharding import is_distributed
 from compiled_optim.rules.prodigy import prodigy
 

@@ -93,7 +93,7 @@ class AdamWScheduleFree(BuiltIn):
 
     @torch.no_grad()
     def _move_towards_z(self, group: dict[str, Any], share: Number) -> None:
-        self._averages.refuse_if_lent("a change of mode")
+        self._averages.refuse_if_swapped_in("a change of mode")
         drop_copies(group["params"])
         for param in group["params"]:
             state = self.state.get(param, {})

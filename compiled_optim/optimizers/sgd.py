@@ -5,8 +5,8 @@ from torch.optim.optimizer import ParamsT
 
 from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.keywords import Extras, Number
+from compiled_optim.engine.groups import Group, is_zero
 from compiled_optim.engine.inputs import SparseSupport
-from compiled_optim.engine.storage.hypers import Group, is_zero
 from compiled_optim.rules.sgd import sgd
 
 

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import Range, Ranges, check_choice, check_pair, plain
-from compiled_optim.engine.storage.hypers import Group
+from compiled_optim.engine.groups import Group
 from compiled_optim.rules.soap import soap
 
 

@@ -7,8 +7,8 @@ from compiled_optim._torch import private
 from compiled_optim.core.built_in import BuiltIn
 from compiled_optim.core.keywords import Extras, Number
 from compiled_optim.core.validation import POSITIVE, Ranges, check_pair
+from compiled_optim.engine.groups import Group
 from compiled_optim.engine.inputs import SparseSupport
-from compiled_optim.engine.storage.hypers import Group
 from compiled_optim.rules.sparse_adam import sparse_adam
 
 

@@ -65,7 +65,7 @@ def test_sums_that_are_only_kept_are_taken_from_the_old_values_in_the_pass_that_
     opt = co.RuleOptimizer([p], rule, {}, compile=False)
     opt.step()
     assert (opt.state[p]["before"], opt.state[p]["after"]) == (15, 10)
-    (cohort,) = opt._engine.planner.plan.cohorts
+    (cohort,) = opt._engine.plan.cohorts
     assert [stage.scope for stage in cohort.program.stages] == ["element", "tensor"]
 
 

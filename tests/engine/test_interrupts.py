@@ -165,7 +165,7 @@ def test_training_goes_on_after_an_interrupt(change, tracked):
     interrupt_everywhere(arrange, check)
     if tracked:
         assert_ran_compiled(opt)
-        assert opt._engine.planner.plan.tracker is not None
+        assert opt._engine.plan.selection.tracker is not None
 
 
 @pytest.mark.parametrize("inner", [co.SGD, torch.optim.SGD], ids=["ours", "torch"])

@@ -7,8 +7,8 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.core.validation import Range
-from compiled_optim.engine.checked_groups import SCHEDULED
-from compiled_optim.engine.plan import Plan
+from compiled_optim.engine.hyperparameters import Hyperparameters
+from compiled_optim.engine.scheduled import SCHEDULED
 from tests.support import assert_identical, make_grads, make_params, set_grads, snapshot
 from tests.table import MAIN, over
 
@@ -37,7 +37,7 @@ def test_a_scheduled_step_checks_nothing_and_gives_torchs_result(monkeypatch):
     step(ours)
     step(theirs)
     monkeypatch.delattr(Range, "check")
-    monkeypatch.delattr(Plan, "fits_options")
+    monkeypatch.delattr(Hyperparameters, "_give_same_answers")
     for seed in range(1, 4):
         for opt in (ours, theirs):
             edits = dict(lr=0.1 / seed, betas=(0.9 / seed, 0.99), weight_decay=0.2 / seed)

@@ -40,7 +40,7 @@ def test_eager_steps_still_take_equal_tensors_together_there(config, options, re
         params = make_params([(4, 128)] * 3 + [(7,)] * 2, torch.float32)
         opt = config.build(params, False, **options)
         run_steps(config, opt, params, range(3))
-        cohorts = opt._engine.planner.plan.cohorts
+        cohorts = opt._engine.plan.cohorts
         return snapshot(opt), [len(cohort.passes._pieces) for cohort in cohorts]
 
     flat, pieces = run()

@@ -133,7 +133,7 @@ def test_the_native_tracker_takes_over_when_it_arrives(monkeypatch):
         for _ in range(4):
             opt.step()
     opt.step()
-    assert type(opt._engine.planner.plan.tracker) is tracker.Tracker
+    assert type(opt._engine.plan.selection.tracker) is tracker.Tracker
 
 
 def test_a_freed_gradient_is_refused(either_tracker):

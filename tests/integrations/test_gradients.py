@@ -9,7 +9,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.flop_counter import FlopCounterMode
 
 import compiled_optim as co
-from compiled_optim.engine.gradient_rule import Tables
+from compiled_optim.engine.gradient_rule import GradientTables
 
 pytestmark = pytest.mark.slow
 
@@ -19,14 +19,14 @@ SHAPES = [(5, 7), (3,), (), (70, 90), (2, 3, 4, 5)]
 @pytest.fixture
 def launches(monkeypatch, native_tracker):
     """For each run of our kernels, whether the native loop took the gradients."""
-    found, launch = [], Tables.launch
+    found, launch = [], GradientTables.launch
 
     def counted(self, numbers, held):
         assert self.engine.compiled
         found.append(not isinstance(held, list))
         return launch(self, numbers, held)
 
-    monkeypatch.setattr(Tables, "launch", counted)
+    monkeypatch.setattr(GradientTables, "launch", counted)
     return found
 
 
@@ -77,7 +77,7 @@ def test_python_takes_the_gradients_as_the_native_loop_does(launches, monkeypatc
     first, second = make_params(), make_params()
     co.clip_grad_norm_(make_params(), 1.0)
     co.clip_grad_norm_(first, 1.0)
-    monkeypatch.setattr(Tables, "take_natively", lambda *_: None)
+    monkeypatch.setattr(GradientTables, "take_natively", lambda *_: None)
     co.clip_grad_norm_(second, 1.0)
     torch.testing.assert_close(grads_of(first), grads_of(second), rtol=0, atol=0)
     assert launches[1:] == [True, False]

@@ -130,14 +130,14 @@ def test_only_what_the_outermost_optimizer_needs_stays_ordered(queue, compile, m
     inner = co.SGD([parameter()])
     unwrapped = set(queue._pending)
     co.LARS(inner, compile=compile)
-    assert set(queue._pending) == set(inner._engine.planner.mode._keys)
+    assert set(queue._pending) == set(inner._engine.mode._keys)
     assert not unwrapped <= set(queue._pending)
 
 
 def test_convert_orders_nothing_for_its_stand_in(queue, monkeypatch):
     monkeypatch.setattr(queue, "_catch_up", lambda: None)
     opt = co.convert(torch.optim.SGD([torch.nn.Parameter(torch.zeros(3, dtype=torch.float64))]))
-    assert set(queue._pending) == set(opt._engine.planner.mode._keys)
+    assert set(queue._pending) == set(opt._engine.mode._keys)
 
 
 @pytest.mark.parametrize("compile", [None, "background"])

@@ -63,7 +63,7 @@ def last_kernel(dtype, cls=co.SGD, **options):
     set_grads(params, make_grads(params, 0))
     opt = cls(params, lr=0.1, compile=True, **options)
     opt.step()
-    *_, need = (need for need in opt._engine.planner.mode._needs if not need.source.is_per_tensor)
+    *_, need = (need for need in opt._engine.mode._needs if not need.source.is_per_tensor)
     return *kernels.load([need], "SGD"), need.source
 
 

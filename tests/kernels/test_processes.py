@@ -123,7 +123,7 @@ p, opt = make()
 process = build_queue._worker.process
 assert process.poll() is None, "the worker starts at construction"
 process.kill()
-opt._engine.planner.mode.order(())
+opt._engine.mode.request(())
 native.fetch()
 assert process.returncode is not None
 with FlopCounterMode(display=False):
@@ -150,7 +150,7 @@ opt.step()
 steps = 1
 assert not opt.compiled and "being built" in opt.explain()
 while not opt.compiled:
-    assert opt._engine.planner.mode.is_building
+    assert opt._engine.mode.is_building
     time.sleep(0.1)
     opt.step()
     steps += 1

@@ -13,7 +13,7 @@ from compiled_optim._torch import fsdp, parallel
 from compiled_optim.engine.storage.sharding import is_distributed
 
 # The hooks of every optimizer that steps in backward.
-guarded: weakref.WeakSet[Any] = weakref.WeakSet()
+all_hooks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class WrappedError(ValueError, RuntimeError):
@@ -45,7 +45,7 @@ def _watch() -> None:
 
 def _refuse(wrapper: str, is_affected: Callable[[Tensor], bool]) -> None:
     def clashes() -> bool:
-        return any(is_affected(param) for hooks in guarded for param in hooks.params())
+        return any(is_affected(param) for hooks in all_hooks for param in hooks.params())
 
     if clashes():
         gc.collect()  # their optimizer may only be waiting for this
@@ -65,7 +65,7 @@ def _refuse_distributing(module: nn.Module, name: str, new: Tensor | None) -> No
 
 def _refuse_flattening(wrapper: nn.Module) -> None:
     """FSDP1 has marked its parameters by now, or else taken them out of their modules."""
-    modules = parallel.all_modules() if guarded else ()
+    modules = parallel.all_modules() if all_hooks else ()
     held = {id(p) for module in modules for p in parallel.own_parameters(module).values()}
     shapes = set(fsdp.flattened_shapes(wrapper))
     _refuse(

@@ -1,15 +1,17 @@
 """Runs a rule's matrix functions: in batches, spread over ranks, and when they are due."""
 
 from .batch import Batch
-from .scratch import batch_key, batch_length, lend_scratch
-from .work import MatrixWork, can_replay, steps_in
+from .scratch import batch_key, batch_length, share_scratch
+from .work import PeriodicStep, around_step, can_replay, expected_step, finish_steps
 
 __all__ = [
     "Batch",
-    "MatrixWork",
+    "PeriodicStep",
+    "around_step",
     "batch_key",
     "batch_length",
     "can_replay",
-    "lend_scratch",
-    "steps_in",
+    "expected_step",
+    "finish_steps",
+    "share_scratch",
 ]

@@ -13,7 +13,6 @@ from compiled_optim.compiler.calls import CLOCK, MatrixCall, leaves, running
 from compiled_optim.compiler.operands import WEIGHT, Ref, Role
 from compiled_optim.compiler.precision import compute_dtype
 from compiled_optim.engine.storage import memory
-from compiled_optim.engine.storage.hypers import Group
 from compiled_optim.engine.storage.sharding import Sharding
 from compiled_optim.engine.storage.slot import Slot
 
@@ -32,8 +31,11 @@ class Batch:
         self, slots: Sequence[Slot], vectors: Mapping[Ref, Tensor], sharding: Sharding | None
     ) -> None:
         first = slots[0]
-        self.slots, self._vectors, self.device = slots, vectors, first.device
-        self.calls, self._is_empty = first.program.matrix_functions, not first.param.numel()
+        self.slots = slots
+        self.device = first.device
+        self.calls = first.program.matrix_functions
+        self._vectors = vectors
+        self._is_empty = not first.param.numel()
         self._compute = compute_dtype(first.program.dtypes[WEIGHT])
         self.everyone = sorted(range(len(slots)), key=lambda place: slots[place].param_index)
         self._is_distributed = sharding is not None
@@ -41,11 +43,11 @@ class Batch:
             Shards(first.param, sharding, first.name) if sharding and sharding.split else None
         )
         self.reads_group = any(call.reads_group for call in self.calls)
-        self.reader = GroupReader(first.param.shape, self._compute, self.device)
+        self.reader = GroupReader(first.group, first.param.shape, self._compute, self.device)
         self._clock = Clock(slots) if CLOCK in first.program.states else None
         # For each call, the members that it is for in this step; and who shares the work.
-        self.due: dict[int, Members] = {}
-        self.sharers: Any = None
+        self._due: dict[int, Members] = {}
+        self._sharers: Any = None
         # Those that have had a gradient last.
         self.present: Members = []
         self.follow_buffers()
@@ -63,13 +65,11 @@ class Batch:
         if self._clock is not None:
             self._clock.forget()
 
-    def follow_group(self, groups: Sequence[Group]) -> object:
-        """Return the options that the functions have read."""
-        return self.reads_group and self.reader.follow(groups[self.slots[0].group])
-
-    def select(self, statuses: bytes) -> Members:
+    def open_step(self, statuses: bytes, process_group: Any) -> None:
+        """Find the members that have a gradient, and the calls that are due for them."""
+        self._sharers = process_group if process_group and process_group.size() > 1 else None
         self.present = list(compress(self.everyone, map(statuses.__getitem__, self.everyone)))
-        return self.present
+        self._due = self.find_due(self.present, 1, between_steps=False)
 
     def find_due(self, members: Members, ahead: int, between_steps: bool) -> dict[int, Members]:
         """The calls of one kind that have work in the step that is `ahead` of the last one."""
@@ -86,13 +86,15 @@ class Batch:
         """Do the periodic work that follows the step that has been counted last."""
         assert self._clock is not None
         reached = self._clock.reached(members, self._whens(between_steps=True))
-        self.due = self._due_at(reached, between_steps=True)
-        for number in self.due:
+        self._due = self._due_at(reached, between_steps=True)
+        for number in self._due:
             self.run(number)
         self._clock.look_ahead(members, self._whens(between_steps=False))
 
     def _whens(self, between_steps: bool) -> list[When]:
-        return [c.when for c in self.calls if c.when and c.is_between_steps == between_steps]
+        return [
+            call.when for call in self.calls if call.when and call.is_between_steps == between_steps
+        ]
 
     def _due_at(self, counts: Mapping[int, int], between_steps: bool) -> dict[int, Members]:
         """`counts` has each member's count of updates."""
@@ -105,18 +107,12 @@ class Batch:
         return due
 
     def run(self, number: int) -> None:
-        if number not in self.due or self._is_empty:
+        if number not in self._due or self._is_empty:
             return
-        call, members = self.calls[number], self.due[number]
+        call, members = self.calls[number], self._due[number]
         refs = dict.fromkeys(leaves([call.operands, call.outputs, call.skip]))
         taken = {ref: self._take(ref, members) for ref in refs}
-        tensors = {
-            # State that kernels keep narrow is widened, as it is for them.
-            ref: held.to(self._compute)
-            if ref.role is Role.STATE and ref.unit == "element"
-            else held
-            for ref, (held, _) in taken.items()
-        }
+        tensors = {ref: self._widened(ref, held) for ref, (held, _) in taken.items()}
         token = running.set(self.reader if call.reads_group else None)
         try:
             with torch.autocast(self.device.type, enabled=False), torch.no_grad():
@@ -130,13 +126,18 @@ class Batch:
         finally:
             running.reset(token)
 
+    def _widened(self, ref: Ref, held: Tensor) -> Tensor:
+        """State that kernels keep narrow is widened, as it is for them."""
+        is_elementwise_state = ref.role is Role.STATE and ref.unit == "element"
+        return held.to(self._compute) if is_elementwise_state else held
+
     def _invoke_unless_skipped(self, call: MatrixCall, tensors: dict[Ref, Tensor]) -> None:
         guarded = [ref for ref in call.outputs if ref.role is Role.STATE] if call.skip else []
         work = tensors | {ref: tensors[ref].clone() for ref in guarded}
         if self._shards is not None:
             self._shards.invoke(call, work)
         elif self._is_shared(call):
-            unstacked(partial(invoke_in_parts, self.sharers), call, work)
+            unstacked(partial(invoke_in_parts, self._sharers), call, work)
         else:
             unstacked(invoke, call, work)
         for old, new in ((tensors[ref], work[ref]) for ref in guarded):
@@ -146,7 +147,7 @@ class Batch:
 
     def _is_shared(self, call: MatrixCall) -> bool:
         """On a CPU even a product's bits depend on the count of threads, so all calls are."""
-        if self.sharers is None or self._is_distributed:
+        if self._sharers is None or self._is_distributed:
             return False
         return call.is_shared or self.device.type == "cpu"
 

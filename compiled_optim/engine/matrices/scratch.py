@@ -32,7 +32,7 @@ def batch_length(slot: Slot, sharding: Sharding | None, process_group: Any) -> i
     return max(length, min(process_group.size(), _MOST_SHARERS)) if process_group else length
 
 
-def lend_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
+def share_scratch(cohorts: Sequence[Sequence[Slot]]) -> None:
     """Give each slot its place. Batches can share memory, as each runs from start to end."""
     users: dict[Any, list[Sequence[Slot]]] = {}
     for slots in cohorts:

@@ -27,7 +27,10 @@ class Slot:
     """`param_index` counts through all of the optimizer's parameters, and finds it in `params`."""
 
     def __init__(self, params: Any, param_index: int, group: int, name: str, program: Program):
-        self._params, self.param_index, self.group, self.name = params, param_index, group, name
+        self._params = params
+        self.param_index = param_index
+        self.group = group
+        self.name = name
         self.program = program
         local = private.local_shard(self.param)
         weight = memory.as_real(local)

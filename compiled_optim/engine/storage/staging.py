@@ -10,33 +10,39 @@ import ctypes
 import torch
 from torch import Tensor
 
-_BLOCK_BYTES, _MOST_ROWS, _MOST_LENGTHS = 2**18, 128, 32
+_BLOCK_BYTES = 2**18
+_MOST_ROWS = 128
+_MOST_LENGTHS = 32
 # The unused rows, by their length. No optimizer owns them: the collector could then free a block
 # during a capture, and torch would record the block's event in the graph.
 _rows: dict[int, list[tuple[Tensor, memoryview]]] = {}
 
 
-class Mailbox:
+class StagingBuffer:
     """Device memory, and what is still to be written there. Neighbours go in one upload."""
 
     def __init__(self, memory: Tensor) -> None:
         self.memory = memory.view(torch.uint8)
         # The new contents of each part, by the byte at which it starts.
-        self.due: dict[int, bytes] = {}
+        self.pending: dict[int, bytes] = {}
         self._views: dict[tuple[int, int], Tensor] = {}
 
-    def send(self) -> None:
+    def write(self, start: int, data: bytes) -> None:
+        """The device gets it with the next `flush`."""
+        self.pending[start] = data
+
+    def flush(self) -> None:
         """Parts that do not meet go apart: another stream may be using what lies between them."""
         start, run = 0, bytearray()
-        for place, data in sorted(self.due.items()):
+        for place, data in sorted(self.pending.items()):
             if place != start + len(run):
-                self._write(start, run)
+                self._upload(start, run)
                 start, run = place, bytearray()
             run += data
-        self._write(start, run)
-        self.due.clear()
+        self._upload(start, run)
+        self.pending.clear()
 
-    def _write(self, start: int, data: bytearray) -> None:
+    def _upload(self, start: int, data: bytearray) -> None:
         if not data:
             return
         if (view := self._views.get((start, len(data)))) is None:

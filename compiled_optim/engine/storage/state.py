@@ -87,14 +87,16 @@ class StateBuffers:
     def __init__(
         self, cohorts: Sequence[Sequence[Slot]], state: State, on_drop: Callable[..., None]
     ) -> None:
-        self._cohorts, self._on_drop, self.watch = cohorts, on_drop, StateWatch()
+        self._cohorts = cohorts
+        self._on_drop = on_drop
+        self.watch = StateWatch()
         self._conform(state)
         for slots in cohorts:
             histories.attach(slots)
         self._shown: dict[Slot, dict[str, _Shown]] = {s: {} for slots in cohorts for s in slots}
         # The slots whose edits are being taken. After an interrupt, the next attempt has them too.
-        self._unsettled: set[Slot] = set()
-        self._settle(state, cohorts, in_place=False)
+        self._unfinished: set[Slot] = set()
+        self._take_entries(state, cohorts, in_place=False)
         self.remember(state)
 
     def take_edits(self, state: State, *, in_place: bool, show_again: bool) -> None:
@@ -108,10 +110,10 @@ class StateBuffers:
         self._conform(state)
         edited = [[s for s in slots if self._is_edited(s, state)] for slots in self._cohorts]
         flat = [slot for slots in edited for slot in slots]
-        self._unsettled.update(flat)
+        self._unfinished.update(flat)
         for slot in flat:
             self._let_go(slot, state.get(slot.param, {}), keep_values=in_place)
-        self._settle(state, edited, in_place)
+        self._take_entries(state, edited, in_place)
         if show_again:
             for slot in flat:
                 self._show(slot, state)
@@ -121,19 +123,19 @@ class StateBuffers:
         self.watch = StateWatch()
         for shown in self._shown.values():
             self.watch.add(seen.get for seen in shown.values())
-        self._unsettled.clear()
+        self._unfinished.clear()
         self.watch.remember(state)
 
     def show(self, state: State, slots: Iterable[Slot]) -> None:
         """Give entries to tensors that get their first update, as torch's optimizers do."""
         if unseen := [slot for slot in slots if not self._shown[slot] and slot.program.states]:
             self.watch.forget()
-            self._unsettled.update(unseen)
+            self._unfinished.update(unseen)
             with torch.inference_mode(False), torch.no_grad():
                 for slot in unseen:
                     self._show(slot, state)
                     self.watch.add(seen.get for seen in self._shown[slot].values())
-            self._unsettled.clear()
+            self._unfinished.clear()
             self.watch.remember(state)
 
     def shown_ids(self) -> set[int]:
@@ -145,7 +147,7 @@ class StateBuffers:
 
     def _is_edited(self, slot: Slot, state: State) -> bool:
         shown, entry = self._shown[slot], state.get(slot.param, {})
-        if slot in self._unsettled:
+        if slot in self._unfinished:
             return True
         if not shown:
             return any(entry.get(key) is not None for key in slot.program.states)
@@ -161,21 +163,24 @@ class StateBuffers:
                 if (held := reference()) is not None:
                     held.data = held.clone()
 
-    def _settle(self, state: State, cohorts: Sequence[Sequence[Slot]], in_place: bool) -> None:
+    def _take_entries(
+        self, state: State, cohorts: Sequence[Sequence[Slot]], in_place: bool
+    ) -> None:
         # Two entries that hold one tensor would be written at once.
         taken = {seen.address for shown in self._shown.values() for seen in shown.values()}
         taken.update(private.local_shard(slot.param).data_ptr() for slot in self._shown)
         for slots in filter(None, cohorts):
             program, entries = slots[0].program, [state.get(slot.param, {}) for slot in slots]
             for key in program.states:
-                open_ = [
-                    (s, e) for s, e in zip(slots, entries, strict=True) if key not in self._shown[s]
+                pairs = zip(slots, entries, strict=True)
+                without_memory = [
+                    (slot, entry) for slot, entry in pairs if key not in self._shown[slot]
                 ]
                 if in_place:
-                    for slot, entry in open_:
+                    for slot, entry in without_memory:
                         _fill(slot, key, entry, is_zero=False)
                 else:
-                    self._house(program.state_ref(key), open_, taken)
+                    self._give_memory(program.state_ref(key), without_memory, taken)
             if any(entries):
                 memory.finish_copies(slots[0].device)
             for slot, entry in zip(slots, entries, strict=True):
@@ -186,7 +191,7 @@ class StateBuffers:
                 if given:
                     self._show(slot, state)
 
-    def _house(self, ref: Ref, entries: list[tuple[Slot, Any]], taken: set[int]) -> None:
+    def _give_memory(self, ref: Ref, entries: list[tuple[Slot, Any]], taken: set[int]) -> None:
         key, unplaced = ref.name, []
         for slot, entry in entries:
             value = entry.get(key)
@@ -289,10 +294,9 @@ def _is_usable(value: Any, slot: Slot, ref: Ref, taken: set[int]) -> bool:
     if ref.unit == SHAPED:
         return False
     like = slot.param if _follows_shards(slot.program.states[ref.name]) else None
-    if any(
-        getattr(value, a, None) != getattr(like, a, None) for a in ("device_mesh", "placements")
-    ):
-        return False
+    for name in ("device_mesh", "placements"):
+        if getattr(value, name, None) != getattr(like, name, None):
+            return False
     local = _as_read(value, ref)
     if not slot.can_read(local, ref) or local.data_ptr() in taken:
         return False

@@ -51,7 +51,7 @@ def _contents(containers: Any) -> list[Any]:
             found += container.values()
         elif isinstance(container, (list, tuple)):
             found += container
-        found.append(_contents)
+        found.append(_contents)  # marks the end of a container
     return found
 
 
@@ -72,12 +72,14 @@ def reader() -> Any:
     return tracker.library or _IN_PYTHON
 
 
-class _Confirmed:
-    """Python's answer counts, and the digest for which it was yes spares asking again."""
+class _Snapshot:
+    """Python compares the facts. Once they were equal, the native digest stands for that."""
 
     def __init__(self, question: str, things: list[Any], *options: bool) -> None:
-        self._question, self._options = question, options
-        self._seen, self._digest = getattr(_IN_PYTHON, question)(things, *options), None
+        self._question = question
+        self._options = options
+        self._seen = getattr(_IN_PYTHON, question)(things, *options)
+        self._digest = None
 
     def hold(self, things: list[Any]) -> bool:
         native, question = tracker.library, self._question
@@ -89,7 +91,7 @@ class _Confirmed:
         return holds
 
 
-class Forms(_Confirmed):
+class Forms(_Snapshot):
     """The shapes, strides, dtypes and devices of some tensors, and perhaps their addresses."""
 
     def __init__(self, tensors: list[Tensor], with_addresses: bool) -> None:
@@ -112,7 +114,7 @@ class Forms(_Confirmed):
         return list(map(Tensor.data_ptr, tensors)) if self._with_addresses else []
 
 
-class Contents(_Confirmed):
+class Contents(_Snapshot):
     """The objects that some lists and dicts hold. One that has died may pass for its successor."""
 
     def __init__(self, containers: list[Any], keeps_alive: bool = True) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from compiled_optim._torch import cuda, graphs, modes, parallel
+from compiled_optim.core.in_backward import hooked_optimizers
 from compiled_optim.graphs.engines import params_of
 from compiled_optim.graphs.fusion.program import FusedProgram
 from compiled_optim.graphs.observing import tensor_tracker
@@ -20,7 +21,6 @@ from compiled_optim.graphs.operations.script import Script
 from compiled_optim.graphs.operations.signature import describe_difference
 from compiled_optim.graphs.replay.cuda_graph import CudaGraph, on_stream
 from compiled_optim.graphs.replay.rehearsal import Rehearsal
-from compiled_optim.optimizers.in_backward import hooked_optimizers
 
 MOST_COMPILED = 20_000
 

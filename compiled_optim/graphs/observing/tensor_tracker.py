@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from compiled_optim._torch import modes, private
+from compiled_optim.core.in_backward import hooked_optimizers
 from compiled_optim.core.wrapper import Wrapper
 from compiled_optim.graphs import frames
 from compiled_optim.graphs.engines import engine_side, params_of
@@ -24,7 +25,6 @@ from compiled_optim.graphs.operations.checks import Checks
 from compiled_optim.graphs.operations.recording import Recording
 from compiled_optim.graphs.watching import places
 from compiled_optim.graphs.watching.watcher import Watcher
-from compiled_optim.optimizers.in_backward import hooked_optimizers
 
 
 class FirstUse(NamedTuple):

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from compiled_optim.compiler.program import Programs
 from compiled_optim.core.rule_optimizer import RuleOptimizer
 from compiled_optim.engine.engine import Engine
+from compiled_optim.engine.groups import is_zero
 from compiled_optim.engine.inputs import StepInputs
-from compiled_optim.engine.storage.hypers import is_zero
 from compiled_optim.engine.storage.watch import Contents
 from compiled_optim.integrations.equivalents import EQUIVALENTS
 
@@ -144,7 +144,7 @@ class Delegate(RuleOptimizer):
 
     def has_no_kernels(self) -> bool:
         """Whether steps are eager because compiling failed, and not because the user said so."""
-        return not self._engine.compiled and self._engine.planner.mode.setting is None
+        return not self._engine.compiled and self._engine.mode.setting is None
 
     def sync_groups(self) -> None:
         """Bring our groups up to date with those of the served optimizer."""

@@ -19,8 +19,7 @@ from torch.optim import AdamW
 
 import compiled_optim as co
 from compiled_optim._torch import private
-from compiled_optim.core.keywords import Precision
-from compiled_optim.core.rule_optimizer import StateBits
+from compiled_optim.core.keywords import Precision, StateBits
 from compiled_optim.engine import compile_mode
 from compiled_optim.integrations.equivalents import EQUIVALENTS
 from compiled_optim.integrations.switch import portable, switched

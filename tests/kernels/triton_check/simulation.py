@@ -55,7 +55,7 @@ def stubbed():
 
 def wait_for_tracker():
     """Otherwise it depends on timing which step is the first to use it."""
-    native.order()
+    native.request()
     build_queue.wait()
     native.poll()
 

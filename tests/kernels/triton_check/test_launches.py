@@ -107,7 +107,7 @@ def test_cohorts_share_one_upload_and_only_changes_are_sent(config):
         groups = [{"params": [p], **own} for p, own in zip(params, options, strict=True)]
         opt = config.build(groups, True)
         opt.step()
-        (table,) = {cohort.passes._table for cohort in opt._engine.planner.plan.cohorts}
+        (table,) = {cohort.passes._table for cohort in opt._engine.plan.cohorts}
         assert len(table.parts) == 3 and table.on_device is not table.on_host
         assert [uploads(0, 1, 2), uploads(), uploads(1), uploads(0, 2)] == [1, 0, 1, 2]
 
