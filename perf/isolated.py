@@ -24,8 +24,13 @@ def in_processes(
         processes = [
             subprocess.Popen(
                 [
-                    *(sys.executable, "-m", __name__, function.__module__, function.__name__),
-                    *(json.dumps([astuple(case), arguments]), file),
+                    sys.executable,
+                    "-m",
+                    __name__,
+                    function.__module__,
+                    function.__name__,
+                    json.dumps([astuple(case), arguments]),
+                    file,
                 ],
                 env={**os.environ, **(env or {})},
                 cwd=Path(__file__).parents[1],

@@ -38,7 +38,9 @@ class BufferAverages:
         floating = [(held, name) for held, name in places if _is_floating(held[name])]
         if self._averages:
             _check_count(self._averages, floating)
-        self._places, self._floating, self._forms = places, floating, []
+        self._places = places
+        self._floating = floating
+        self._forms = []
 
     def prepare(self) -> None:
         """Give the averages memory that suits the buffers as they are now."""

@@ -119,7 +119,8 @@ class EagerPasses(Passes):
         for piece in self._pieces:
             if scope == "column" and piece.start:
                 continue
-            arguments, made = piece.arguments[number].copy(), dict[Ref, Tensor]()
+            arguments = piece.arguments[number].copy()
+            made: dict[Ref, Tensor] = {}
             for place, ref in fresh:
                 if ref not in made:
                     made[ref] = (

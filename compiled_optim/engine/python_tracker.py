@@ -28,7 +28,7 @@ _LONGEST_WAIT = 64
 _get_grad = attrgetter("grad")
 
 
-class _Part(NamedTuple):
+class _TablePart(NamedTuple):
     """What stays the same of one cohort's part of the address table."""
 
     passes: CompiledPasses
@@ -45,10 +45,12 @@ class PythonTracker:
         self._params, self._compiled = params, compiled
         self._slots = {slot.param_index: slot for passes in compiled for slot in passes.slots}
         # Which parameters had a gradient in the last step, and where their weights lay.
-        self._present, self._addresses = b"", list[int]()
-        self._equal_steps, self._wait = 0, 1
+        self._present = b""
+        self._addresses: list[int] = []
+        self._equal_steps = 0
+        self._wait = 1
         self._guard: Guard | None = None
-        self._parts: list[_Part] = []
+        self._parts: list[_TablePart] = []
 
     def take(self) -> tuple[Tracked, bool] | None:
         """As `Tracker.take`."""
@@ -106,12 +108,12 @@ def _is_read_in_place(slot: Slot | None, weight: Tensor, grad: Tensor) -> bool:
     return slot.can_read(weight, WEIGHT) and slot.can_read(grad, GRAD)
 
 
-def _part_of(passes: CompiledPasses, place_of: dict[int, int], addresses: list[int]) -> _Part:
+def _part_of(passes: CompiledPasses, place_of: dict[int, int], addresses: list[int]) -> _TablePart:
     itemsize = passes.program.dtypes[WEIGHT].itemsize
     places = [place_of.get(slot.param_index, -1) if slot.numel else -1 for slot in passes.slots]
     weights = _in_elements([addresses[place] for place in places], itemsize)
     statuses = bytes(slot.param_index in place_of for slot in passes.slots)
-    return _Part(passes, itemsize, places, places.count(-1), weights, statuses)
+    return _TablePart(passes, itemsize, places, places.count(-1), weights, statuses)
 
 
 def _addresses(tensors: list[Tensor]) -> list[int]:

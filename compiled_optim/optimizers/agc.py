@@ -72,7 +72,9 @@ class AGC(Wrapper):
         self._clipped = list(dict.fromkeys(_tensors(params)))
         if not self._clipped:
             raise ValueError("AGC got no parameters: has the optimizer used up the same generator?")
-        self.clipping, self.eps, self.units = clipping, eps, units
+        self.clipping = clipping
+        self.eps = eps
+        self.units = units
         self._ids = frozenset(map(id, self._clipped))
         super().__init__(optim, compile)
 

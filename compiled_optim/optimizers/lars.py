@@ -56,7 +56,9 @@ class LARS(Wrapper):
         *,
         compile: Compile = None,
     ) -> None:
-        self.trust_coef, self.clip, self.eps = trust_coef, clip, eps
+        self.trust_coef = trust_coef
+        self.clip = clip
+        self.eps = eps
         super().__init__(optimizer, compile)
 
     def _transform(self) -> tuple[GradientTransform, dict[str, Any]]:

@@ -64,7 +64,9 @@ class Masked(nn.Module):
             PRETRAINED, num_hidden_layers=1, add_pooling_layer=False, dtype=torch.float32
         ).eval()
         table = self.body.embeddings.requires_grad_(False).word_embeddings.weight
-        self.mask, self.head, self.classes = mask, table[words], torch.full((len(table),), -100)
+        self.mask = mask
+        self.head = table[words]
+        self.classes = torch.full((len(table),), -100)
         self.classes[words] = torch.arange(len(words))
 
     def loss(self, weights: dict[str, Tensor], windows: Tensor, first: int) -> Tensor:
@@ -112,7 +114,10 @@ def peak(model: Masked, windows: Tensor, setting: Setting, in_backward: bool, co
     if in_backward and setting.is_bitsandbytes:
         return ""
     before, run = reset_peak(CPU), iterations(model, windows, setting, 3, in_backward, compile)
-    next(run), next(run), reset_peak(CPU), next(run)
+    next(run)
+    next(run)
+    reset_peak(CPU)
+    next(run)
     return format_bytes(peak_bytes(CPU) - before)
 
 

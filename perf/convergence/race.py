@@ -79,9 +79,12 @@ def render(task: Task, best: dict[str, Point], steps: int) -> str:
     target = best["AdamW"].loss
     rows = [
         [
-            *(runner, f"{point.lr:g}"),
+            runner,
+            f"{point.lr:g}",
             f"{point.steps:,}" if point.loss <= target else "not reached",
-            *(f"{point.seconds:.1f}", f"{point.optimizer_seconds:.1f}", f"{point.loss:.3f}"),
+            f"{point.seconds:.1f}",
+            f"{point.optimizer_seconds:.1f}",
+            f"{point.loss:.3f}",
         ]
         for runner, point in best.items()
     ]

@@ -54,10 +54,15 @@ def _cells(results: Results, task: str, optimizer: str, bits: int) -> list[str] 
     compared = [f"{loss / reference - 1:+.2%}", f"{max(changes, key=abs):+.2%}"]
     first = pairs[0][0]
     return [
-        *(optimizer, f"{first['settings']['steps']:,}", str(bits), str(len(pairs))),
-        *(f"{fmean(full['first_loss'] for _, full in pairs):.4f}", f"{loss:.4f}"),
+        optimizer,
+        f"{first['settings']['steps']:,}",
+        str(bits),
+        str(len(pairs)),
+        f"{fmean(full['first_loss'] for _, full in pairs):.4f}",
+        f"{loss:.4f}",
         *(["", "", ""] if bits == 32 else [*compared, "yes" if met else "no"]),
-        *(format_bytes(first["state_bytes"]), f"{first['state_bytes'] / first['weights']:.2f}"),
+        format_bytes(first["state_bytes"]),
+        f"{first['state_bytes'] / first['weights']:.2f}",
     ]
 
 

@@ -30,7 +30,9 @@ class Clock:
         self._copy: tuple[Tensor, torch.cuda.Event] | None = None
 
     def forget(self) -> None:
-        self._counts, self._copy, self._view = [], None, None
+        self._counts = []
+        self._copy = None
+        self._view = None
 
     def coming(self, members: Sequence[int], whens: Sequence[When], ahead: int) -> list[int]:
         """The members' counts after `ahead` more updates. They are exact if any `when` holds."""
@@ -41,8 +43,9 @@ class Clock:
 
     def count_step(self, members: Sequence[int]) -> None:
         """A step has been queued for these tensors."""
-        for place in members if self._counts else ():
-            self._counts[place] += 1
+        if self._counts:
+            for place in members:
+                self._counts[place] += 1
         self._may_be_ahead, self._copy = self._may_skip, None
 
     def reached(self, members: Sequence[int], whens: Sequence[When]) -> dict[int, int]:

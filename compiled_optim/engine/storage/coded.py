@@ -35,7 +35,7 @@ def coding_in(entry: Mapping[str, Any], name: str) -> Coding | None:
 def specs_as_found(entry: Mapping[str, Any], program: Program) -> dict[str, StateSpec]:
     """The program's state in the form in which the entry has it, which `conform` would change."""
     specs = dict(program.states)
-    for name, found in _misfits(entry, program):
+    for name, found in _in_other_form(entry, program):
         own = codes.keys(name, program.coded[name].power) if name in program.coded else [name]
         spec, *_ = [specs.pop(key) for key in own]
         if found is None:
@@ -49,10 +49,11 @@ def specs_as_found(entry: Mapping[str, Any], program: Program) -> dict[str, Stat
 
 def conform(entry: dict[str, Any], program: Program, param: Tensor) -> None:
     """Give a checked entry the form that the program keeps. No tensor of it is written."""
-    for name, found in [*_misfits(entry, program)]:
+    for name, found in [*_in_other_form(entry, program)]:
         read: Reader
         if found is None:
-            old, read = [name], local_part(entry[name].to_dense(), param).detach().__getitem__
+            old = [name]
+            read = local_part(entry[name].to_dense(), param).detach().__getitem__
         else:
             old = [*codes.keys(name, found.power)]
             coded, scales = (local_part(entry[key], param) for key in old)
@@ -112,7 +113,9 @@ def parts_of(tensor: Tensor) -> Iterator[Any]:
     return (slice(start, start + rows) for start in range(0, len(tensor), rows))
 
 
-def _misfits(entry: Mapping[str, Any], program: Program) -> Iterator[tuple[str, Coding | None]]:
+def _in_other_form(
+    entry: Mapping[str, Any], program: Program
+) -> Iterator[tuple[str, Coding | None]]:
     """The state that the entry has in another form than the program's, with that form."""
     for name in (*program.states, *program.coded):
         wanted = program.coded.get(name)

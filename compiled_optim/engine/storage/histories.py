@@ -23,10 +23,10 @@ def attach(slots: Sequence[Slot]) -> None:
     if _REFS[0] not in slots[0].program.dtypes:
         return
     device = slots[0].device
-    homeless = [slot for slot in slots if getattr(_of(slot.param), "device", None) != device]
-    layouts = [memory.Layout.contiguous([len(_REFS)])] * len(homeless)
-    for slot, buffer in zip(homeless, memory.allocate(layouts, torch.int32, device), strict=True):
-        if (old := _of(slot.param)) is not None:
+    lacking = [slot for slot in slots if getattr(_history_of(slot.param), "device", None) != device]
+    layouts = [memory.Layout.contiguous([len(_REFS)])] * len(lacking)
+    for slot, buffer in zip(lacking, memory.allocate(layouts, torch.int32, device), strict=True):
+        if (old := _history_of(slot.param)) is not None:
             buffer.copy_(old)
         setattr(slot.param, _ATTRIBUTE, buffer)
     for slot in slots:
@@ -35,14 +35,14 @@ def attach(slots: Sequence[Slot]) -> None:
 
 def read(params: Sequence[Tensor]) -> dict[int, list[int]]:
     """The histories of those that have one, by their places."""
-    found = {place: _of(param) for place, param in enumerate(params)}
+    found = {place: _history_of(param) for place, param in enumerate(params)}
     return {place: history.tolist() for place, history in found.items() if history is not None}
 
 
 def write(params: Sequence[Tensor], saved: dict[int, list[int]]) -> None:
     """Put back what `read` gave, in the memory that graphs know. The others start over."""
     for place, param in enumerate(params):
-        history = _of(param)
+        history = _history_of(param)
         if place not in saved:
             if history is not None:
                 history.zero_()
@@ -54,5 +54,5 @@ def write(params: Sequence[Tensor], saved: dict[int, list[int]]) -> None:
             history.copy_(values)
 
 
-def _of(param: Tensor) -> Tensor | None:
+def _history_of(param: Tensor) -> Tensor | None:
     return getattr(param, _ATTRIBUTE, None)

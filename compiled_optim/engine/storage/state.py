@@ -60,8 +60,9 @@ def check_entry(value: Any, spec: StateSpec, param: Tensor, what: str) -> None:
 
 def check_entries(slots: Iterable[Slot], state: State) -> None:
     for slot in slots:
-        entry = state.get(slot.param, {})
-        for key, spec in specs_as_found(entry, slot.program).items() if entry else ():
+        if not (entry := state.get(slot.param)):
+            continue
+        for key, spec in specs_as_found(entry, slot.program).items():
             if entry.get(key) is not None or key not in slot.program.states:
                 check_entry(entry.get(key), spec, slot.param, f"the state {key!r} of {slot.name}")
 
