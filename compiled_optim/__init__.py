@@ -4,8 +4,10 @@ Every optimizer is a `torch.optim.Optimizer`. In the equations, p is a parameter
 ‖·‖ the L2 norm of a whole tensor, and t the number of updates that the tensor has had, counting
 this one. State starts at zero.
 
-Each class gives the numbers of the code that it replaces. A "quirk" is an oddity of that code which
-shapes results, and is kept. A "departure" is a defect of it that is fixed.
+Each class gives the numbers of *the original code*, which is the implementation that it replaces
+and that its description names: a class of `torch.optim`, of another package or of a research
+repository. A "quirk" is an oddity of that code which shapes results, and is kept. A "departure" is
+a defect of it that is fixed.
 
 A class with the name of one in `torch.optim` is a subclass of that one, with its arguments,
 defaults and state keys, so checkpoints cross both ways. It takes complex parameters wherever

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-Place = tuple[dict[str, Any], str]
+BufferKey = tuple[dict[str, Any], str]
 
 
-def saved_buffers(model: nn.Module) -> list[Place]:
+def saved_buffers(model: nn.Module) -> list[BufferKey]:
     """The dict and key of each buffer that a state dict has. They do not keep the model alive."""
     return [
         (module._buffers, name)

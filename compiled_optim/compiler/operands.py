@@ -15,8 +15,8 @@ class Role(StrEnum):
     STATE = auto()
     # A group's number, a number for the whole optimizer, and one that is kept for the next step.
     HYPER = auto()
-    GIVEN = auto()
-    CARRIED = auto()
+    STEP_INPUT = auto()
+    NEXT_INPUT = auto()
     # Facts about a tensor: whether it has a gradient, its group, its place and a unit's size.
     ACTIVE = auto()
     GROUP = auto()
@@ -83,5 +83,5 @@ def hyper_ref(name: str, item: int | None = None) -> Ref:
     return Ref(Role.HYPER, (name, item), "group")
 
 
-def given(name: str) -> Ref:
-    return Ref(Role.GIVEN, name, "all")
+def step_input_ref(name: str) -> Ref:
+    return Ref(Role.STEP_INPUT, name, "all")

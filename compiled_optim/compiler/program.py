@@ -194,13 +194,13 @@ def _finish(x: Recorder, result: Tensor, key: ProgramKey) -> Program:
     def masked(mask: Tensor | None, new: Tensor, old: Tensor) -> fx.Node:
         return node_of(new if mask is None else torch.where(mask, new, old))
 
-    writes = {Ref(Role.CARRIED, name): node_of(value) for name, value in x.next_inputs.items()}
+    writes = {Ref(Role.NEXT_INPUT, name): node_of(value) for name, value in x.next_inputs.items()}
     writes[key.target] = masked(is_taken, result, graph.leaf(key.target))
     dtypes = {WEIGHT: x.dtype, GRAD: key.grad_dtype.to_real()}
     for name, value in states.finish().items():
         spec = states.specs[name]
         if spec.per in WIDE:
-            ref = Ref(Role.CARRIED, name)
+            ref = Ref(Role.NEXT_INPUT, name)
             dtypes[ref] = x.widest
         else:
             ref = Ref(Role.STATE, name, spec.unit)

@@ -15,7 +15,7 @@ from .calls import running
 from .codes import Coding
 from .mistakes import at, current_line
 from .noise import key_of, random_bits
-from .operands import ACTIVE, GRAD, POSITION, SHARD, WEIGHT, Ref, Role, given
+from .operands import ACTIVE, GRAD, POSITION, SHARD, WEIGHT, Ref, Role, step_input_ref
 from .precision import compute_dtype
 from .scopes import lies_within
 from .setting import Setting
@@ -91,7 +91,7 @@ class Recorder(FullStep):
         self.graph.replace_hyper(name, value)
 
     def step_input(self, name: str) -> Tensor:
-        return self.graph.leaf(given(name))
+        return self.graph.leaf(step_input_ref(name))
 
     def set_next_input(self, name: str, value: Tensor) -> None:
         if self.skip is not None:

@@ -22,8 +22,8 @@ class _Batch(NamedTuple):
 class BufferAverages:
     def __init__(self) -> None:
         # Where all of the model's buffers are, and those of them that get an average.
-        self._places: list[buffers.Place] = []
-        self._floating: list[buffers.Place] = []
+        self._places: list[buffers.BufferKey] = []
+        self._floating: list[buffers.BufferKey] = []
         # For each of the latter: its average, and the shape and device that this is for.
         self._averages: list[Tensor | None] = []
         self._forms: list[Any] = []
@@ -72,13 +72,13 @@ class BufferAverages:
                 average = average.to(buffer.device)
                 yield buffer, torch.where(average.isnan(), buffer, average)
 
-    def remember(self) -> list[tuple[buffers.Place, Tensor, Tensor]]:
+    def remember(self) -> list[tuple[buffers.BufferKey, Tensor, Tensor]]:
         """Each buffer with its place and a copy, for `restore`."""
         found = (((held, name), held.get(name)) for held, name in self._places)
         return [(place, b, b.detach().clone()) for place, b in found if type(b) is Tensor]
 
     @staticmethod
-    def restore(remembered: Sequence[tuple[buffers.Place, Tensor, Tensor]]) -> None:
+    def restore(remembered: Sequence[tuple[buffers.BufferKey, Tensor, Tensor]]) -> None:
         for (held, name), buffer, values in remembered:
             held[name] = buffer
             if buffer.shape == values.shape:

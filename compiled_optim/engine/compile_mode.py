@@ -7,9 +7,9 @@ from typing import Literal
 
 import torch
 
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from compiled_optim.kernels.build_queue import CompileError, build_queue
-from compiled_optim.kernels.loaded import KernelSpec
+from compiled_optim.kernels.loader import KernelSpec
 from compiled_optim.kernels.store import warn_once
 
 from . import native
@@ -66,8 +66,8 @@ class CompileMode:
 
     def request(self, needs: Collection[KernelSpec]) -> None:
         """Have these built, in place of what was requested before."""
-        build_queue.in_background = self.setting == "background"
-        before, self._keys = self._keys, kernels.order(needs, self.label)
+        build_queue.set_background(self.setting == "background")
+        before, self._keys = self._keys, loader.start_building(needs, self.label)
         if needs:
             native.request()
         if stale := set(before) - set(self._keys):
@@ -123,12 +123,12 @@ class CompileMode:
             self.request(self._needs)
         if is_ready := build_queue.are_ready(self._keys):
             # A failure must be known before the ranks settle on a step.
-            kernels.load(self._needs, self.label)
+            loader.load(self._needs, self.label)
         if self._ranks.is_time(is_ready):
             self._finish()
 
     def _finish(self) -> None:
-        kernels.load(self._needs, self.label)
+        loader.load(self._needs, self.label)
         if cause := self._ranks.claim(None):
             raise CompileError(f"another rank cannot: {cause}")
         self.eager_reason = None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from compiled_optim._torch import cuda
 from compiled_optim.compiler.operands import ACTIVE, GRAD, GROUP, WEIGHT, Ref, Role
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from compiled_optim.kernels.drivers import TILE_COST
 from compiled_optim.kernels.launch import Launch
 from compiled_optim.kernels.tiles import Cut
@@ -125,7 +125,7 @@ class CompiledPasses(Passes):
 
     def _bind(self, table: Tensor) -> list[list[Launch]]:
         needs = [launch.kernel for stage in self._plan.by_stage for launch in stage]
-        loaded = dict(zip(needs, kernels.load(needs, self._label), strict=True))
+        loaded = dict(zip(needs, loader.load(needs, self._label), strict=True))
         rows = {ref: table.data_ptr() + 8 * row for ref, row in self._rows.items()}
 
         def address(ref: Ref, launch: PlannedLaunch) -> int:

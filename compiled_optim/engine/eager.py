@@ -24,7 +24,7 @@ from compiled_optim.compiler.operands import (
 )
 from compiled_optim.compiler.states import SHAPED
 from compiled_optim.devices import kind_of, widest_dtype
-from compiled_optim.kernels.eager import Function, function_of
+from compiled_optim.kernels.eager import EagerFunction, function_of
 
 from .passes import Passes
 from .storage import memory
@@ -144,7 +144,7 @@ class EagerPasses(Passes):
                 private.copy_each(tensors, made[target].view(-1, *tensors[0].shape).unbind())
         return totals
 
-    def _decide(self, function: Function, standing: list[Tensor | None]) -> None:
+    def _decide(self, function: EagerFunction, standing: list[Tensor | None]) -> None:
         groups, gathered = self.vectors[GROUP], {}
         for ref, value in zip(function.operands, standing, strict=True):
             if value is None and ref not in gathered:

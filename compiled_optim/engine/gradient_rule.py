@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from compiled_optim._torch import private
-from compiled_optim.compiler.operands import GRAD, given
+from compiled_optim.compiler.operands import GRAD, step_input_ref
 from compiled_optim.compiler.program import AnyRule, Programs
 
 from . import native
@@ -150,9 +150,9 @@ class GradientTables:
         for name, number in numbers.items():
             if isinstance(number, Tensor):
                 self._floats[name] = None
-                self._cohorts[0].vectors[given(name)].copy_(number.detach())
+                self._cohorts[0].vectors[step_input_ref(name)].copy_(number.detach())
             elif number != self._floats.get(name):
-                self._cohorts[0].vectors[given(name)].fill_(number)
+                self._cohorts[0].vectors[step_input_ref(name)].fill_(number)
                 self._floats[name] = number
         for cohort in self._cohorts:
             cohort.passes.open(False)

@@ -119,7 +119,7 @@ def find_cells(cohorts: Sequence[Cohort]) -> tuple[list[Cell], set[Cohort]]:
     cells: dict[tuple[str, int], Cell] = {}
     writers = set()
     for cohort in cohorts:
-        for ref in cohort.program.refs(Role.CARRIED):
+        for ref in cohort.program.refs(Role.NEXT_INPUT):
             if (spec := cohort.program.numbers.get(ref.name)) is None:
                 continue
             for place, slot in enumerate(cohort.slots):

@@ -13,7 +13,7 @@ from compiled_optim.compiler.lowering import Stage
 from compiled_optim.compiler.operands import Operand, Ref, Role, shape_in_tile
 from compiled_optim.devices import KINDS
 from compiled_optim.kernels import target
-from compiled_optim.kernels.loaded import KernelSpec
+from compiled_optim.kernels.loader import KernelSpec
 from compiled_optim.kernels.source import operands_of, source_of
 from compiled_optim.kernels.tiles import Cut, Loops, Shape, loops_of
 

@@ -32,7 +32,7 @@ class StepOutputs:
         cells: dict[str, Tensor] = {}
         writers = []
         for cohort in cohorts:
-            for ref in cohort.program.refs(Role.CARRIED):
+            for ref in cohort.program.refs(Role.NEXT_INPUT):
                 if ref.name not in cohort.program.numbers and ref.name not in cells:
                     cells[ref.name] = cohort.vectors[ref][0]
                     writers.append(cohort)

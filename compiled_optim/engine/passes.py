@@ -71,7 +71,7 @@ def allocate_vectors(slots: Sequence[Slot], hypers: Mapping[Ref, Tensor], groups
             buffers = memory.allocate(layouts, dtype, device, as_views=True)
             for slot, buffer in zip(slots, buffers, strict=True):
                 slot.buffers[ref] = buffer
-        elif ref.role in (Role.VALUE, Role.CARRIED, Role.SHARED):
+        elif ref.role in (Role.VALUE, Role.NEXT_INPUT, Role.SHARED):
             length = {"tensor": len(slots), "group": groups, "all": 1}[ref.unit]
             vectors[ref] = torch.zeros(length, dtype=dtype, device=device)
     return vectors

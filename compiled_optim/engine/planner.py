@@ -8,7 +8,7 @@ import torch
 from compiled_optim._torch import cuda, private
 from compiled_optim.devices import kind_of
 from compiled_optim.kernels.build_queue import CompileError
-from compiled_optim.kernels.loaded import KernelSpec
+from compiled_optim.kernels.loader import KernelSpec
 
 from . import native
 from .arrangement import Arrangement, NumbersInUse, arrange

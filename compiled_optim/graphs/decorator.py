@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from .control.controller import Update
+from .control.controller import Controller
 from .options import Options
 from .watching.places import attributes_of
 
@@ -21,19 +21,19 @@ class Graphed(Generic[P, R]):
         self._function = function
         self._options = options
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._update = Update(self._name, options)
+        self._controller = Controller(self._name, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._update.take(self._function, args, kwargs)  # type: ignore[no-any-return]
+        return self._controller.take(self._function, args, kwargs)  # type: ignore[no-any-return]
 
     @property
     def replays(self) -> int:
         """How many calls have replayed a graph."""
-        return self._update.stats.replays
+        return self._controller.stats.replays
 
     def explain(self) -> str:
         """Count the replays, plain calls and captures, and give the causes of the last two."""
-        return self._update.stats.explain(self._name)
+        return self._controller.stats.explain(self._name)
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
         if owner is None or not hasattr(self._function, "__get__"):

@@ -12,7 +12,7 @@ from compiled_optim._torch import private
 from compiled_optim.core.base import BaseOptimizer
 from compiled_optim.core.wrapper import Wrapper
 from compiled_optim.engine.storage.watch import Contents, Forms
-from compiled_optim.integrations.switch.switched import ours
+from compiled_optim.integrations.switch.switched import pinned_delegate
 
 # After so many changes in a row, a new snapshot would cost more than it saves.
 _SNAPSHOTS_TRIED = 3
@@ -25,7 +25,7 @@ def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 def engine_side(optimizer: Optimizer) -> BaseOptimizer | None:
     """The optimizer of this package that does its work: itself, or the one behind a switch."""
-    return optimizer if isinstance(optimizer, BaseOptimizer) else ours(optimizer)
+    return optimizer if isinstance(optimizer, BaseOptimizer) else pinned_delegate(optimizer)
 
 
 def layers_of(optimizer: Optimizer) -> list[Optimizer]:

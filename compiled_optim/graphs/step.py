@@ -12,7 +12,7 @@ from compiled_optim._torch import private
 from compiled_optim.core.in_backward import InBackwardOptimizer
 from compiled_optim.core.wrapper import Wrapper
 
-from .control.controller import Update
+from .control.controller import Controller
 from .engines import engine_side, params_of
 from .observing.observation import Observation
 from .options import Options, check_count
@@ -86,31 +86,31 @@ class CapturedStep:
     def __init__(self, step: TrainingStep, options: Options) -> None:
         self._step = step
         self._options = options
-        self._update = Update("train_step", options)
+        self._controller = Controller("train_step", options)
 
     @property
     def replays(self) -> int:
         """How many calls have replayed a graph."""
-        return self._update.stats.replays
+        return self._controller.stats.replays
 
     def explain(self) -> str:
         """As for `graphed`."""
-        return self._update.stats.explain("train_step")
+        return self._controller.stats.explain("train_step")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        step, update = self._step, self._update
+        step, controller = self._step, self._controller
         step.layers[0]._check_ready()
         if any(hooks.is_accumulating for hooks in step.hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
-        if not update.variants.all:
+        if not controller.variants.all:
             _refuse_several_devices(params_of([step.optimizer]))
-        warming_calls = update.warming_calls
-        loss: Tensor = update.take(step, args, kwargs)
-        if update.warming_calls > warming_calls and update.can_work_ahead():
+        warming_calls = controller.warming_calls
+        loss: Tensor = controller.take(step, args, kwargs)
+        if controller.warming_calls > warming_calls and controller.can_work_ahead():
             # The real step has shown all that a call changes, so further passes can be undone.
             call = args, tuple(kwargs.items())
-            undo = _Undo(step, update.variants.all[0].observation, call)
-            update.work_ahead(step, self._without_stepping, call, undo.afterwards)
+            undo = _Undo(step, controller.variants.all[0].observation, call)
+            controller.work_ahead(step, self._without_stepping, call, undo.afterwards)
         return loss
 
     def _without_stepping(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -35,8 +35,11 @@ class BuildQueue:
         self._sent: set[str] = set()
         self._has_answered = False
         self._losses = 0
-        # Whether training goes on meanwhile, so that a new worker should give way to it.
-        self.in_background = False
+        self._in_background = False
+
+    def set_background(self, in_background: bool) -> None:
+        """Say whether training goes on meanwhile, so that a new worker should give way to it."""
+        self._in_background = in_background
 
     def submit(self, key: str, what: Buildable, target: Target, label: str) -> None:
         """This never waits. It raises CompileError where nothing can be built."""
@@ -99,7 +102,7 @@ class BuildQueue:
     def _hurry(self) -> None:
         """Dismiss a worker of low priority. It could starve, and only root may raise that again."""
         with self._lock:
-            self.in_background = False
+            self._in_background = False
             if self._worker and self._worker.gives_way:
                 self._dismiss()
 
@@ -127,7 +130,7 @@ class BuildQueue:
 
     def _exchange(self) -> str | None:
         """Take the worker's replies, and tell it of all changes. Return why any was not kept."""
-        self._worker = self._worker or Worker(self.in_background)
+        self._worker = self._worker or Worker(self._in_background)
         connection = self._worker.connection
         unkept = None
         while self._sent and connection.poll():

@@ -27,7 +27,7 @@ _MOST_SCRATCH = 4
 _FUSED = {operator.mul: torch.addcmul, operator.truediv: torch.addcdiv}
 
 
-class Function(NamedTuple):
+class EagerFunction(NamedTuple):
     """`call(*inputs, *targets, *scratch)` writes the targets, and returns the terms of the sums."""
 
     call: Callable[..., tuple[Tensor, ...]]
@@ -39,7 +39,7 @@ class Function(NamedTuple):
 
 
 @functools.cache
-def function_of(stage: Stage) -> Function:
+def function_of(stage: Stage) -> EagerFunction:
     graph = fx.Graph()
     results: Any = graph.graph_copy(stage.graph, {})
     inputs = list(graph.find_nodes(op="placeholder"))
@@ -78,7 +78,7 @@ def function_of(stage: Stage) -> Function:
     code = graph.python_code("self")
     namespace = dict(code.globals)
     exec(code.src, namespace)
-    return Function(
+    return EagerFunction(
         call=functools.partial(namespace["forward"], None),
         operands=[operand.ref for operand in (*stage.inputs, *new_values)],
         sums=[each.ref for each in sums],

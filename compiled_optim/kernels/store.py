@@ -67,11 +67,13 @@ class Store(NamedTuple):
 
     def find(self, key: str) -> tuple[Entry, bool] | None:
         """The entry, and whether it has been checked."""
+        if self.folder is None:
+            return None
         # Another process may rename it between two looks.
-        for end in ("zip", "new", "zip") if self.folder else ():
+        for end in ("zip", "new", "zip"):
             # It may be missing, or damaged in any of the ways that zipfile reports.
             with contextlib.suppress(Exception):
-                return unpack(Path(self.folder or "", f"{key}.{end}")), end == "zip"
+                return unpack(self.folder / f"{key}.{end}"), end == "zip"
         return None
 
     def write(self, key: str, entry: Entry, *, checked: bool) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import compiled_optim as co
-from compiled_optim.graphs.control.controller import Update
+from compiled_optim.graphs.control.controller import Controller
 from compiled_optim.tool.bench.graphs import replaying
 from compiled_optim.tool.bench.rules import RULES
 from compiled_optim.tool.bench.shapes import drop_gradients
@@ -109,7 +109,7 @@ def _without_replays(update: Any, batch: Sequence[torch.Tensor]) -> Callable[[],
     for _ in range(8):
         update(*batch)
     assert update.replays, update.explain()
-    variant = update._update.variants.all[0]
+    variant = update._controller.variants.all[0]
     variant.graph._replay, variant.audits.is_due = tuple, bool
     return partial(update, *batch)
 
@@ -170,7 +170,7 @@ def capture_step_overhead(case: Case) -> Row:
     labels = torch.arange(2, device=case.device)
     optimizer = case.rule.optimizer(list(model.parameters()))
     step = co.capture_step(lambda x, y: cross_entropy(model(x), y), model, optimizer)
-    step._update = Update("train_step", step._options._replace(rehearse=True))
+    step._controller = Controller("train_step", step._options._replace(rehearse=True))
     timings = _host_timings(case, {"ours": Contender(_without_replays(step, (images, labels)))})
     what, added = "host time that capture_step adds to a replay", 1e3 * timings["ours"].median
     return timed_row(what, added, "ms", timings, targets=(0.3,), at_most=True)

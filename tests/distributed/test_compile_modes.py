@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import compiled_optim as co
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from compiled_optim.kernels.build_queue import CompileError
 from compiled_optim.kernels.store import warn_once
 from tests.distributed.ranks import ON_RANKS
@@ -48,7 +48,7 @@ def train(p, opt, ready_at, before_step=lambda number: None):
 
 def failing(name):
     """Rank 1 cannot compile: `order` knows that at once, and `load` only after a build."""
-    broken = mock.patch.object(kernels, name, side_effect=CompileError("no compiler"))
+    broken = mock.patch.object(loader, name, side_effect=CompileError("no compiler"))
     return broken if dist.get_rank() == 1 else contextlib.nullcontext()
 
 
@@ -76,7 +76,8 @@ def one_cannot(name, compile):
 
 
 @pytest.mark.parametrize(
-    ("name", "compile"), [("order", None), ("order", "background"), ("load", "background")]
+    ("name", "compile"),
+    [("start_building", None), ("start_building", "background"), ("load", "background")],
 )
 def test_all_run_eagerly_if_one_cannot_compile(ranks, name, compile):
     for compiled, (message,) in ranks.run(one_cannot, name, compile):

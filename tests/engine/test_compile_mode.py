@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from compiled_optim.kernels.store import warn_once
 from tests.engine.models import mixed_params, refused
 from tests.kernels.gate import kernels_arrive
@@ -102,8 +102,8 @@ def fail(*args, **kwargs):
 @pytest.fixture
 def broken_compiler(monkeypatch):
     def break_it():
-        monkeypatch.setattr(kernels, "_loaded", {})
-        monkeypatch.setattr(kernels, "_load", fail)
+        monkeypatch.setattr(loader, "_loaded", {})
+        monkeypatch.setattr(loader, "_load", fail)
 
     return break_it
 

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 
 def program_of(update):
-    graph = next(each.graph for each in update._update.variants.all if each.graph)
+    graph = next(each.graph for each in update._controller.variants.all if each.graph)
     return graph._capture._program
 
 

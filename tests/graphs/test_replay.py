@@ -5,7 +5,7 @@ import torch
 
 from compiled_optim._torch import private
 from compiled_optim.devices import KINDS
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from tests.graphs.replay import HostRead, Recording, StaticRun
 from tests.support import SHAPES, assert_identical, assert_ran_compiled, make_params, snapshot
 from tests.table import BY_NAME, MAIN, STEP_KINDS, TABLE, over, with_extras
@@ -93,7 +93,7 @@ def test_a_schedule_needs_no_new_kernel_and_dynamo_stays_out_of_this_process(con
     params, graphs = make_params([*SHAPES, (37, 33)], torch.float32), private.dynamo_compile_count()
     run = StaticRun(config, config.build(params, compile=True), params)
     run.ordinary([0])
-    loaded = kernels.kernel_count()
+    loaded = loader.kernel_count()
     run.ordinary(range(1, 6))
     assert_ran_compiled(run.opt)
-    assert (kernels.kernel_count(), private.dynamo_compile_count()) == (loaded, graphs)
+    assert (loader.kernel_count(), private.dynamo_compile_count()) == (loaded, graphs)

@@ -10,6 +10,7 @@ from compiled_optim.kernels.build_queue import build_queue
 def kernels_arrive(has_come):
     """Within this context a build in the background ends when `has_come()` says so."""
     gate = SimpleNamespace(
+        set_background=build_queue.set_background,
         is_known=build_queue.is_known,
         cancel=build_queue.cancel,
         are_ready=lambda keys: has_come() and build_queue.wait(keys),

@@ -11,7 +11,7 @@ PRELUDE = """
 import os, sys, time, warnings
 import torch
 import compiled_optim as co
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from compiled_optim.kernels.build_queue import build_queue
 from compiled_optim.engine import native
 from tests.support import assert_ran_compiled

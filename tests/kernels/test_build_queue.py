@@ -17,8 +17,7 @@ import compiled_optim as co
 from compiled_optim._torch import private
 from compiled_optim.engine import compile_mode, native
 from compiled_optim.kernels import build_queue as queue_module
-from compiled_optim.kernels import loaded as kernels
-from compiled_optim.kernels import worker
+from compiled_optim.kernels import loader, worker
 from compiled_optim.kernels.build_queue import BuildQueue, CompileError
 from compiled_optim.kernels.store import Entry, warn_once
 from compiled_optim.kernels.target import Target
@@ -53,9 +52,9 @@ def queue(builder, monkeypatch, tmp_path):
     monkeypatch.delenv("COMPILED_OPTIM_COMPILE", raising=False)
     monkeypatch.setattr(queue_module, "Worker", ThreadWorker)
     monkeypatch.setattr(native, "_is_settled", True)
-    monkeypatch.setattr(kernels, "build_queue", fresh)
-    monkeypatch.setattr(kernels, "_loaded", {})
-    monkeypatch.setattr(kernels, "_by_key", {})
+    monkeypatch.setattr(loader, "build_queue", fresh)
+    monkeypatch.setattr(loader, "_loaded", {})
+    monkeypatch.setattr(loader, "_by_key", {})
     monkeypatch.setattr(compile_mode, "build_queue", fresh)
     warn_once.cache_clear()
     yield fresh
@@ -148,13 +147,13 @@ def test_a_failure_of_torch_gives_a_warning_and_eager_steps(
     owner, name = {
         "worker": (builder, "build"),
         "loading": (private, "undisturbed"),
-        "key": (kernels.target, "key_of"),
+        "key": (loader.target, "key_of"),
         "ranks": (private, "shared_store"),
     }[where]
     monkeypatch.setattr(owner, name, fail)
     if where == "ranks":
-        monkeypatch.setattr(kernels, "load", lambda *_: [])
-        monkeypatch.setattr(kernels, "order", lambda *_: [])
+        monkeypatch.setattr(loader, "load", lambda *_: [])
+        monkeypatch.setattr(loader, "start_building", lambda *_: [])
     p = parameter()
     opt = co.SGD([p], lr=1.0, compile=compile)
     queue.wait()
@@ -168,7 +167,7 @@ def test_a_wait_replaces_a_worker_that_gives_way(queue, builder):
     release = threading.Event()
     build = builder.build
     builder.build = lambda what, target: release.wait(30) and build(what, target)
-    queue.in_background = True
+    queue.set_background(True)
     queue.submit("f" * 32, "source", TARGET, "a library")
     assert queue._worker.gives_way
     threading.Timer(0.2, release.set).start()

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.kernels import check, loops
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import check, loader, loops
 from tests.support import make_grads, make_params, set_grads
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("SGD")]
@@ -64,7 +63,7 @@ def last_kernel(dtype, cls=co.SGD, **options):
     opt = cls(params, lr=0.1, compile=True, **options)
     opt.step()
     *_, need = (need for need in opt._engine.mode._needs if not need.source.is_per_tensor)
-    return *kernels.load([need], "SGD"), need.source
+    return *loader.load([need], "SGD"), need.source
 
 
 def test_the_trial_catches_a_compiled_kernel_that_skips_elements():

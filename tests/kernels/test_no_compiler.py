@@ -8,7 +8,7 @@ SCRIPT = """
 import os, sys, warnings
 import pytest, torch
 import compiled_optim as co
-from compiled_optim.kernels.loaded import kernel_count
+from compiled_optim.kernels.loader import kernel_count
 
 assert not {"torch._dynamo", "torch._inductor", "rich"} & sys.modules.keys()
 assert kernel_count() == 0

@@ -131,7 +131,7 @@ with FlopCounterMode(display=False):
 opt.step()
 check(p, opt, 2)
 if "AVX" in torch.backends.cpu.get_cpu_capability():
-    assert any("at::vec" in str(kernel.entry.meta) for kernel in kernels._loaded.values())
+    assert any("at::vec" in str(kernel.entry.meta) for kernel in loader._loaded.values())
 if os.fork() == 0:
     assert build_queue._worker is None
     os._exit(0)

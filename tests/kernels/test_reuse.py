@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from compiled_optim._torch.private import dynamo_compile_count
-from compiled_optim.kernels.loaded import kernel_count
+from compiled_optim.kernels.loader import kernel_count
 from tests.engine.models import large_shape, mixed_params
 from tests.support import Pair, assert_identical, make_grads, make_params, run_steps, snapshot
 from tests.table import over

@@ -8,8 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from compiled_optim.kernels import loaded as kernels
-from compiled_optim.kernels import target
+from compiled_optim.kernels import loader, target
 from compiled_optim.kernels.build_queue import CompileError, build_queue
 from compiled_optim.kernels.store import Entry, Store
 from compiled_optim.kernels.target import Target, key_of
@@ -79,12 +78,12 @@ def test_the_key_covers_the_version_of_ptxas(tmp_path, monkeypatch):
 
 def test_an_entry_that_the_driver_rejects_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setenv("COMPILED_OPTIM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernels.KernelSpec, "key", lambda spec: KEY)
+    monkeypatch.setattr(loader.KernelSpec, "key", lambda spec: KEY)
     rejection = RuntimeError("CUDA error in cuModuleLoadData: device kernel image is invalid")
-    monkeypatch.setattr(kernels.Kernel, "__init__", mock.Mock(side_effect=rejection))
+    monkeypatch.setattr(loader.Kernel, "__init__", mock.Mock(side_effect=rejection))
     Store(tmp_path).write(KEY, ENTRY, checked=True)
     with pytest.raises(CompileError, match="image is invalid"):
-        kernels.load([kernels.KernelSpec("stage", torch.device("cpu"))], "SGD")
+        loader.load([loader.KernelSpec("stage", torch.device("cpu"))], "SGD")
     assert not Store(tmp_path).files() and not build_queue.is_known(KEY)
 
 

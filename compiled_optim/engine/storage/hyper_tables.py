@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch import cuda
-from compiled_optim.compiler.operands import Ref, Role, given
+from compiled_optim.compiler.operands import Ref, Role, step_input_ref
 from compiled_optim.devices import kind_of, widest_dtype
 
 from . import memory
@@ -45,7 +45,7 @@ class TableLayout:
         """`used` has the operands of each group's programs."""
         refs = dict.fromkeys(ref for own in used for ref in own)
         of_groups = [ref for ref in refs if ref.role is Role.HYPER]
-        others = [ref for ref in refs if ref.role is Role.GIVEN]
+        others = [ref for ref in refs if ref.role is Role.STEP_INPUT]
         self.row_lengths = dict.fromkeys(of_groups, len(used)) | dict.fromkeys(others, 1)
 
         # Every row starts at an even place, which keeps it aligned.
@@ -148,7 +148,7 @@ class HyperTables:
             for place, tensor in tensors.items():
                 _write(table[place], tensor)
             for name, value in arguments.items():
-                if (row := rows.get(given(name))) is not None:
+                if (row := rows.get(step_input_ref(name))) is not None:
                     _write(row, value)
 
     def sync_user_graphs(self, values: list[Any], tensors: Mapping[int, Tensor]) -> None:

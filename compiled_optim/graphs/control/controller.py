@@ -34,7 +34,7 @@ _SETTLING_CALLS = 4
 _is_inside: ContextVar[bool] = ContextVar("is_inside_graphed", default=False)
 
 
-class Update:
+class Controller:
     """`take` gets every call. It asks the variants what to do, and does that."""
 
     def __init__(self, name: str, options: Options) -> None:

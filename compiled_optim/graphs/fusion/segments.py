@@ -7,13 +7,7 @@ from typing import NamedTuple
 import torch
 
 from compiled_optim._torch import modes
-from compiled_optim.graphs.operations.script import (
-    Buffer,
-    Op,
-    OpaqueCall,
-    TensorRef,
-    operands_in,
-)
+from compiled_optim.graphs.operations.script import Buffer, Op, OpaqueCall, TensorRef, operands_in
 
 # Inductor's time grows faster than its graph, so a longer run of operations is cut in pieces.
 _LONGEST = 1000

@@ -21,14 +21,7 @@ from . import arrays, places
 from .arrays import is_array
 from .log import AccessLog
 from .objects import INERT_TYPES, UNKNOWN, Objects
-from .places import (
-    DERIVED,
-    MISSING,
-    attributes_of,
-    bases_of,
-    is_a,
-    is_plain,
-)
+from .places import DERIVED, MISSING, attributes_of, bases_of, is_a, is_plain
 
 # A longer container is not compared at every call.
 _MOST_ITEMS = 100_000

@@ -14,13 +14,7 @@ from .attributes import Attributes
 from .escapes import Escapes
 from .log import AccessLog
 from .objects import UNKNOWN, Objects, PendingResult
-from .places import (
-    ENTRY,
-    ITEM,
-    MISSING,
-    is_a,
-    is_plain,
-)
+from .places import ENTRY, ITEM, MISSING, is_a, is_plain
 
 
 class Items:

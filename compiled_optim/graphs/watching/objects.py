@@ -19,14 +19,7 @@ from .ages import Ages
 from .arrays import is_array
 from .closures import Closures
 from .log import AccessLog
-from .places import (
-    CLASS_ENTRY,
-    ENTRY,
-    MISSING,
-    attributes_of,
-    bases_of,
-    is_a,
-)
+from .places import CLASS_ENTRY, ENTRY, MISSING, attributes_of, bases_of, is_a
 
 # Stands for a value that native code has computed.
 UNKNOWN: Any = object()

@@ -37,7 +37,7 @@ _STEPS_PER_REPLACEMENT = 20
 switches: dict[int, "Switch"] = {}
 
 
-def ours(optimizer: object) -> RuleOptimizer | None:
+def pinned_delegate(optimizer: object) -> RuleOptimizer | None:
     """Return the delegate of a switched optimizer, or None for any other optimizer.
 
     The delegate is pinned: it takes all further steps, also those in a CUDA graph. It refers to

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from compiled_optim.kernels.loaded import kernel_count
+from compiled_optim.kernels.loader import kernel_count
 from compiled_optim.kernels.target import compiler_problem
 
 from . import memory

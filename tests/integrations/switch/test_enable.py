@@ -25,7 +25,7 @@ from compiled_optim.integrations.equivalents import EQUIVALENTS
 from compiled_optim.integrations.switch import portable, switched
 from compiled_optim.integrations.switch.options import CHOICES
 from compiled_optim.integrations.switch.payback import PAYBACK_STEPS
-from compiled_optim.integrations.switch.switched import ours
+from compiled_optim.integrations.switch.switched import pinned_delegate
 from tests.integrations.common import transfer
 from tests.integrations.switching import steps_taken
 from tests.support import assert_identical, assert_ran_compiled
@@ -116,9 +116,9 @@ def test_it_runs_compiled_and_is_freed_like_torchs():
     with co.enable(compile=True):
         optimizer = AdamW(make_weights())
     torch.testing.assert_close(train(optimizer), train(theirs := AdamW(make_weights())))
-    assert_ran_compiled(ours(optimizer))
+    assert_ran_compiled(pinned_delegate(optimizer))
     assert optimizer.compiled and optimizer.explain().startswith("AdamW runs compiled")
-    assert not hasattr(theirs, "compiled") and ours(theirs) is None
+    assert not hasattr(theirs, "compiled") and pinned_delegate(theirs) is None
     weights_of(optimizer)[0].optimizer = optimizer  # as a hook that steps would refer to it
     weight = weakref.ref(weights_of(optimizer)[0])
     del optimizer
@@ -139,11 +139,16 @@ def test_a_block_ends_and_options_add_up(capsys):
             inner = AdamW(make_weights())
         outer = AdamW(make_weights())
         train(inner)
-    assert ours(inner).defaults.items() >= {"state_bits": 16, "precision": "master"}.items()
-    assert (ours(outer).defaults["state_bits"], ours(outer).defaults.get("precision")) == (16, None)
+    assert (
+        pinned_delegate(inner).defaults.items() >= {"state_bits": 16, "precision": "master"}.items()
+    )
+    assert (
+        pinned_delegate(outer).defaults["state_bits"],
+        pinned_delegate(outer).defaults.get("precision"),
+    ) == (16, None)
     assert capsys.readouterr().err == f"{SWITCHED} with state_bits=16, precision='master'\n"
     assert surroundings() == before
-    assert ours(AdamW(make_weights())) is None
+    assert pinned_delegate(AdamW(make_weights())) is None
 
 
 @pytest.mark.parametrize("precision", [None, "native"])
@@ -163,7 +168,7 @@ def test_options_are_checked_at_once():
     ]:
         with pytest.raises(ValueError, match=next(iter(options))):
             co.enable(**options)
-    assert ours(AdamW(make_weights())) is None
+    assert pinned_delegate(AdamW(make_weights())) is None
 
 
 @pytest.mark.parametrize(
@@ -492,7 +497,9 @@ def test_checkpoints_cross_both_ways(options, dtype, tolerance, monkeypatch):
         for loader in loaders:
             found = train(loader, range(3, 5))
             # A scale of 8-bit state comes back to its last bit but one.
-            if (ours(loader) is None) == (ours(saver) is None) and options.get("state_bits") != 8:
+            if (pinned_delegate(loader) is None) == (
+                pinned_delegate(saver) is None
+            ) and options.get("state_bits") != 8:
                 assert_identical(found, expected)
             errors = torch.stack(found).float() - torch.stack(expected).float()
             assert errors.abs().mean() < tolerance / 10

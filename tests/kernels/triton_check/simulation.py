@@ -10,12 +10,11 @@ import torch
 
 from compiled_optim._torch import cuda
 from compiled_optim.engine import native
-from compiled_optim.kernels import launch, store, target
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import launch, loader, store, target
 from compiled_optim.kernels.build_queue import build_queue
 from tests.kernels.triton_check.function import Function
 
-_load = kernels._load
+_load = loader._load
 
 
 @contextlib.contextmanager
@@ -37,7 +36,7 @@ def interpreted():
 @contextlib.contextmanager
 def dry(architecture="90"):
     """The same with kernels that do nothing. Their grids are still checked."""
-    with mock.patch.object(kernels, "check"), _recorded(False, architecture) as launches:
+    with mock.patch.object(loader, "check"), _recorded(False, architecture) as launches:
         yield launches
 
 
@@ -47,7 +46,7 @@ def stubbed():
     nothing = SimpleNamespace(bind=lambda grid, values: lambda: None)
     with (
         _for_cuda(_load),
-        mock.patch.object(kernels, "check"),
+        mock.patch.object(loader, "check"),
         mock.patch.object(cuda, "Function", return_value=nothing),
     ):
         yield
@@ -71,7 +70,7 @@ def _recorded(is_interpreted, architecture="90"):
                 return launch.Kernel(entry, device)
 
         before = len(launches)
-        with mock.patch.object(kernels, "Kernel", stand_in):
+        with mock.patch.object(loader, "Kernel", stand_in):
             kernel = _load(need)
         del launches[before:]  # those of the engine's own check of a new kernel
         return kernel
@@ -85,7 +84,7 @@ def _for_cuda(load, architecture="90"):
     with (
         mock.patch.dict(os.environ, COMPILED_OPTIM_CACHE_DIR=str(store.location() / "simulated")),
         mock.patch.object(target, "target_of", lambda device: target.Target("cuda", architecture)),
-        mock.patch.multiple(kernels, _loaded={}, _by_key={}, _load=load),
+        mock.patch.multiple(loader, _loaded={}, _by_key={}, _load=load),
         # Only a GPU may approve a kernel.
         mock.patch.object(store.Store, "conclude"),
     ):

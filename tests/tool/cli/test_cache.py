@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from compiled_optim.engine import native
-from compiled_optim.kernels import loaded as kernels
+from compiled_optim.kernels import loader
 from compiled_optim.kernels.build_queue import CompileError
 from compiled_optim.kernels.store import Entry, Store
 from compiled_optim.tool.bench.rules import RULES
@@ -42,9 +42,9 @@ def folder(tmp_path, monkeypatch):
 def asked(monkeypatch):
     """The keys of the kernels that are waited for. Nothing is built."""
     keys = set()
-    monkeypatch.setattr(kernels, "order", lambda needs, label: [])
-    monkeypatch.setattr(kernels, "load", lambda needs, label: keys.update(n.key() for n in needs))
-    for name in ("order", "fetch"):
+    monkeypatch.setattr(loader, "start_building", lambda needs, label: [])
+    monkeypatch.setattr(loader, "load", lambda needs, label: keys.update(n.key() for n in needs))
+    for name in ("start_building", "fetch"):
         monkeypatch.setattr(native, name, lambda: None)
     return keys
 
@@ -154,6 +154,6 @@ def test_a_failed_build(name, cli, asked, monkeypatch):
     def fail(needs, label):
         raise CompileError("no C++ compiler was found")
 
-    monkeypatch.setattr(kernels, "load", fail)
+    monkeypatch.setattr(loader, "load", fail)
     code, _, err = cli("cache", "build", name)
     assert code == 1 and err.endswith("error: no C++ compiler was found\n")

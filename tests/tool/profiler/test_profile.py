@@ -12,7 +12,7 @@ from torch import nn
 
 import compiled_optim as co
 from compiled_optim.integrations.equivalents import EQUIVALENTS
-from compiled_optim.integrations.switch.switched import Switch, ours
+from compiled_optim.integrations.switch.switched import Switch, pinned_delegate
 from compiled_optim.tool.profiler.measurements import state_bytes
 from compiled_optim.tool.profiler.turns import Mode, Turns
 
@@ -69,7 +69,7 @@ def test_work_that_comes_now_and_then_counts_in_the_share_and_the_gain(clock, st
     assert (report.verdict, report.speed_up, report.fused_speed_up) == ("switch", 10 / 7, 10 / 9)
     assert report.same_step and not report.fused_does_as_well
     assert "Switch: an iteration runs at 1.43x its speed (1.43x to 1.43x)" in str(report)
-    assert ours(optimizer) is None and optimizer.param_groups[0]["fused"] is None
+    assert pinned_delegate(optimizer) is None and optimizer.param_groups[0]["fused"] is None
 
 
 @pytest.mark.parametrize(
@@ -330,7 +330,7 @@ def test_what_the_script_switches_itself_stays_switched():
     model = nn.Linear(4, 2)
     with co.enable(state_bits=16), co.profile() as report:
         train(model, optimizer := torch.optim.AdamW(model.parameters()), 6)
-    assert ours(optimizer) is not None and report.optimizers[0].steps == 6
+    assert pinned_delegate(optimizer) is not None and report.optimizers[0].steps == 6
 
 
 def test_bad_arguments_are_refused_before_the_block_runs(tmp_path):

@@ -34,7 +34,7 @@ def kernel_count() -> int:
     return len(_by_key)
 
 
-def order(specs: Collection[KernelSpec], label: str) -> list[str]:
+def start_building(specs: Collection[KernelSpec], label: str) -> list[str]:
     """Start building whatever is missing, and return the keys to wait for."""
     by_key = {spec.key(): spec for spec in specs if spec not in _loaded}
     missing = {key: spec for key, spec in by_key.items() if (key, spec.device) not in _by_key}
@@ -46,7 +46,7 @@ def order(specs: Collection[KernelSpec], label: str) -> list[str]:
 def load(specs: Collection[KernelSpec], label: str) -> list[Kernel]:
     """Wait for the kernels. Raises CompileError, whatever the cause of a failure."""
     try:
-        while not build_queue.wait(order(specs, label)):
+        while not build_queue.wait(start_building(specs, label)):
             pass  # another thread has cancelled a build, so it is started again
         with _lock:
             for spec in specs:
