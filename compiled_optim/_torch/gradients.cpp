@@ -1,4 +1,4 @@
-// The bookkeeping of a rule that rewrites gradients; see runtime/gradient_rule.py. This is built as
+// The bookkeeping of a rule that rewrites gradients; see engine/gradient_rule.py. This is built as
 // the end of tracker.cpp. It must take only what `_readable_gradients` there would.
 namespace {
 

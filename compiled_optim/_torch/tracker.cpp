@@ -1,5 +1,5 @@
 // The per-tensor bookkeeping of an ordinary step, in one visit to each tensor. See
-// storage/tracker.py. Whatever is unusual is only reported, and then dealt with in Python.
+// engine/storage/tracker.py. Whatever is unusual is only reported, and then dealt with in Python.
 #include <Python.h>
 
 #include <c10/core/TensorImpl.h>

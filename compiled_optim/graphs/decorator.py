@@ -131,8 +131,6 @@ def graphed(
             its own. Those of DDP, FSDP, DTensors and SyncBatchNorm are found.
 
     Example:
-        On CUDA, `@compiled_optim.graphed` is enough. `rehearse=True` lets a CPU replay too.
-
         >>> import torch
         >>> import compiled_optim
         >>> model = torch.nn.Linear(4, 1)
