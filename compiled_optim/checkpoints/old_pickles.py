@@ -25,7 +25,6 @@ def upgrade(attributes: Mapping[str, Any]) -> dict[str, Any]:
     upgraded = {"_buffer_averages": None, "_notes": None, **attributes}
     if "fused_unscale" in upgraded:  # 0.1.0
         upgraded["_fused_unscale"] = upgraded.pop("fused_unscale")
-    upgraded.pop("_count", None)  # 0.2.0 kept one for rounding weights
     return upgraded
 
 

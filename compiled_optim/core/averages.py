@@ -16,7 +16,7 @@ from torch import Tensor
 from compiled_optim._torch import fsdp, private
 from compiled_optim.devices import widest_dtype
 from compiled_optim.engine.engine import Engine
-from compiled_optim.engine.groups import Group, as_float
+from compiled_optim.engine.groups import Group, float_or_tensor
 from compiled_optim.engine.inputs import StepInputs
 from compiled_optim.engine.storage.state import State
 from compiled_optim.rules.observers import caught_up
@@ -199,17 +199,18 @@ def _first_decay(groups: Groups) -> Any:
     return next((g["ema_decay"] for g in groups if g.get("ema_decay") is not None), None)
 
 
-def _share(groups: Groups) -> float | None:
-    """How much of the latest value an update takes, unless the decay is a tensor."""
-    decay = as_float(_first_decay(groups))
+def _share(groups: Groups) -> float | Tensor | None:
+    """How much of the latest value an update takes."""
+    decay = float_or_tensor(_first_decay(groups))
     return None if decay is None else 1 - decay
 
 
 def _share_like(engine: Engine, groups: Groups, like: Tensor) -> Tensor:
     """The same on the device of `like`, where a graph's replays find it up to date."""
-    if (share := _share(groups)) is None:
-        decay: Tensor = _first_decay(groups)
-        return (1 - decay.detach().reshape(())).to(like)
+    share = _share(groups)
+    if isinstance(share, Tensor):
+        return share.detach().reshape(()).to(like)
+    assert share is not None
     return engine.scalar("share of buffers", _share, share, like)
 
 

@@ -133,8 +133,9 @@ class Engine:
 
     def scalar(self, key: Hashable, read: ReadScalar, value: float, like: Tensor) -> Tensor:
         """See `Hyperparameters.scalar`."""
-        assert self.plan is not None
-        return self.plan.hyperparameters.scalar(key, read, value, like.dtype, like.device)
+        if (plan := self.plan) is None:  # released since the step, so no graph has captured it
+            return torch.full_like(like, value)
+        return plan.hyperparameters.scalar(key, read, value, like.dtype, like.device)
 
     # Between steps
 

@@ -22,8 +22,8 @@ def is_array(number: Any) -> bool:
     return getattr(number, "size", None) == 1
 
 
-def as_float(number: Any) -> float | None:
-    """None for a tensor, whose value only the device knows, and for None."""
+def float_or_tensor(number: Any) -> float | Tensor | None:
+    """Any kind of host number as a float. A tensor and None stay as they are."""
     if number is None or isinstance(number, Tensor):
-        return None
+        return number
     return float(number.item() if is_array(number) else number)

@@ -26,8 +26,8 @@ from .scheduled import SCHEDULED, is_only_rescheduled
 from .storage import watch
 from .storage.hyper_tables import WRITTEN_IN_STEP, HyperTables
 
-# Finds a number in the groups. None means that it is no float at present.
-ReadScalar = Callable[[Sequence[Group]], float | None]
+# Finds a number in the groups. It was a float at first, but may have been replaced by anything.
+ReadScalar = Callable[[Sequence[Group]], float | Tensor | None]
 
 
 @dataclass
@@ -36,7 +36,19 @@ class _Scalar:
 
     read: ReadScalar
     tensor: Tensor
-    value: float
+    # What the tensor holds, if the host knows.
+    value: float | None
+
+    def holds(self, value: float | Tensor | None) -> bool:
+        return value is None or (isinstance(value, float) and value == self.value)
+
+    def write(self, value: float | Tensor | None) -> None:
+        if isinstance(value, Tensor):
+            self.value = None
+            self.tensor.copy_(value.detach().reshape(()))
+        elif value is not None and value != self.value:
+            self.tensor.fill_(value)
+            self.value = value
 
 
 class Hyperparameters:
@@ -112,7 +124,7 @@ class Hyperparameters:
         """Give the user's own graphs what `send` has read."""
         self._tables.sync_user_graphs(self._values, self._tensors)
         for scalar in self._scalars_of_user_graphs:
-            _update_scalar(scalar, groups)
+            scalar.write(scalar.read(groups))
 
     def options_fit(self, inputs: StepInputs) -> bool:
         return (
@@ -126,7 +138,7 @@ class Hyperparameters:
         if self._tensors or not (self._tables.is_flushed() and self._are_identical(inputs)):
             return False
         return not self._scalars or all(
-            scalar.read(inputs.groups) == scalar.value for scalar in self._scalars.values()
+            scalar.holds(scalar.read(inputs.groups)) for scalar in self._scalars.values()
         )
 
     def tensor_addresses(self) -> list[tuple[int, int]]:
@@ -232,7 +244,7 @@ class Hyperparameters:
     def _send_scalars(self, groups: Sequence[Group]) -> None:
         if not self._tables.is_capturing():
             for scalar in self._scalars.values():
-                _update_scalar(scalar, groups)
+                scalar.write(scalar.read(groups))
 
     def _take_edited_state(self, groups: Sequence[Group]) -> None:
         """A user or a load may have replaced one of the rule's own numbers, or written into it."""
@@ -258,10 +270,3 @@ def _new_scalar(
 ) -> _Scalar:
     with cuda.outside_capture(device), torch.inference_mode(False):
         return _Scalar(read, torch.full((), value, dtype=dtype, device=device), value)
-
-
-def _update_scalar(scalar: _Scalar, groups: Sequence[Group]) -> None:
-    value = scalar.read(groups)
-    if value is not None and value != scalar.value:
-        scalar.tensor.fill_(value)
-        scalar.value = value

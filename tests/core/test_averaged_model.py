@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
 from tests.checkpoints.files import through_file
@@ -298,3 +299,47 @@ def test_after_a_partial_load_the_average_starts_from_the_loaded_model(planner, 
     found = averaged(model, opt)
     torch.testing.assert_close(found["0.weight"], before["0.weight"].lerp(after["0.weight"], 0.001))
     torch.testing.assert_close(found["1.running_mean"], after["1.running_mean"])
+
+
+def test_a_graphed_update_follows_a_changing_decay_in_its_buffers():
+    def run(wrap):
+        model = make_model()
+        opt = named(model)
+
+        @wrap
+        def update(x):
+            opt.zero_grad()
+            model(x).square().mean().backward()
+            opt.step()
+
+        for step in range(8):
+            opt.param_groups[0]["ema_decay"] = 0.9 - 0.1 * step
+            update(torch.arange(24.0, dtype=torch.float64).view(8, 3).sin() * (step + 1))
+        return averaged(model, opt), update
+
+    expected, _ = run(lambda function: function)
+    found, update = run(co.graphed(rehearse=True))
+    assert update.replays > 0
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("disturbance", ["recomputing", "releasing"])
+def test_a_step_in_backward_averages_buffers_as_an_ordinary_one(disturbance):
+    def run(build):
+        model = make_model()
+        opt = build(model)
+        for step in range(3):
+            x = torch.arange(24.0, dtype=torch.float64).view(8, 3).sin() * (step + 1)
+            x.requires_grad_()
+            if disturbance == "releasing":
+                x.register_hook(lambda grad: opt.release_buffers())
+                output = model(x)
+            else:
+                output = checkpoint(model, x, use_reentrant=False)
+            output.square().mean().backward()
+            if build is named:
+                opt.step()
+                opt.zero_grad()
+        return averaged(model, opt)
+
+    torch.testing.assert_close(run(in_backward), run(named))

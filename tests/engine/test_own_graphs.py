@@ -97,6 +97,9 @@ def test_a_matrix_function_keeps_its_numbers_too(device):
     assert [run.lr_of(run.opt.step), run.lr_of(replay)] == [0.5, 0.25]
     run.opt.sync_hyperparameters()
     assert run.lr_of(replay) == 0.5
+    run.set_lr(torch.tensor(2.0, device=device))
+    run.opt.sync_hyperparameters()
+    assert run.lr_of(replay) == 2.0
 
 
 def test_the_average_of_buffers_keeps_its_decay_too(device):
@@ -120,3 +123,6 @@ def test_the_average_of_buffers_keeps_its_decay_too(device):
     assert [decay_of(run.opt.step), decay_of(replay), decay_of(run.opt.step)] == [0.25, 0.75, 0.25]
     run.opt.sync_hyperparameters()
     assert decay_of(replay) == 0.25
+    run.opt.param_groups[0]["ema_decay"] = torch.tensor(0.5, device=device)
+    run.opt.sync_hyperparameters()
+    assert decay_of(replay) == 0.5

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.compiler.setting import Answers, Question, Setting, is_several
-from compiled_optim.engine.groups import Group, as_float, is_zero, options_of
+from compiled_optim.engine.groups import Group, float_or_tensor, is_zero, options_of
 
 # `Hyperparameters.scalar`, whose tensors a graph's replays find up to date.
 GetScalar = Callable[..., Tensor]
@@ -53,9 +53,11 @@ class GroupReader:
     def _number(self, name: str, item: int | None) -> Tensor:
         if isinstance(value := _entry(self._group, name, item), Tensor):
             return value.detach().reshape(()).to(self._device, self._dtype, copy=True)
-        read = partial(_read_float, self._index, name, item)
+        read = partial(_read_number, self._index, name, item)
         key = self._index, name, item
-        return self._get_scalar(key, read, as_float(value), self._dtype, self._device).clone()
+        return self._get_scalar(
+            key, read, float_or_tensor(value), self._dtype, self._device
+        ).clone()
 
 
 def _entry(group: Group, name: str, item: int | None) -> Any:
@@ -63,5 +65,7 @@ def _entry(group: Group, name: str, item: int | None) -> Any:
     return value if item is None or value is None else value[item]
 
 
-def _read_float(index: int, name: str, item: int | None, groups: Sequence[Group]) -> float | None:
-    return as_float(_entry(groups[index], name, item))
+def _read_number(
+    index: int, name: str, item: int | None, groups: Sequence[Group]
+) -> float | Tensor | None:
+    return float_or_tensor(_entry(groups[index], name, item))
