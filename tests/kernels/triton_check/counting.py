@@ -52,7 +52,7 @@ def untouched_params(shapes, dtype=torch.float32):
 
 
 def _will_read_new_addresses(table, part):
-    table._posted.clear()
+    table._staged.clear()
     _will_read(table, part)
 
 
