@@ -44,7 +44,7 @@ def asked(monkeypatch):
     keys = set()
     monkeypatch.setattr(loader, "start_building", lambda needs, label: [])
     monkeypatch.setattr(loader, "load", lambda needs, label: keys.update(n.key() for n in needs))
-    for name in ("start_building", "fetch"):
+    for name in ("request", "fetch"):
         monkeypatch.setattr(native, name, lambda: None)
     return keys
 
