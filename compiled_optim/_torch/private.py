@@ -193,11 +193,6 @@ def shared_store() -> Any:
     return None
 
 
-def registries(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts that hold a module's children, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory simply holds its values."""
     return not (

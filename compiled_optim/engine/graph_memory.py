@@ -24,8 +24,8 @@ class GraphMemory:
         self.capture: CapturedSteps | None = None
 
     def keep(self, *things: object) -> None:
-        keeper = self._of_user_graphs if self.capture is None else self.capture.memory
-        keeper.extend(things)
+        kept = self._of_user_graphs if self.capture is None else self.capture.memory
+        kept.extend(things)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[CapturedSteps]:

@@ -290,6 +290,3 @@ class FullStep(Step):
     @abstractmethod
     def skip_if(self, condition: Tensor) -> None:
         """Where `condition` holds, write no weight, no state and no later next input."""
-
-
-Rule = Callable[[Step], Tensor]
