@@ -44,6 +44,8 @@ class Code(NamedTuple):
 
 class Cost(NamedTuple):
     instructions: Counter
+    # Those of them that are in the loops over a tile's elements.
+    looped: Counter
     bytes: int
     registers: int
     spilled_bytes: int
@@ -61,7 +63,9 @@ class Cost(NamedTuple):
 
     @property
     def bytes_in_half_vectors(self):
-        return 8 * self._count(_HALF_VECTOR)
+        # Without Inductor's hint to evict, which torch 2.11 leaves out here, a load looks like that
+        # of an address. But addresses are read before the loop.
+        return 8 * (self._count(_HALF_VECTOR) + self.looped["LDG.E.64"])
 
     @property
     def resident_warps(self):
@@ -143,7 +147,8 @@ def rounds_of(loops, lengths):
 
 def cost_of(launches):
     """Its bytes are those of the operands that have a value for each element of a launch."""
-    instructions = Counter()
+    once = Counter()
+    looped = Counter()
     moved = 0
     codes = []
     for source, entry, cuts in launches:
@@ -154,13 +159,13 @@ def cost_of(launches):
         for cut in cuts:
             tiles = math.prod(cut.counts)
             rounds = tiles * math.prod(rounds_of(source.loops, cut.lengths).values())
-            for counter, times in ((code.once, tiles), (code.looped, rounds / copies)):
-                instructions.update({name: n * times * threads for name, n in counter.items()})
+            once.update({name: n * tiles * threads for name, n in code.once.items()})
+            looped.update({name: n * rounds / copies * threads for name, n in code.looped.items()})
             if not source.is_per_tensor:
                 moved += _bytes_moved(source, cut)
     registers = max(code.registers for code in codes)
     spilled_bytes = max(code.spilled_bytes for code in codes)
-    return Cost(instructions, moved, registers, spilled_bytes)
+    return Cost(once + looped, looped, moved, registers, spilled_bytes)
 
 
 def _bytes_moved(source, cut):

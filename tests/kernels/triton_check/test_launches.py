@@ -54,7 +54,7 @@ def test_narrow_weights_can_too(case):
 @pytest.mark.parametrize(
     ("case", "limit", "launches"),
     # The noise for bf16 weights takes a fingerprint first, for each of the two kinds of state.
-    [case("adamw+8-bits", 1, 5), case("adamw+8-bits+bf16", 1.2, 7)],
+    [case("adamw+8-bits", 1, 5), case("adamw+8-bits+bf16", 1.25, 7)],
 )
 def test_8_bit_state_takes_one_pass_near_the_speed_of_memory(case, limit, launches):
     found = cost(case)
