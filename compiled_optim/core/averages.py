@@ -16,7 +16,7 @@ from torch import Tensor
 from compiled_optim._torch import fsdp, private
 from compiled_optim.devices import widest_dtype
 from compiled_optim.engine.engine import Engine
-from compiled_optim.engine.groups import Group, float_or_tensor
+from compiled_optim.engine.groups import Group, float_or_tensor, params_in
 from compiled_optim.engine.inputs import StepInputs
 from compiled_optim.engine.storage.state import State
 from compiled_optim.rules.observers import caught_up
@@ -77,7 +77,7 @@ class Averages:
             return
         if _first_decay(groups) is None:
             raise RuntimeError("an average of the weights is kept only with ema_decay")
-        params = [param for group in groups for param in group["params"]]
+        params = params_in(groups)
         drop_copies(params)
         self.buffers.prepare()
         remembered_buffers = self.buffers.remember()
@@ -139,7 +139,7 @@ class Averages:
 
         That is so after a partial load, which leaves what the loader's own step at lr 0 has made.
         """
-        entries = (state.get(param, {}) for group in groups for param in group["params"])
+        entries = (state.get(param, {}) for param in params_in(groups))
         steps = [entry["weight_ema_step"] for entry in entries if "weight_ema_step" in entry]
         with torch.inference_mode(False):
             self.buffers.load([] if steps and not any(steps) else buffers)

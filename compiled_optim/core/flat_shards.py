@@ -17,7 +17,7 @@ from compiled_optim._torch import fsdp
 from compiled_optim.compiler.operands import Role
 from compiled_optim.engine.arrangement import program_for
 from compiled_optim.engine.engine import Engine
-from compiled_optim.engine.groups import Group
+from compiled_optim.engine.groups import Group, params_in
 from compiled_optim.engine.inputs import StepInputs
 
 # The wrapper of each flattened parameter, by its id.
@@ -31,7 +31,7 @@ class OriginalParams(NamedTuple):
     vector_lengths: frozenset[int] = frozenset()
 
     def including(self, groups: Sequence[Group]) -> "OriginalParams":
-        params = [param for group in groups for param in group["params"]]
+        params = params_in(groups)
         has_parameters = self.has_parameters or any(isinstance(p, nn.Parameter) for p in params)
         lengths = {len(param) for param in params if not is_lazy(param) and param.ndim == 1}
         return OriginalParams(has_parameters, self.vector_lengths | lengths)
@@ -53,7 +53,7 @@ def check(engine: Engine, inputs: StepInputs, original: OriginalParams, cls: typ
 def flatteners(groups: Sequence[Group]) -> Flatteners:
     if not fsdp.may_be_in_use():
         return {}
-    return fsdp.flatteners([param for group in groups for param in group["params"]])
+    return fsdp.flatteners(params_in(groups))
 
 
 def refuse_flattened(params: Iterable[Tensor], what: str) -> None:

@@ -239,7 +239,7 @@ class RuleOptimizer(BaseOptimizer):
         )
 
     def _check_sharding(self, inputs: StepInputs) -> flat_shards.Flatteners:
-        outermost = self._wrappers.outermost(self) if self._wrappers else self
+        outermost = self._wrappers.outermost(self)
         return flat_shards.check(self._engine, inputs, self._original_params, type(outermost))
 
     def _engine_and_inputs(self) -> tuple[Engine, StepInputs]:

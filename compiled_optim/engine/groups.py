@@ -1,10 +1,18 @@
 """Parameter groups, as torch.optim has them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
 Group = dict[str, Any]
+
+
+def params_in(groups: Iterable[Group]) -> list[Tensor]:
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
 
 
 def options_of(group: Group) -> Group:

@@ -8,7 +8,7 @@ from torch import Tensor
 from compiled_optim.compiler.operands import WEIGHT, Ref
 from compiled_optim.compiler.program import GradientTransform, Programs
 
-from .groups import Group
+from .groups import Group, params_in
 from .storage.state import State
 
 # Sparse gradients are refused, made dense, or need only their "rows" since the others stay put.
@@ -47,7 +47,7 @@ class StepInputs(NamedTuple):
 
     def params(self) -> list[Tensor]:
         """All parameters. A parameter's place in this list is its `param_index`."""
-        return [param for group in self.groups for param in group["params"]]
+        return params_in(self.groups)
 
     def containers_of_numbers(self) -> list[Any]:
         """What holds the numbers and options that last from step to step."""

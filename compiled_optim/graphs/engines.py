@@ -12,6 +12,7 @@ from compiled_optim._torch import private
 from compiled_optim.core.base import BaseOptimizer
 from compiled_optim.core.wrapper import Wrapper
 from compiled_optim.engine.storage.watch import Contents, Forms
+from compiled_optim.integrations.parameters import params_of
 from compiled_optim.integrations.switch.switched import pinned_delegate
 
 # After so many changes in a row, a new snapshot would cost more than it saves.
@@ -19,8 +20,8 @@ _SNAPSHOTS_TRIED = 3
 _get_params = itemgetter("params")
 
 
-def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+def params_of_all(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [param for optimizer in optimizers for param in params_of(optimizer)]
 
 
 def engine_side(optimizer: Optimizer) -> BaseOptimizer | None:

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 from compiled_optim._torch import private
 from compiled_optim.core.in_backward import InBackwardOptimizer
 from compiled_optim.core.wrapper import Wrapper
+from compiled_optim.integrations.parameters import params_of
 
 from .control.controller import Controller
-from .engines import engine_side, params_of
+from .engines import engine_side
 from .observing.observation import Observation
 from .options import Options, check_count
 from .training_step import TrainingStep
@@ -103,7 +104,7 @@ class CapturedStep:
         if any(hooks.is_accumulating for hooks in step.hooks()):
             raise RuntimeError("each call is a whole step: pass accumulate=, not accumulating()")
         if not controller.variants.all:
-            _refuse_several_devices(params_of([step.optimizer]))
+            _refuse_several_devices(params_of(step.optimizer))
         warming_calls = controller.warming_calls
         loss: Tensor = controller.take(step, args, kwargs)
         if controller.warming_calls > warming_calls and controller.can_work_ahead():
@@ -134,7 +135,7 @@ class _Undo:
         arguments = parts_in(call)
         for owner in stored.owners + arguments.owners:
             self._places.append(Place(CONTENTS, owner, None, "", CONTENTS.get(owner, None)))
-        stepped = set(map(id, params_of([step.optimizer])))
+        stepped = set(map(id, params_of(step.optimizer)))
         tensors = [
             tensor for tensor in observation.static_tensors.written if id(tensor) not in stepped
         ]

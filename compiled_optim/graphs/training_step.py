@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from compiled_optim._torch import parallel
 from compiled_optim.core.base import BaseOptimizer
+from compiled_optim.integrations.parameters import params_of
 
 from . import microbatches
 from .control.ranks import Peers
-from .engines import engine_side, layers_of, params_of
+from .engines import engine_side, layers_of
 
 
 class TrainingStep:
@@ -55,7 +56,7 @@ class TrainingStep:
 
     def params(self) -> list[Tensor]:
         """Also those that the optimizer does not hold."""
-        params = [*params_of([self.optimizer]), *self.model.parameters()]
+        params = [*params_of(self.optimizer), *self.model.parameters()]
         return [*{id(param): param for param in params}.values()]
 
     @contextmanager

@@ -6,15 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from compiled_optim.engine.groups import params_in
+
 # A parameter, a module, the name of either with * standing for anything, or a list of these.
 Selection = Any
 
 
 def params_of(optimizer: Optimizer) -> list[Tensor]:
-    params: list[Tensor] = []
-    for group in optimizer.param_groups:
-        params += group["params"]
-    return params
+    return params_in(optimizer.param_groups)
 
 
 def select_params(model: nn.Module, selection: Selection) -> set[Tensor]:

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from compiled_optim._torch import cuda, graphs, modes, parallel
 from compiled_optim.core.in_backward import hooked_optimizers
-from compiled_optim.graphs.engines import params_of
+from compiled_optim.graphs.engines import params_of_all
 from compiled_optim.graphs.fusion.program import FusedProgram
 from compiled_optim.graphs.observing import tensor_tracker
 from compiled_optim.graphs.observing.observation import Observation
@@ -88,7 +88,7 @@ class _ScriptedCapture:
         self._name = name
         self._generators = observation.generators
         steps_in_backward = any(each in observation.steps for each in hooked_optimizers())
-        weights = None if steps_in_backward else params_of(observation.steps)
+        weights = None if steps_in_backward else params_of_all(observation.steps)
         self._script: Any = Script(self._device, weights)
         self._recording: Any = recording
         recording.script = self._script

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from compiled_optim._torch import modes, private
 from compiled_optim.graphs import frames
-from compiled_optim.graphs.engines import engine_side, params_of
+from compiled_optim.graphs.engines import engine_side, params_of_all
 from compiled_optim.graphs.operations.checks import Checks
 from compiled_optim.graphs.operations.interception import intercepting
 from compiled_optim.graphs.operations.recording import Memory
@@ -215,7 +215,7 @@ class _Observer:
 
     def _inputs_overlap(self, memories: set[int]) -> bool:
         """Whether memory that the call changes is an input, and is also reached in another way."""
-        if not memories.isdisjoint(memories_of(params_of(self._steps))):
+        if not memories.isdisjoint(memories_of(params_of_all(self._steps))):
             return True
         # A tensor that is both an input and in a closure has passed for an input alone.
         if memories & self._guarded_memories & self._recording.written:

@@ -19,12 +19,13 @@ from compiled_optim._torch import modes, private
 from compiled_optim.core.in_backward import hooked_optimizers
 from compiled_optim.core.wrapper import Wrapper
 from compiled_optim.graphs import frames
-from compiled_optim.graphs.engines import engine_side, params_of
+from compiled_optim.graphs.engines import engine_side
 from compiled_optim.graphs.operations import obstacles
 from compiled_optim.graphs.operations.checks import Checks
 from compiled_optim.graphs.operations.recording import Recording
 from compiled_optim.graphs.watching import places
 from compiled_optim.graphs.watching.watcher import Watcher
+from compiled_optim.integrations.parameters import params_of
 
 
 class FirstUse(NamedTuple):
@@ -105,7 +106,7 @@ class TensorTracker:
         """How often each engine has stepped, by the outermost optimizer that uses it."""
         steps = {each: count for each, count in self._steps.items() if engine_side(each)}
         for optimizer in hooked_optimizers():
-            if any(id(param) in self._tensors for param in params_of([optimizer])):
+            if any(id(param) in self._tensors for param in params_of(optimizer)):
                 steps.setdefault(optimizer, 1)
                 self._note_weights(optimizer)
                 self.watcher.attributes.load(optimizer._backward_hooks, "is_accumulating")
@@ -123,7 +124,7 @@ class TensorTracker:
             return
         self._steps[optimizer] += 1
         with modes.without_function_modes():
-            self.stepped_grads.update(filter(None, map(memory_of_grad, params_of([optimizer]))))
+            self.stepped_grads.update(filter(None, map(memory_of_grad, params_of(optimizer))))
             if engine_side(optimizer):
                 self._note_numbers(optimizer)
                 stack = frames.stack_of_the_call()
@@ -138,7 +139,7 @@ class TensorTracker:
         watcher.escapes.note(optimizer.param_groups)
         for group in optimizer.param_groups:
             watcher.escapes.note(watcher.items.load(group, "params"))
-        for param in params_of([optimizer]):
+        for param in params_of(optimizer):
             self.note_tensor(param)
             self.stepped.add(id(param))
 
